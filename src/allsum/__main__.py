@@ -1,0 +1,5 @@
+import sys
+
+from allsum.cli import main
+
+sys.exit(main())
