@@ -1,6 +1,17 @@
 """The `Network` value."""
 
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+from allsum.errors import InputError
+from allsum.network.units import MAX_BANDWIDTH, MIN_BANDWIDTH, exact_bandwidth, exact_duration
+
+MAX_NODES = 16_384
+MAX_LINKS = 262_144
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,19 +35,33 @@ class Machine:
 
 @dataclass(frozen=True)
 class Network:
-    """Ranks and what joins them. Nodes are numbered ranks first, then switches, then machines."""
+    """Ranks and what joins them. Nodes are numbered ranks first, then switches, then machines.
+
+    Raises `InputError` unless every rank can reach every other.
+    """
 
     ranks: tuple[str, ...]
     links: tuple[Link, ...]
     switches: tuple[str, ...] = ()
     machines: tuple[Machine, ...] = ()
 
-    @property
+    def __post_init__(self) -> None:
+        for name in ("ranks", "links", "switches", "machines"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))
+        if not self.ranks:
+            raise InputError("a network needs at least one rank")
+        check_size(len(self.names), len(self.links))
+        check_names(self.names)
+        self._check_machines()
+        self._check_links()
+        self._check_connected()
+
+    @cached_property
     def names(self) -> tuple[str, ...]:
         """Every node's name, by node number."""
         return self.ranks + self.switches + tuple(machine.name for machine in self.machines)
 
-    @property
+    @cached_property
     def hosts(self) -> tuple[int, ...]:
         """For each node, the node that stands for it on the wire: its machine, else itself."""
         hosts = list(range(len(self.names)))
@@ -45,3 +70,140 @@ class Network:
             for rank in machine.ranks:
                 hosts[rank] = node
         return tuple(hosts)
+
+    @cached_property
+    def arcs(self) -> dict[tuple[int, int], tuple[Link, ...]]:
+        """The links that lead from one host to another. Links inside a machine are left out."""
+        arcs: dict[tuple[int, int], list[Link]] = {}
+        for link in self.links:
+            source, target = self.hosts[link.source], self.hosts[link.target]
+            if source != target:
+                arcs.setdefault((source, target), []).append(link)
+                if link.duplex:
+                    arcs.setdefault((target, source), []).append(link)
+        return {arc: tuple(links) for arc, links in arcs.items()}
+
+    def rank_of(self, rank: int | str) -> int:
+        """Return the number of a rank given by name or by number. A name wins over a numeral."""
+        if isinstance(rank, str):
+            if rank in self.ranks:
+                return self.ranks.index(rank)
+            if rank.isdecimal() and len(rank) < 10:
+                rank = int(rank)
+        if isinstance(rank, Integral) and 0 <= int(rank) < len(self.ranks):
+            return int(rank)
+        raise InputError(
+            f"{rank!r} is not a rank; give a number from 0 to {len(self.ranks) - 1} "
+            f"or a name ({quote_some(self.ranks)})"
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the network in the JSON format. `load_network` gives an equal value back."""
+        document: dict[str, Any] = {"ranks": list(self.ranks)}
+        if self.switches:
+            document["switches"] = list(self.switches)
+        if self.machines:
+            document["machines"] = {
+                machine.name: [self.ranks[rank] for rank in machine.ranks]
+                for machine in self.machines
+            }
+        document["links"] = [self._link_to_dict(link) for link in self.links]
+        return document
+
+    def _link_to_dict(self, link: Link) -> dict[str, Any]:
+        source, target = self.names[link.source], self.names[link.target]
+        entry: dict[str, Any] = (
+            {"between": [source, target]} if link.duplex else {"from": source, "to": target}
+        )
+        entry["bandwidth"] = exact_bandwidth(link.bandwidth)
+        if link.latency:
+            entry["latency"] = exact_duration(link.latency)
+        return entry
+
+    def _check_machines(self) -> None:
+        owners: dict[int, str] = {}
+        for machine in self.machines:
+            if not machine.ranks:
+                raise InputError(f"machine {machine.name!r} has no ranks; make it a switch")
+            for rank in machine.ranks:
+                if not 0 <= rank < len(self.ranks):
+                    raise InputError(f"machine {machine.name!r} holds {rank}, which is not a rank")
+                if rank in owners:
+                    raise InputError(
+                        f"rank {self.ranks[rank]!r} is listed in machine {owners[rank]!r} "
+                        f"and again in machine {machine.name!r}"
+                    )
+                owners[rank] = machine.name
+
+    def _check_links(self) -> None:
+        count = len(self.names)
+        for index, link in enumerate(self.links):
+            if not (0 <= link.source < count and 0 <= link.target < count):
+                cause = f"its ends {link.source} and {link.target} must be from 0 to {count - 1}"
+            elif link.source == link.target:
+                cause = f"it joins {self.names[link.source]!r} to itself"
+            elif not MIN_BANDWIDTH <= link.bandwidth <= MAX_BANDWIDTH:
+                cause = (
+                    f"the bandwidth {link.bandwidth} is not between "
+                    f"{MIN_BANDWIDTH:g} and {MAX_BANDWIDTH:g} B/s"
+                )
+            elif not 0 <= link.latency < math.inf:
+                cause = f"the latency {link.latency} must be finite and not negative"
+            else:
+                continue
+            raise InputError(f"links[{index}]: {cause}")
+
+    def _check_connected(self) -> None:
+        first = repr(self.ranks[0])
+        for arcs, message in (
+            (list(self.arcs), "no path leads from rank {0} to {1}"),
+            ([(target, source) for source, target in self.arcs], "no path leads from {1} to {0}"),
+        ):
+            reached = _reachable(self.hosts[0], arcs)
+            lost = [name for rank, name in enumerate(self.ranks) if self.hosts[rank] not in reached]
+            if lost:
+                cause = message.format(first, quote_some(lost))
+                raise InputError(f"{cause}; every rank must be able to reach every other")
+
+
+def check_size(nodes: int, links: int) -> None:
+    """Refuse a network that is too large to hold."""
+    for count, limit, what in ((nodes, MAX_NODES, "nodes"), (links, MAX_LINKS, "links")):
+        if count > limit:
+            raise InputError(f"the network is too large: the limit is {limit:,} {what}")
+
+
+def check_names(names: Iterable[str]) -> None:
+    """Refuse names that are repeated, blank, or unsafe to print."""
+    seen = set()
+    for name in names:
+        if not isinstance(name, str) or not name.strip() or any(map(_is_control, name)):
+            raise InputError(f"the name {name!r} must be text, with no control characters")
+        if name in seen:
+            raise InputError(
+                f"the name {name!r} is used twice; each rank, switch and machine needs its own"
+            )
+        seen.add(name)
+
+
+def quote_some(names: Sequence[str], limit: int = 5) -> str:
+    """List the first few names for a message."""
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(map(repr, names[:limit])) + rest
+
+
+def _is_control(character: str) -> bool:
+    code = ord(character)
+    return code < 0x20 or 0x7F <= code < 0xA0 or 0xD800 <= code < 0xE000
+
+
+def _reachable(start: int, arcs: Iterable[tuple[int, int]]) -> set[int]:
+    targets: dict[int, list[int]] = {}
+    for source, target in arcs:
+        targets.setdefault(source, []).append(target)
+    reached, stack = {start}, [start]
+    while stack:
+        fresh = set(targets.get(stack.pop(), ())) - reached
+        reached |= fresh
+        stack.extend(fresh)
+    return reached

@@ -1,0 +1,164 @@
+"""Reading and writing JSON documents, with errors that name the place."""
+
+import codecs
+import contextlib
+import difflib
+import json
+import os
+import reprlib
+import stat
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from allsum.errors import InputError
+
+MAX_FILE_BYTES = 512 * 2**20
+
+FilePath = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def place(where: FilePath) -> Iterator[None]:
+    """Put `where` in front of the message of any `InputError` raised inside."""
+    try:
+        yield
+    except InputError as error:
+        label = os.fspath(where)
+        raise type(error)(f"{label if label.isprintable() else repr(label)}: {error}") from None
+
+
+def read_text(path: FilePath) -> str:
+    """Return a file's text, be it UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    data = bytearray()
+    try:
+        with open(path, "rb") as file:
+            while block := file.read(2**20):
+                data += block
+                if len(data) > MAX_FILE_BYTES:
+                    raise InputError(f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the file: {_reason(error)}") from None
+    encoding = json.detect_encoding(bytes(data[:4]))
+    try:
+        return codecs.decode(data, encoding).lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"line {line} is not {encoding.upper()} text; save it as UTF-8") from None
+
+
+def read_json(path: FilePath) -> Any:
+    """Return the JSON value in a file. A key that appears twice in one object is refused."""
+    text = read_text(path).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a\0 \t\n")
+    if not text:
+        raise InputError("the file is empty")
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except InputError:
+        raise
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}"
+        raise InputError(f"not valid JSON at {where}: {_explain(error)}") from None
+    except (RecursionError, ValueError):
+        raise InputError("the JSON is nested too deeply or holds too long a number") from None
+
+
+def write_text(path: FilePath, text: str) -> None:
+    """Write a file in full or not at all: a failure leaves what was there."""
+    with place(path):
+        try:
+            _replace(path, text.encode())
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot write the file: {_reason(error)}") from None
+
+
+def fields(value: object, known: Collection[str], required: Collection[str] = ()) -> dict[str, Any]:
+    """Return an object's fields under their lower-case keys, leaving out nulls and comments."""
+    if not isinstance(value, Mapping):
+        raise InputError(f"expected an object with {_keys(required or known)}, not {show(value)}")
+    found: dict[str, Any] = {}
+    for written, item in value.items():
+        key = str(written).strip().lower()
+        if key in found:
+            raise InputError(f"the key {key!r} appears twice")
+        if key in known:
+            found[key] = item
+        elif key not in ("comment", "description", "name") and not key.startswith(("_", "$")):
+            hint = suggest(key, known) or f"; the keys are {_keys(known)}"
+            raise InputError(f"unknown key {show(written)}{hint}")
+    for key in required:
+        if found.get(key) is None:
+            raise InputError(f"{key!r} is missing")
+    return {key: item for key, item in found.items() if item is not None}
+
+
+def as_list(value: object, what: str) -> Sequence[Any]:
+    """Return `value` if it is a list."""
+    if not isinstance(value, list | tuple):
+        raise InputError(f"{what} must be a list, not {show(value)}")
+    return value
+
+
+def suggest(word: str, known: Collection[str]) -> str:
+    """Return "; did you mean ...?" if a known word is close, else nothing."""
+    by_lower = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    return f"; did you mean {by_lower[close[0]]!r}?" if close else ""
+
+
+def show(value: object) -> str:
+    """Quote a value from a file, shortened and safe to print."""
+    return reprlib.repr(value)
+
+
+def _keys(keys: Collection[str]) -> str:
+    return ", ".join(map(repr, keys))
+
+
+def _reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise InputError(f"the key {key!r} appears twice in the object {show(found)}")
+        found[key] = value
+    return found
+
+
+def _explain(error: json.JSONDecodeError) -> str:
+    rest = error.doc[error.pos :].lstrip()
+    if not rest or error.msg.startswith("Unterminated"):
+        return "the file ends too early; was it cut off?"
+    if rest.startswith(("//", "/*", "#")):
+        return "JSON has no comments"
+    if rest[0] in "]}" and error.doc[: error.pos].rstrip().endswith(","):
+        return f"remove the comma before {rest[0]!r}"
+    if rest[0] in "'\u2018\u2019\u201c\u201d":
+        return 'text needs straight double quotes (")'
+    return f"{error.msg.removesuffix(' at').lower()}, found {rest[:12]!r}"
+
+
+def _replace(path: FilePath, data: bytes) -> None:
+    mode = os.stat(path).st_mode if os.path.exists(path) else None
+    if mode is not None and not (stat.S_ISREG(mode) and os.access(path, os.W_OK)):
+        # A pipe or device must not be renamed over, and `open` says why anything else fails.
+        with open(path, "ab") as file:
+            file.write(data)
+        return
+    target = os.path.realpath(path)
+    draft = os.path.join(os.path.dirname(target), f".allsum-{os.urandom(6).hex()}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if mode is not None:
+            os.chmod(draft, stat.S_IMODE(mode))
+        os.replace(draft, target)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
