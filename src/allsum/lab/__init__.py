@@ -1,0 +1,1 @@
+"""The launcher, the network emulator and the benchmark."""
