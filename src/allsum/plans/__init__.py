@@ -1,0 +1,23 @@
+"""Plans: the value, its file, its bounds and its verifier. Nothing here needs a solver."""
+
+from allsum.plans.bounds import Certificate
+from allsum.plans.collectives import COLLECTIVES
+from allsum.plans.model import InvalidPlanError, Path, Plan, Tree
+from allsum.plans.reader import load_plan
+from allsum.plans.traffic import depth, estimate_time
+from allsum.plans.verifier import Verdict, load_verified_plan, verify
+
+__all__ = [
+    "COLLECTIVES",
+    "Certificate",
+    "InvalidPlanError",
+    "Path",
+    "Plan",
+    "Tree",
+    "Verdict",
+    "depth",
+    "estimate_time",
+    "load_plan",
+    "load_verified_plan",
+    "verify",
+]

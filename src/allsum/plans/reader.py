@@ -1,0 +1,155 @@
+"""Reading a plan's file. What a `Plan` can hold is left for the verifier to judge."""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from allsum.errors import InputError
+from allsum.network import Network
+from allsum.network.documents import FilePath, as_list, fields, place, read_json, show
+from allsum.network.graph import Route
+from allsum.network.json_format import NameTable, network_from_dict
+from allsum.plans.bounds import Certificate
+from allsum.plans.collectives import Collective, find_collective
+from allsum.plans.model import FORMAT, Edges, InvalidPlanError, Path, Plan, RouteTable, Tree
+
+_REQUIRED = ("format", "collective", "network", "certificate", "trees")
+
+
+def load_plan(source: FilePath | Mapping[str, Any]) -> Plan:
+    """Read a plan from a file or a mapping, without verifying it.
+
+    Raises `InputError` if it is not a plan, and its subclass `InvalidPlanError` for edges that
+    cannot be a tree.
+    """
+    if isinstance(source, Mapping):
+        return _plan(source)
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"a plan is a file or a mapping, not {show(source)}")
+    with place(source):
+        return _plan(read_json(source))
+
+
+def _plan(document: object) -> Plan:
+    _check_format(document)
+    top = fields(document, (*_REQUIRED, "rate", "root", "algorithm"), _REQUIRED)
+    collective = find_collective(top["collective"])
+    with place("network"):
+        network = network_from_dict(top["network"])
+    reader = _Reader(network, collective)
+    if "rate" not in top and len(set(network.hosts[: len(network.ranks)])) > 1:
+        raise InputError("'rate' is missing")
+    with place("root"):
+        root = reader.rank(top["root"]) if "root" in top else None
+    with place("certificate"):
+        certificate = reader.certificate(top["certificate"])
+    for index, entry in enumerate(as_list(top["trees"], "trees")):
+        with place(f"trees[{index}]"):
+            reader.add_tree(entry)
+    return Plan(
+        collective=collective.name,
+        network=network,
+        root=root,
+        rate=_number(top.get("rate", math.inf), "rate"),
+        routes=reader.table.routes(),
+        trees=tuple(reader.trees),
+        paths=tuple(reader.paths),
+        certificate=certificate,
+        algorithm=str(top.get("algorithm", "trees")),
+    )
+
+
+def _check_format(document: object) -> None:
+    if not isinstance(document, Mapping):
+        raise InputError(f"a plan is a JSON object, not {show(document)}")
+    if "ranks" in document and "trees" not in document:
+        raise InputError("this is not a plan; write one with `allsum plan NETWORK -o PLAN`")
+    version = document.get("format", FORMAT)
+    if isinstance(version, bool) or version != FORMAT:
+        raise InputError(
+            f"the plan is in format {show(version)}, and this release reads format {FORMAT}; "
+            "upgrade allsum or plan again"
+        )
+
+
+def _number(value: object, what: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise InputError(f"the {what} must be a number, not {show(value)}")
+    try:
+        return float(value)
+    except OverflowError:
+        raise InputError(f"the {what} {show(value)} is too large") from None
+
+
+class _Reader:
+    def __init__(self, network: Network, collective: Collective) -> None:
+        self._network = network
+        self._collective = collective
+        self._names = NameTable(network.names)
+        self.table = RouteTable()
+        self.trees: list[Tree] = []
+        self.paths: list[Path] = []
+
+    def rank(self, written: object) -> int:
+        node = self._names.node(written)
+        if node >= len(self._network.ranks):
+            raise InvalidPlanError(f"{self._network.names[node]!r} is not a rank")
+        return node
+
+    def certificate(self, value: object) -> Certificate:
+        certificate = fields(value, ("prices", "cut"))
+        prices = {}
+        keys = ("from", "to", "price")
+        for index, entry in enumerate(as_list(certificate.get("prices", ()), "prices")):
+            with place(f"prices[{index}]"):
+                price = fields(entry, keys, keys)
+                arc = (self._names.node(price["from"]), self._names.node(price["to"]))
+                if arc in prices:
+                    raise InvalidPlanError("this link has a price already")
+                prices[arc] = _number(price["price"], "price")
+        cut = as_list(certificate.get("cut", ()), "cut")
+        with place("cut"):
+            return Certificate(prices, tuple(map(self._names.node, cut)))
+
+    def add_tree(self, entry: object) -> None:
+        tree = fields(entry, ("rate", "root", "reduce", "broadcast"), ("rate", "root"))
+        rate, root = _number(tree["rate"], "rate"), self.rank(tree["root"])
+        inward, outward = self._routes(tree, "reduce"), self._routes(tree, "broadcast")
+        collective = self._collective
+        if not collective.personal:
+            reduce = self._edges(inward, "reduce") if inward or collective.inward else None
+            broadcast = self._edges(outward, "broadcast") if outward or collective.outward else None
+            self.trees.append(Tree(rate, root, reduce, broadcast))
+            return
+        phase, routes, end = (
+            ("reduce", inward, -1) if collective.inward else ("broadcast", outward, 0)
+        )
+        if len(routes) != 1 or len(inward + outward) != 1 or routes[0][end] != root:
+            raise InvalidPlanError(
+                f"in {collective.name} a tree is one {phase!r} edge that meets its root"
+            )
+        self.paths.append(Path(rate, self.table.add(routes[0])))
+
+    def _routes(self, tree: Mapping[str, Any], phase: str) -> list[Route]:
+        routes = []
+        edges = as_list(tree.get(phase, ()), repr(phase))
+        with place(phase):
+            for edge in edges:
+                if len(as_list(edge, "an edge")) < 2:
+                    raise InputError(f"an edge needs at least two names, not {show(edge)}")
+                inner = map(self._names.node, edge[1:-1])
+                routes.append((self.rank(edge[0]), *inner, self.rank(edge[-1])))
+        return routes
+
+    def _edges(self, routes: list[Route], phase: str) -> Edges:
+        edges = [-1] * len(self._network.ranks)
+        for route in routes:
+            rank = route[0] if phase == "reduce" else route[-1]
+            if edges[rank] >= 0:
+                fault = "is counted twice" if phase == "reduce" else "gets the slice twice"
+                raise InvalidPlanError(f"{phase}: rank {self._network.ranks[rank]!r} {fault}")
+            edges[rank] = self.table.add(route)
+        return np.array(edges, dtype=np.int32)
