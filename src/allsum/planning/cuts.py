@@ -1,0 +1,100 @@
+"""Finding the cut that limits a collective most."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allsum.network.graph import Floats, Graph
+from allsum.planning.flows import Residual
+from allsum.plans.bounds import cut_bound
+from allsum.plans.cheapest import cheapest_paths
+from allsum.plans.collectives import COLLECTIVES, Collective
+
+EXHAUSTIVE_VERTICES = 14
+
+
+def tightest_cut(graph: Graph, collective: Collective, root: int | None) -> set[int]:
+    """Return the vertices on the sending side. For all-to-all see `sparsest_cut`."""
+    hosts = range(graph.host_count)
+    if collective.personal and root is None:
+        spread = (
+            tightest_cut(graph, COLLECTIVES[n], None) for n in ("all-gather", "reduce-scatter")
+        )
+        return sparsest_cut(graph, np.ones(len(graph.capacity)), spread)
+    everywhere = set(range(graph.size))
+    if root is not None and collective.personal:
+        # A gather is an all-gather that has to fill one rank only.
+        shares, sinks = graph.weights / graph.weights.sum(), [graph.vertices[root]]
+        if collective.inward:
+            return everywhere - _starved(graph, shares, sinks)
+        return _starved(graph.reversed, shares, sinks)
+    due = collective.root_shares(graph, root)
+    shares = np.eye(1, len(hosts))[0] if due is None else due
+    cuts = []
+    if collective.outward:
+        cuts.append(everywhere - _starved(graph, shares, hosts))
+    if collective.inward:
+        cuts.append(_starved(graph.reversed, shares, hosts))
+    return min(cuts, key=lambda cut: cut_bound(graph, collective, root, cut))
+
+
+def _starved(graph: Graph, shares: Floats, sinks: Iterable[int]) -> set[int]:
+    """Return the set around a sink with the least bandwidth in, per share that starts outside."""
+    residual = Residual(graph)
+    share = np.append(shares, np.zeros(graph.size - graph.host_count))
+    filled = np.zeros(graph.size, dtype=bool)
+    rate, tightest = math.inf, set[int]()
+    for sink in sinks:
+        side: set[int] | None = {sink}
+        # Dinkelbach's method: each cut that cannot carry the rate gives the next, lower rate.
+        while side is not None:
+            inside = np.zeros(graph.size, dtype=bool)
+            inside[list(side)] = True
+            entering = graph.capacity[inside[graph.heads] & ~inside[graph.tails]].sum()
+            needed = share[~inside].sum()
+            if needed > 0 and entering / needed < rate:
+                rate, tightest = float(entering / needed), side
+            elif side != {sink} or math.isinf(rate):
+                break
+            # No tighter cut has an earlier sink inside, so those may supply without limit.
+            supply = np.where(filled, math.inf, share * rate).tolist()
+            side = residual.starved_side(supply, sink, rate * (1 - 1e-12))
+            if side == {sink}:
+                break
+        filled[sink] = True
+    return tightest
+
+
+def sparsest_cut(graph: Graph, prices: Floats, known: Iterable[set[int]]) -> set[int]:
+    """Return the tightest cut for all-to-all that can be found; the problem is NP-hard.
+
+    A small graph is searched in full. Otherwise the candidates are those `known` and the balls
+    around each host, measured in `prices`, and the best is improved a vertex at a time.
+    """
+    vertices = np.arange(graph.size)
+    if graph.size <= EXHAUSTIVE_VERTICES:
+        sides = (np.arange(2**graph.size)[:, None] >> vertices & 1).astype(bool)
+        return set(np.flatnonzero(sides[_sparsity(graph, sides).argmin()]).tolist())
+    distance = cheapest_paths(graph, prices, hosts_relay=True).cost
+    starts = [np.isin(vertices, list(cut)) for cut in known]
+    for row in distance[:: math.ceil(graph.host_count / 16)]:
+        balls = row.argsort(kind="stable").argsort() <= vertices[:, None]
+        starts.append(balls[_sparsity(graph, balls).argmin()])
+    side = starts[_sparsity(graph, np.array(starts)).argmin()]
+    for _ in vertices:
+        nearby = np.vstack([side, side ^ np.eye(graph.size, dtype=bool)])
+        if (best := _sparsity(graph, nearby).argmin()) == 0:
+            break
+        side = nearby[best]
+    return set(np.flatnonzero(side).tolist())
+
+
+def _sparsity(graph: Graph, sides: NDArray[np.bool_]) -> Floats:
+    """Return, for each row of `sides`, the bandwidth out per pair of ranks that it parts."""
+    leaving = np.einsum("sa,a->s", sides[:, graph.tails] & ~sides[:, graph.heads], graph.capacity)
+    inside = np.einsum("sh,h->s", sides[:, : graph.host_count], graph.weights)
+    pairs = inside * (graph.weights.sum() - inside)
+    sparsity: Floats = np.where(pairs > 0, leaving / np.maximum(pairs, 1), np.inf)
+    return sparsity

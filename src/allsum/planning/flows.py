@@ -1,0 +1,99 @@
+"""Flows in a graph, in plain Python."""
+
+import heapq
+import math
+from collections.abc import Callable, Iterator
+
+from allsum.network.graph import Graph
+
+
+class Residual:
+    """The room left by a flow. Edge 2a runs along arc a, and edge 2a + 1 takes flow back from it."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.tails = [end for pair in graph.arc_between for end in pair]
+        self.into: list[list[int]] = [[] for _ in range(graph.size)]
+        for edge in range(len(self.tails)):
+            self.into[self.tails[edge ^ 1]].append(edge)
+        self._empty = [room for capacity in graph.capacity.tolist() for room in (capacity, 0.0)]
+        self.room = self._empty.copy()
+
+    def push(self, edges: list[int], limit: float = math.inf) -> float:
+        """Send as much as fits along `edges`, up to `limit`, and return the amount."""
+        amount = min([limit, *(self.room[edge] for edge in edges)])
+        for edge in edges:
+            self.room[edge] -= amount
+            self.room[edge ^ 1] += amount
+        return amount
+
+    def starved_side(self, supply: list[float], sink: int, wanted: float) -> set[int] | None:
+        """Return the sink's side of a minimum cut, or None if `wanted` can flow to it.
+
+        Starts from an empty flow and uses up `supply`, which has an entry for each vertex.
+        """
+        self.room = self._empty.copy()
+        wanted -= supply[sink]
+        supply[sink] = 0.0
+        while wanted > 0:
+            onward = {sink: -1}
+            pushed = False
+            for edge in self._search_back(sink, onward):
+                tail = self.tails[edge]
+                if supply[tail] > 0:
+                    amount = self.push(self.follow(edge, onward), supply[tail])
+                    supply[tail] -= amount
+                    wanted -= amount
+                    pushed = True
+                    if wanted <= 0:
+                        return None
+                if supply[tail] == 0:
+                    onward[tail] = edge
+            if not pushed:
+                return set(onward)
+        return None
+
+    def follow(self, edge: int, onward: dict[int, int]) -> list[int]:
+        """Return the path that starts with `edge` and leaves each vertex by its `onward` edge."""
+        edges = []
+        while edge >= 0:
+            edges.append(edge)
+            edge = onward[self.tails[edge ^ 1]]
+        return edges
+
+    def _search_back(self, sink: int, onward: dict[int, int]) -> Iterator[int]:
+        """Search breadth first, going on from those vertices that the caller adds to `onward`."""
+        queue = [sink]
+        for vertex in queue:
+            for edge in self.into[vertex]:
+                if self.room[edge] > 0 and (tail := self.tails[edge]) not in onward:
+                    yield edge
+                    if tail in onward:
+                        queue.append(tail)
+
+
+class PathFinder:
+    """Dijkstra's algorithm for one pair of vertices at a time."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._tails: list[int] = graph.tails.tolist()
+        self._leaving: list[list[tuple[int, int]]] = [[] for _ in range(graph.size)]
+        for (tail, head), arc in graph.arc_between.items():
+            self._leaving[tail].append((arc, head))
+
+    def cheapest(self, source: int, target: int, cost: Callable[[int], float]) -> list[int]:
+        """Return the arcs of the path of least total `cost`; none if every path's is infinite."""
+        best, last_arc = {source: 0.0}, {source: -1}
+        heap = [(0.0, source)]
+        while heap and heap[0][0] < best.get(target, math.inf):
+            so_far, vertex = heapq.heappop(heap)
+            if so_far > best[vertex]:
+                continue
+            for arc, head in self._leaving[vertex]:
+                if (offer := so_far + cost(arc)) < best.get(head, math.inf):
+                    best[head], last_arc[head] = offer, arc
+                    heapq.heappush(heap, (offer, head))
+        arcs = []
+        while (arc := last_arc.get(target, -1)) >= 0:
+            arcs.append(arc)
+            target = self._tails[arc]
+        return arcs[::-1]

@@ -1,0 +1,176 @@
+"""The classical ring, in the best order and on the best routes that a short search finds."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from allsum.network import NetworkSource, load_network
+from allsum.network.graph import Graph, Route
+from allsum.planning.flows import PathFinder
+from allsum.planning.limits import check_plannable
+from allsum.plans.cheapest import cheapest_paths
+from allsum.plans.collectives import Collective
+from allsum.plans.model import RouteTable, Tree
+
+_BACKTRACKING_STEPS = 20_000
+_REORDERING_WORK = 150_000
+
+
+@dataclass(frozen=True, slots=True)
+class Ring:
+    """The hosts in order, and the arcs from each to the next."""
+
+    order: tuple[int, ...]
+    hops: tuple[tuple[int, ...], ...]
+    bandwidth: float  # What every hop can carry while all the others do.
+
+    @property
+    def score(self) -> tuple[float, int]:
+        """Lower is better: first the bandwidth, then the number of links crossed."""
+        return -self.bandwidth, sum(map(len, self.hops))
+
+
+def best_ring(network: NetworkSource) -> tuple[int, ...]:
+    """Return the ranks in the order of the fastest ring found, from rank 0.
+
+    A machine's ranks are neighbours. Finding the best order is NP-hard, so this is a search.
+    """
+    graph = Graph.of(load_network(network))
+    check_plannable(graph)
+    return tuple(rank for host in find_ring(graph).order for rank in graph.members[host])
+
+
+def find_ring(graph: Graph) -> Ring:
+    """Search for the ring of the highest bandwidth."""
+    if graph.host_count == 1:
+        return Ring((0,), ((),), math.inf)
+    finder = PathFinder(graph)
+    orders = [list(range(graph.host_count)), *_widest_cycles(graph)]
+    # Squared slowness keeps paths off slow links without sending them far out of their way.
+    paths = cheapest_paths(graph, (graph.capacity.max() / graph.capacity) ** 2, hosts_relay=True)
+    orders.append(_nearest_neighbours(paths.between_hosts.tolist()))
+    best = min((_route(graph, finder, order) for order in orders), key=lambda ring: ring.score)
+    tries = _REORDERING_WORK // (graph.host_count * len(graph.capacity))
+    while tries > 0:
+        for order in itertools.islice(_nearby_orders(best.order), tries):
+            tries -= 1
+            if (ring := _route(graph, finder, order)).score < best.score:
+                best = ring
+                break
+        else:
+            break
+    return best
+
+
+def ring_trees(
+    graph: Graph, ring: Ring, collective: Collective, root: int | None
+) -> tuple[RouteTable, list[Tree]]:
+    """Return the ring as chains whose rates are shares of the buffer."""
+    ranks = [rank for host in ring.order for rank in graph.members[host]]
+    exits = {
+        graph.members[host][-1]: arcs for host, arcs in zip(ring.order, ring.hops, strict=True)
+    }
+    table = RouteTable()
+    leaving, entering = np.full((2, len(ranks)), -1, dtype=np.int32)
+    for rank, following in zip(ranks, ranks[1:] + ranks[:1], strict=True):
+        if rank != following:
+            path: Route = (graph.vertices[rank], *graph.heads[list(exits.get(rank, ()))].tolist())
+            leaving[rank] = entering[following] = table.add(graph.route(rank, path, following))
+    trees = []
+    roots = range(len(ranks)) if root is None else [root]
+    for rank in roots:
+        reduce, broadcast = leaving.copy(), entering.copy()
+        reduce[rank] = broadcast[rank] = -1
+        phases = (reduce if collective.inward else None, broadcast if collective.outward else None)
+        trees.append(Tree(1 / len(roots), rank, *phases))
+    return table, trees
+
+
+def _route(graph: Graph, finder: PathFinder, order: Sequence[int]) -> Ring:
+    """Route each hop round the load of the others, in two passes."""
+    capacity: list[float] = graph.capacity.tolist()
+    users = [0] * len(capacity)
+    hops: list[list[int]] = [[] for _ in order]
+    widest = max(capacity)
+
+    def cost(arc: int) -> float:
+        # A high power stands in for the worst link, and still tells shorter paths from longer.
+        return ((users[arc] + 1) * widest / capacity[arc]) ** 8
+
+    pairs = list(itertools.pairwise([*order, order[0]]))
+    for index, (source, target) in [*enumerate(pairs)] * 2:
+        for arc in hops[index]:
+            users[arc] -= 1
+        hops[index] = finder.cheapest(source, target, cost)
+        for arc in hops[index]:
+            users[arc] += 1
+    bandwidth = min(capacity[arc] / users[arc] for arcs in hops for arc in arcs)
+    # Other libraries send straight to the next rank, so drop each detour that gains nothing.
+    for index, pair in enumerate(pairs):
+        direct = graph.arc_between.get(pair)
+        if direct is not None and capacity[direct] / (users[direct] + 1) >= bandwidth:
+            for arc in hops[index]:
+                users[arc] -= 1
+            hops[index] = [direct]
+            users[direct] += 1
+    return Ring(tuple(order), tuple(map(tuple, hops)), bandwidth)
+
+
+def _nearby_orders(order: Sequence[int]) -> Iterator[list[int]]:
+    """Yield the orders with one stretch reversed, or swapped with the stretch after it."""
+    hosts = list(order)
+    for start, end in itertools.combinations(range(1, len(hosts) + 1), 2):
+        if end - start > 1:
+            yield hosts[:start] + hosts[start:end][::-1] + hosts[end:]
+    for start, middle, end in itertools.combinations(range(1, len(hosts) + 1), 3):
+        yield hosts[:start] + hosts[middle:end] + hosts[start:middle] + hosts[end:]
+
+
+def _nearest_neighbours(distance: list[list[float]]) -> list[int]:
+    order, left = [0], list(range(1, len(distance)))
+    while left:
+        order.append(min(left, key=distance[order[-1]].__getitem__))
+        left.remove(order[-1])
+    return order
+
+
+def _widest_cycles(graph: Graph) -> Iterator[list[int]]:
+    """Bisect for the widest cycle in which no host relays, yielding each one found."""
+    widths = sorted(set(graph.capacity.tolist()))
+    low, high = 0, len(widths)
+    while low < high:
+        middle = (low + high) // 2
+        prices = np.where(graph.capacity >= widths[middle], 1.0, np.inf)
+        distance = cheapest_paths(graph, prices, hosts_relay=False).between_hosts
+        onward = [
+            [int(h) for h in row.argsort(kind="stable") if 0 < row[h] < np.inf] for row in distance
+        ]
+        if cycle := _hamiltonian_cycle(onward, distance.tolist()):
+            yield cycle
+            low = middle + 1
+        else:
+            high = middle
+
+
+def _hamiltonian_cycle(onward: list[list[int]], distance: list[list[float]]) -> list[int] | None:
+    """Backtrack, trying near hosts first and of those the ones with the fewest ways on."""
+    masks = [sum(1 << host for host in hosts) for hosts in onward]
+    closers = sum(1 << host for host, mask in enumerate(masks) if mask & 1)
+    stack = [((0,), (1 << len(onward)) - 2)]
+    for _ in range(_BACKTRACKING_STEPS):
+        if not stack:
+            break
+        path, left = stack.pop()
+        if not left and masks[path[-1]] & 1:
+            return list(path)
+        if left & closers:
+            choices = [
+                (distance[path[-1]][host], (masks[host] & left).bit_count(), host)
+                for host in onward[path[-1]]
+                if left >> host & 1
+            ]
+            stack += [((*path, host), left ^ 1 << host) for *_, host in sorted(choices)[::-1]]
+    return None

@@ -1,0 +1,60 @@
+"""Routes for a message from one rank to another."""
+
+import math
+from collections import deque
+
+from allsum.errors import InputError
+from allsum.network import NetworkSource, load_network
+from allsum.network.graph import Graph, Route
+from allsum.planning.flows import PathFinder, Residual
+
+NEGLIGIBLE = 1e-9
+
+
+def plan_send(
+    network: NetworkSource, source: int | str, target: int | str
+) -> list[tuple[float, Route]]:
+    """Return a maximum flow as (bytes per second, route) pairs, fastest first.
+
+    Of all maximum flows it is one that crosses the fewest links. Two ranks of one machine get a
+    single route with an infinite rate.
+    """
+    network = load_network(network)
+    source, target = network.rank_of(source), network.rank_of(target)
+    if source == target:
+        raise InputError(f"rank {network.ranks[source]!r} needs no route to itself")
+    graph = Graph.of(network)
+    start, end = graph.vertices[source], graph.vertices[target]
+    if start == end:
+        return [(math.inf, graph.route(source, [start], target))]
+    residual = Residual(graph)
+    total = 0.0
+    while edges := _shortest_augmenting_path(residual, start, end, total * NEGLIGIBLE):
+        total += residual.push(edges)
+    flow = residual.room[1::2]
+    finder = PathFinder(graph)
+    routes = []
+
+    def cost(arc: int) -> float:
+        return total / flow[arc] if flow[arc] > total * NEGLIGIBLE else math.inf
+
+    while arcs := finder.cheapest(start, end, cost):
+        rate = min(flow[arc] for arc in arcs)
+        for arc in arcs:
+            flow[arc] -= rate
+        routes.append((rate, graph.route(source, [start, *graph.heads[arcs].tolist()], target)))
+    return sorted(routes, key=lambda pair: (-pair[0], len(pair[1]), pair[1]))
+
+
+def _shortest_augmenting_path(residual: Residual, start: int, end: int, floor: float) -> list[int]:
+    """Run Bellman-Ford back from `end`. Taking flow off an arc counts as minus one link."""
+    length, onward = {end: 0}, {end: -1}
+    queue = deque([end])
+    while queue:
+        vertex = queue.popleft()
+        for edge in residual.into[vertex]:
+            tail, offer = residual.tails[edge], length[vertex] + (-1 if edge & 1 else 1)
+            if residual.room[edge] > floor and offer < length.get(tail, math.inf):
+                length[tail], onward[tail] = offer, edge
+                queue.append(tail)
+    return residual.follow(onward.get(start, -1), onward)
