@@ -6,7 +6,7 @@ Nothing here has a name outside the namespaces, so it all vanishes with the last
 import errno
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,10 @@ _MAX_BATCH_BYTES = 65536
 # The shaper's rate is 32 bits wide. No CPU drives a veth that fast, so faster links go unshaped.
 _MAX_SHAPED_BANDWIDTH = 2**32 - 1
 _BATCH_SECONDS = 0.00025
-_QUEUE_SECONDS = 0.02
+_QUEUED_BATCHES_PER_HOST = 32
+_JUMBO_FRAME_BYTES = 9014
 _FIRST_TABLE = 1000
+_ROOT_HANDLE = 0x10000
 _STATIC = 0x40  # NUD_NOARP
 _ON_BRIDGE = 0x04  # NTF_MASTER
 
@@ -47,12 +49,15 @@ _ON_HOSTS = {"ipv4/ip_forward": 1} | {
 }
 
 
-def build(emulation: Emulation) -> dict[str, int]:
-    """Isolate this process and build the network. Return each routed address's namespace."""
+def build(emulation: Emulation, checkpoint: Callable[[], None]) -> dict[str, int]:
+    """Isolate this process and build the network. Return each routed address's namespace.
+
+    `checkpoint` is called now and then, and may raise to abandon a long build.
+    """
     linux.isolate()
     wiring = wire(emulation.network)
     try:
-        return _Builder(emulation, wiring).build()
+        return _Builder(emulation, wiring).build(checkpoint)
     except (OSError, NetlinkError) as error:
         raise linux.EmulatorUnavailableError(
             f"the emulator cannot build its network ({error}). It needs CAP_NET_ADMIN, a writable "
@@ -98,16 +103,18 @@ class _Builder:
             for port in cable:
                 self._ports[port.node].append(port)
 
-    def build(self) -> dict[str, int]:
+    def build(self, checkpoint: Callable[[], None]) -> dict[str, int]:
         _set_sysctls(_EVERYWHERE)
         for host in self._wiring.addresses:
             self._namespaces[host] = linux.new_namespace()
             _set_sysctls(_EVERYWHERE | _ON_HOSTS)
         with self._inside(self._outer) as netlink:
             for near, far in self._wiring.cables:
+                checkpoint()
                 netlink.link("add", kind="veth", peer=self._veth(far), **self._veth(near))
             self._build_switches(netlink)
         for host, namespace in self._namespaces.items():
+            checkpoint()
             with self._inside(namespace) as netlink:
                 self._build_host(netlink, host)
         for node, ports in self._ports.items():
@@ -137,24 +144,22 @@ class _Builder:
         """Shape a port, bring it up and return its interface index."""
         index = socket.if_nametoindex(_port_name(port))
         if port.bandwidth <= _MAX_SHAPED_BANDWIDTH:
-            frame = self._emulation.mtu + _ETHERNET_HEADER_BYTES
-            # TCP hands over a batch of frames at a time. The bucket holds two batches: one to
-            # send, and one to make up for a late timer. More would flatter short transfers.
-            batch = max(9014, frame, int(port.bandwidth * _BATCH_SECONDS))
-            settings["gso_max_segs"] = min(batch, _MAX_BATCH_BYTES) // frame or 1
-            # A host's own sockets keep its queues short. The limit matters where flows converge.
-            limit = max(int(port.bandwidth * _QUEUE_SECONDS), 4 * batch * len(self._namespaces))
-            netlink.tc(
-                "add",
-                "tbf",
-                index,
-                0x10000,
-                rate=int(port.bandwidth),
-                burst=2 * batch + 256,
-                limit=min(max(limit, 32 * batch), 2**31),
-            )
+            self._shape(netlink, index, port.bandwidth)
         netlink.link("set", index=index, state="up", **settings)
         return index
+
+    def _shape(self, netlink: Any, index: int, bandwidth: float) -> None:
+        # TCP hands over a batch of frames at a time.
+        frame = self._emulation.mtu + _ETHERNET_HEADER_BYTES
+        batch = max(_JUMBO_FRAME_BYTES, frame, int(bandwidth * _BATCH_SECONDS))
+        netlink.link("set", index=index, gso_max_segs=min(batch, _MAX_BATCH_BYTES) // frame or 1)
+        # The bucket holds one batch to send and one to make up for a late timer, with a little
+        # to spare for rounding. More would flatter short transfers.
+        burst = 2 * batch + 256
+        # Sockets keep the queue short by themselves once they know the rate. Before that, every
+        # host may send a full window at once, and a loss could stall it for 200 ms.
+        limit = min(_QUEUED_BATCHES_PER_HOST * batch * len(self._namespaces), 2**31)
+        netlink.tc("add", "tbf", index, _ROOT_HANDLE, rate=int(bandwidth), burst=burst, limit=limit)
 
     def _build_switches(self, netlink: Any) -> None:
         for switch, table in self._wiring.forwarding.items():

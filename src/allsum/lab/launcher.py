@@ -112,7 +112,7 @@ def run(job: Job) -> int:
         previous = {number: signal.signal(number, forward) for number in numbers}
         try:
             launch.wait()
-        except JobError:
+        except Error:
             if not received:
                 raise
         finally:

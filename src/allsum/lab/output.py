@@ -44,13 +44,14 @@ def relay(targets: Mapping[int, int]) -> None:
         while keys := list(selector.get_map().values()):
             timeout = _PATIENCE_SECONDS if any(key.data.held for key in keys) else None
             ready = {key.fd for key, _ in selector.select(timeout)}
+            now = time.monotonic()
             for key in keys:
-                if not _advance(key.fd, key.data, key.fd in ready):
+                if not _advance(key.fd, key.data, key.fd in ready, now):
                     selector.unregister(key.fd)
                     os.close(key.fd)
 
 
-def _advance(pipe: int, stream: _Stream, readable: bool) -> bool:
+def _advance(pipe: int, stream: _Stream, readable: bool, now: float) -> bool:
     """Move one stream on. Return whether it is still open."""
     try:
         if readable:
@@ -59,7 +60,7 @@ def _advance(pipe: int, stream: _Stream, readable: bool) -> bool:
                 stream.flush()
                 return False
             stream.accept(data)
-        if stream.held and time.monotonic() - stream.since >= _PATIENCE_SECONDS:
+        if stream.held and now - stream.since >= _PATIENCE_SECONDS:
             stream.flush()
     except OSError:
         # Our reader has gone. Closing the pipe tells the rank, as if it had written there itself.

@@ -63,12 +63,17 @@ class _Supervisor:
         if self._job.emulation:
             from allsum.lab import emulator
 
-            namespaces = emulator.build(self._job.emulation)
+            namespaces = emulator.build(self._job.emulation, self._check_wanted)
             paths = (f"{host}=/proc/{os.getpid()}/fd/{fd}" for host, fd in namespaces.items())
             environment = environment | {HOSTS_VARIABLE: ",".join(paths)}
         for process in self._job.processes:
+            self._check_wanted()
             self._start(process, environment, namespaces.get(process.host))
         self._relay.start()
+
+    def _check_wanted(self) -> None:
+        if self._launcher.poll():
+            raise Error(f"the job was stopped by signal {self._launcher.recv()} as it started")
 
     def _start(self, process: Process, environment: dict[str, str], namespace: int | None) -> None:
         def prepare() -> None:

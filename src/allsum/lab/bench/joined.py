@@ -1,0 +1,87 @@
+"""A benchmark inside a job that something else launched. Every rank runs every contender."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import allsum
+from allsum.errors import InputError
+from allsum.lab.bench.course import survey
+from allsum.lab.bench.libraries import AllsumGroup, GlooGroup, Group, MpiGroup
+from allsum.lab.bench.race import Contender, Row, race
+from allsum.lab.bench.sampler import Request, Sample, Sampler
+from allsum.lab.bench.settings import Settings
+
+_Join = Callable[[tuple[int, ...]], Group]
+
+
+def bench_joined(settings: Settings) -> Iterator[Row]:
+    """Every rank of the job must iterate over this. Only rank 0 gets the rows."""
+    with ExitStack() as stack:
+        comm = stack.enter_context(allsum.init())
+        if comm.size == 1:
+            raise InputError("this is a job of one rank; give -n N or --emulate NETWORK")
+        joins: dict[str, _Join] = {"allsum": lambda order: AllsumGroup(comm)}
+        if "ring" in settings.against:
+            ring = stack.enter_context(_init_ring())
+            joins["allsum-ring"] = lambda order: AllsumGroup(ring)
+        if "gloo" in settings.against:
+            joins["gloo"] = partial(GlooGroup, _share_store(comm), place=comm.rank)
+        if "mpi" in settings.against:
+            _check_mpi(comm.size)
+            joins["mpi"] = partial(MpiGroup, place=comm.rank)
+        contenders = [
+            Contender(library, partial(_sample, comm, Sampler(join)))
+            for library, join in joins.items()
+        ]
+        network = comm.network if comm.network_given else None
+        rows = race(contenders, survey(network, comm.size, settings.collectives), settings)
+        yield from (row for row in rows if comm.rank == 0)
+
+
+def _sample(comm: Any, sampler: Sampler, request: Request) -> list[Sample]:
+    """Every rank learns every time, so all of them steer the race alike."""
+    own = sampler.sample(request)
+    everyone = comm.all_gather(np.array([own.seconds, own.wrong]))
+    return [Sample(float(seconds), int(wrong)) for seconds, wrong in everyone]
+
+
+def _init_ring() -> Any:
+    previous = os.environ.get("ALLSUM_ALGORITHM")
+    os.environ["ALLSUM_ALGORITHM"] = "ring"
+    try:
+        return allsum.init()
+    finally:
+        if previous is None:
+            del os.environ["ALLSUM_ALGORITHM"]
+        else:
+            os.environ["ALLSUM_ALGORITHM"] = previous
+
+
+def _share_store(comm: Any) -> Any:
+    """Return a store for Gloo, on a port of its own: the launcher may hold MASTER_PORT."""
+    import torch.distributed as dist
+
+    address = os.environ.get("MASTER_ADDR")
+    if not address:
+        raise InputError("the peer gloo needs MASTER_ADDR to be rank 0's address")
+    port = np.zeros(1, np.int64)
+    if comm.rank == 0:
+        server = dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)
+        port[0] = server.port
+    comm.broadcast(port)
+    return server if comm.rank == 0 else dist.TCPStore(address, int(port[0]))
+
+
+def _check_mpi(ranks: int) -> None:
+    launched = any(name in os.environ for name in ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"))
+    if launched:
+        from mpi4py import MPI
+
+        launched = MPI.COMM_WORLD.size == ranks
+    if not launched:
+        raise InputError("the peer mpi needs a job started by mpirun, or -n or --emulate")

@@ -1,0 +1,153 @@
+"""A benchmark that starts its own ranks: one set of processes for each contender."""
+
+import dataclasses
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+
+import psutil
+
+from allsum.errors import Error, InputError
+from allsum.lab.bench import mpirun
+from allsum.lab.bench.course import survey
+from allsum.lab.bench.race import Contender, Row, race
+from allsum.lab.bench.sampler import Request, Sample
+from allsum.lab.bench.settings import COLLECTIVES, Settings
+from allsum.lab.job import Cluster, Job, Process, usable_cores
+from allsum.lab.launcher import Launch
+from allsum.network import format_size
+
+_TIMEOUT_SECONDS = 600
+# A rank holds an input, a result, the expected result and the library's scratch space.
+_BUFFERS = 4
+_INTERPRETER_BYTES = 30 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class _Team:
+    """The processes of one contender. `worker` is the library that the workers load."""
+
+    library: str
+    worker: str
+    variables: dict[str, str] = field(default_factory=dict)
+    note: str = ""
+
+
+def bench_launched(cluster: Cluster, settings: Settings) -> Iterator[Row]:
+    """Start every contender on `cluster`, and yield the rows as they are measured."""
+    teams = _teams(cluster, settings)
+    _check_memory(cluster, settings, len(teams))
+    network = cluster.emulation.network if cluster.emulation else None
+    course = survey(network, cluster.size, settings.collectives)
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="allsum-"))
+        servers, processes = [], []
+        for number, team in enumerate(teams):
+            directory = Path(scratch, str(number))
+            servers.append(stack.enter_context(_listen(directory, cluster.size)))
+            processes += _processes(team, number, cluster, directory)
+        channels = stack.enter_context(ExitStack())  # Closed after the job has been ended.
+        job = Job(processes, cluster.emulation, scratch=scratch)
+        # The workers' output must not mix with the results.
+        launch = stack.enter_context(Launch(job, stdout=2))
+        contenders = []
+        for team, server in zip(teams, servers, strict=True):
+            workers = []
+            for _ in range(cluster.size):
+                _await(launch, server, team)
+                workers.append(channels.enter_context(Connection(server.accept()[0].detach())))
+            collectives = mpirun.RING_COLLECTIVES if team.library == "mpi-ring" else COLLECTIVES
+            sample = partial(_sample, launch, workers, team)
+            contenders.append(Contender(team.library, sample, team.note, collectives))
+        yield from race(contenders, course, settings)
+
+
+def _teams(cluster: Cluster, settings: Settings) -> list[_Team]:
+    teams = [_Team("allsum", "allsum")]
+    if "ring" in settings.against:
+        teams.append(_Team("allsum-ring", "allsum", {"ALLSUM_ALGORITHM": "ring"}))
+    if "gloo" in settings.against:
+        teams.append(_Team("gloo", "gloo"))
+    if "mpi" in settings.against:
+        mpirun.require_open_mpi()
+        algorithms: dict[str, dict[str, str]] = {"mpi": {}}
+        if set(settings.collectives) & set(mpirun.RING_COLLECTIVES):
+            algorithms["mpi-ring"] = mpirun.RING
+        for library, variables in algorithms.items():
+            if cluster.emulation is None:
+                teams.append(_Team(library, library, variables))
+            note = "" if cluster.emulation else "tuned malloc"
+            teams.append(_Team(library, library, variables | mpirun.TUNED_MALLOC, note))
+    return teams
+
+
+def _check_memory(cluster: Cluster, settings: Settings, teams: int) -> None:
+    largest = max((size for _, size in settings.cases(cluster.size)), default=0)
+    needed = cluster.size * teams * (_BUFFERS * largest + _INTERPRETER_BYTES)
+    available = psutil.virtual_memory().available
+    if needed > available:
+        raise InputError(
+            f"{cluster.size * teams} processes at {format_size(largest)} need about "
+            f"{format_size(needed)} of memory, and {format_size(available)} is available"
+        )
+
+
+def _listen(directory: Path, backlog: int) -> socket.socket:
+    try:
+        directory.mkdir()
+        path = str(directory / "socket")
+        return socket.create_server(path, family=socket.AF_UNIX, backlog=backlog)
+    except OSError as error:
+        raise InputError(f"cannot make a socket in {directory} ({error}); set TMPDIR") from error
+
+
+def _processes(team: _Team, number: int, cluster: Cluster, directory: Path) -> list[Process]:
+    command = [sys.executable, "-P", "-m", "allsum.lab.bench.worker", team.worker, str(directory)]
+    if cluster.emulation is None and team.worker != "gloo":  # Gloo's threads are slower pinned.
+        command += map(str, usable_cores())
+    if team.worker.startswith("mpi"):
+        command = mpirun.mpirun(cluster, directory, command)
+        variables = team.variables | {"OMP_NUM_THREADS": "1"}
+        return [Process(f"{team.library}'s mpirun", command, variables, cluster.hosts[0])]
+    return [
+        dataclasses.replace(
+            process,
+            name=f"{team.library}'s {process.name}",
+            variables=process.variables | team.variables,
+            reads_stdin=False,
+        )
+        for process in cluster.ranks(command, number)
+    ]
+
+
+def _await(launch: Launch, source: socket.socket | Connection, team: _Team) -> None:
+    """Wait until `source` is readable. Raise if the job ends first."""
+    ready = wait([launch.channel, source], _TIMEOUT_SECONDS)
+    if launch.channel in ready:
+        launch.wait()
+        raise Error("the benchmark's workers ended early")
+    if not ready:
+        raise Error(f"{team.library} did not answer within {_TIMEOUT_SECONDS} s")
+
+
+def _sample(
+    launch: Launch, workers: list[Connection], team: _Team, request: Request
+) -> list[Sample]:
+    samples = []
+    try:
+        for worker in workers:
+            worker.send(request)
+        for worker in workers:
+            _await(launch, worker, team)
+            samples.append(worker.recv())
+    except (EOFError, ConnectionError):
+        if launch.channel.poll(30):
+            launch.wait()  # The supervisor knows who failed first, and how.
+        raise Error(f"a worker of {team.library} ended early") from None
+    return samples

@@ -1,0 +1,136 @@
+"""Each collective in each library, called in that library's fastest ordinary way."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from allsum.lab.bench.operands import Operands
+
+Call = Callable[[], object]
+
+
+class Group(Protocol):
+    """One rank's membership of a library's group."""
+
+    rank: int
+    size: int
+
+    def barrier(self) -> None:
+        """Wait for every rank."""
+
+    def bind(self, operands: Operands, in_place: bool) -> Call:
+        """Return the call to time. `in_place` matters only where the library offers a choice."""
+
+
+def _choose(operands: Operands, rank: int, calls: dict[str, Call]) -> Call:
+    if operands.collective != "send" or rank == 0:
+        return calls[operands.collective]
+    return calls["recv"] if rank == operands.receiver else lambda: None
+
+
+class AllsumGroup:
+    """An allsum communicator."""
+
+    def __init__(self, comm: Any) -> None:
+        self._comm = comm
+        self.rank: int = comm.rank
+        self.size: int = comm.size
+
+    def barrier(self) -> None:
+        self._comm.barrier()
+
+    def bind(self, operands: Operands, in_place: bool) -> Call:
+        comm, source, result = self._comm, operands.source, operands.result
+        receiver = operands.receiver
+        parts, whole = (source, result) if self.rank == 0 else (None, None)
+        calls: dict[str, Call] = {
+            "all-reduce": lambda: comm.all_reduce(result),
+            "broadcast": lambda: comm.broadcast(result),
+            "reduce": lambda: comm.reduce(result),
+            "all-gather": lambda: comm.all_gather(source, out=result),
+            "reduce-scatter": lambda: comm.reduce_scatter(source, out=result),
+            "gather": lambda: comm.gather(source, out=whole),
+            "scatter": lambda: comm.scatter(parts, out=result),
+            "all-to-all": lambda: comm.all_to_all(source, out=result),
+            "barrier": lambda: comm.barrier(),
+            "send": lambda: comm.send(source, receiver),
+            "recv": lambda: comm.recv(result, 0),
+        }
+        return _choose(operands, self.rank, calls)
+
+
+class GlooGroup:
+    """Gloo's process group, without the cost of the `torch.distributed` functions around it."""
+
+    def __init__(self, store: Any, order: tuple[int, ...], place: int) -> None:
+        import torch.distributed as dist
+
+        self.rank, self.size = order.index(place), len(order)
+        own_keys = dist.PrefixStore(str(hash(order)), store)
+        self._group = dist.ProcessGroupGloo(own_keys, self.rank, self.size)
+
+    def barrier(self) -> None:
+        self._group.barrier().wait()
+
+    def bind(self, operands: Operands, in_place: bool) -> Call:
+        import torch
+        import torch.distributed as dist
+
+        group, receiver = self._group, operands.receiver
+        source, result = (torch.from_numpy(x).view(-1) for x in (operands.source, operands.result))
+        gather, scatter = dist.GatherOptions(), dist.ScatterOptions()
+        gather.rootRank = scatter.rootRank = 0
+        sources, results = (
+            [list(x.chunk(self.size))] if self.rank == 0 else [] for x in (source, result)
+        )
+        calls: dict[str, Call] = {
+            "all-reduce": lambda: group.allreduce([result]).wait(),
+            "broadcast": lambda: group.broadcast(result, 0).wait(),
+            "reduce": lambda: group.reduce(result, 0).wait(),
+            "all-gather": lambda: group._allgather_base(result, source).wait(),
+            "reduce-scatter": lambda: group._reduce_scatter_base(result, source).wait(),
+            "gather": lambda: group.gather(results, [source], gather).wait(),
+            "scatter": lambda: group.scatter([result], sources, scatter).wait(),
+            "all-to-all": lambda: group.alltoall_base(result, source, [], []).wait(),
+            "barrier": lambda: group.barrier().wait(),
+            "send": lambda: group.send([source], receiver, 0).wait(),
+            "recv": lambda: group.recv([result], 0, 0).wait(),
+        }
+        return _choose(operands, self.rank, calls)
+
+
+class MpiGroup:
+    """An MPI communicator. Open MPI's ring serves only the reduce-scatter that takes counts."""
+
+    def __init__(self, order: tuple[int, ...], place: int, ring: bool = False) -> None:
+        from mpi4py import MPI
+
+        self.rank, self.size = order.index(place), len(order)
+        self._comm: Any = MPI.COMM_WORLD.Split(0, self.rank)
+        self._in_place: Any = MPI.IN_PLACE
+        self._ring = ring
+
+    def barrier(self) -> None:
+        self._comm.Barrier()
+
+    def bind(self, operands: Operands, in_place: bool) -> Call:
+        comm, source, result = self._comm, operands.source, operands.result
+        receiver, counts = operands.receiver, [operands.result.size] * self.size
+        addend = self._in_place if in_place else source
+        to_root = addend if self.rank == 0 else source
+        parts, whole = (source, result) if self.rank == 0 else (None, None)
+        calls: dict[str, Call] = {
+            "all-reduce": lambda: comm.Allreduce(addend, result),
+            "broadcast": lambda: comm.Bcast(result),
+            "reduce": lambda: comm.Reduce(to_root, whole),
+            "all-gather": lambda: comm.Allgather(source, result),
+            "reduce-scatter": lambda: comm.Reduce_scatter_block(source, result),
+            "gather": lambda: comm.Gather(source, whole),
+            "scatter": lambda: comm.Scatter(parts, result),
+            "all-to-all": lambda: comm.Alltoall(source, result),
+            "barrier": lambda: comm.Barrier(),
+            "send": lambda: comm.Send(source, receiver),
+            "recv": lambda: comm.Recv(result, 0),
+        }
+        if self._ring:
+            calls["reduce-scatter"] = lambda: comm.Reduce_scatter(source, result, counts)
+        return _choose(operands, self.rank, calls)

@@ -1,0 +1,60 @@
+"""Takes one rank's part in a timed, checked sample."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from itertools import repeat
+
+from allsum.lab.bench.libraries import Group
+from allsum.lab.bench.operands import Operands
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Time `calls` calls. The library's rank i is the job's rank `order[i]`; `order[0]` is 0."""
+
+    collective: str
+    size_bytes: int
+    order: tuple[int, ...]
+    in_place: bool
+    calls: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """The time of one call, and the number of wrong elements in a result."""
+
+    seconds: float
+    wrong: int
+
+
+class Sampler:
+    """Serves requests in one library. `join` makes the group that has a given rank order."""
+
+    def __init__(self, join: Callable[[tuple[int, ...]], Group]) -> None:
+        self._join = cache(join)
+        self._operands = lru_cache(maxsize=1)(Operands)
+
+    def sample(self, request: Request) -> Sample:
+        """Every rank must call this with the same request."""
+        group = self._join(request.order)
+        receiver = request.order.index(1) if group.size > 1 else 0
+        operands = self._operands(
+            request.collective, request.size_bytes, group.rank, group.size, receiver
+        )
+        call = group.bind(operands, request.in_place)
+        operands.reset()
+        # The second barrier finds every rank awake, so they leave it closer together.
+        group.barrier()
+        group.barrier()
+        start = time.perf_counter()
+        for _ in repeat(None, request.calls):
+            call()
+        seconds = time.perf_counter() - start
+        group.barrier()  # Checking must not take a core from a rank that is still being timed.
+        if request.calls > 1:
+            # Sums in place have piled up, so check a fresh call.
+            operands.reset()
+            call()
+        return Sample(seconds / request.calls, operands.count_wrong())

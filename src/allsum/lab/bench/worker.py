@@ -1,0 +1,52 @@
+"""One rank of one contender: `python -m allsum.lab.bench.worker LIBRARY DIRECTORY [CORE...]`.
+
+It takes requests over a socket in the benchmark's private directory. Between them it sleeps in a
+read, so it costs the other contenders nothing.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Client
+
+import allsum
+from allsum.lab.bench.libraries import AllsumGroup, GlooGroup, Group, MpiGroup
+from allsum.lab.bench.sampler import Sampler
+
+
+def _start(
+    library: str, directory: str, place: int, stack: ExitStack
+) -> Callable[[tuple[int, ...]], Group]:
+    if library == "allsum":
+        group = AllsumGroup(stack.enter_context(allsum.init()))
+        return lambda order: group
+    if library == "gloo":
+        import torch.distributed as dist
+
+        store = dist.FileStore(os.path.join(directory, "store"))
+        return lambda order: GlooGroup(store, order, place)
+    from mpi4py import MPI
+
+    if MPI.COMM_WORLD.size != int(os.environ["OMPI_COMM_WORLD_SIZE"]):
+        raise allsum.Error("mpi4py was built for another MPI than the mpirun on the PATH")
+    return lambda order: MpiGroup(order, place, ring=library == "mpi-ring")
+
+
+def _serve(library: str, directory: str, *cores: str) -> None:
+    place = int(os.environ["OMPI_COMM_WORLD_RANK" if library.startswith("mpi") else "RANK"])
+    if cores and sys.platform == "linux":
+        os.sched_setaffinity(0, {int(cores[place % len(cores)])})
+    with ExitStack() as stack:
+        sampler = Sampler(_start(library, directory, place, stack))
+        channel = stack.enter_context(Client(os.path.join(directory, "socket")))
+        with suppress(EOFError):
+            while True:
+                channel.send(sampler.sample(channel.recv()))
+
+
+if __name__ == "__main__":
+    try:
+        _serve(*sys.argv[1:])
+    except allsum.Error as error:
+        sys.exit(f"allsum: {error}")

@@ -1,0 +1,83 @@
+"""The benchmark's arithmetic: what it expects of a result, and what it makes of the samples."""
+
+import numpy as np
+import pytest
+
+from allsum.lab.bench import COLLECTIVES, Settings
+from allsum.lab.bench.course import Course, survey
+from allsum.lab.bench.operands import Operands
+from allsum.lab.bench.race import Contender, race
+from allsum.lab.bench.sampler import Sample
+from allsum.lab.bench.settings import usable_size
+from allsum.network import load_network
+
+RANKS = 3
+RESULTS = {
+    "all-reduce": lambda inputs, rank: sum(inputs),
+    "reduce": lambda inputs, rank: sum(inputs) if rank == 0 else None,
+    "broadcast": lambda inputs, rank: inputs[0],
+    "all-gather": lambda inputs, rank: np.stack(inputs),
+    "gather": lambda inputs, rank: np.stack(inputs) if rank == 0 else None,
+    "reduce-scatter": lambda inputs, rank: sum(inputs)[rank],
+    "scatter": lambda inputs, rank: inputs[0][rank],
+    "all-to-all": lambda inputs, rank: np.stack([x[rank] for x in inputs]),
+    "send": lambda inputs, rank: inputs[0] if rank == 2 else None,
+}
+
+
+@pytest.mark.parametrize("collective", sorted(set(COLLECTIVES) - {"barrier"}))
+def test_the_right_result_passes_and_a_near_miss_does_not(collective):
+    size = usable_size(collective, 1 << 20, RANKS)
+    everyone = [Operands(collective, size, rank, RANKS, receiver=2) for rank in range(RANKS)]
+    inputs = [operands.source for operands in everyone]
+    for rank, operands in enumerate(everyone):
+        right = RESULTS[collective](inputs, rank)
+        if right is None:
+            assert operands.expected is None
+            continue
+        from_one_rank = RESULTS[collective]([inputs[1]] * RANKS, rank)
+        for wrong in (np.roll(right, 1), from_one_rank):
+            operands.result[...] = wrong
+            assert operands.count_wrong() > right.size // 2
+        operands.result[...] = right
+        assert operands.count_wrong() == 0
+
+
+def test_sizes_become_whole_equal_parts():
+    settings = Settings(["all-reduce", "all-gather", "barrier"], [1, 2, 1001])
+    assert settings.cases(3) == [
+        ("all-reduce", 4),
+        ("all-reduce", 1000),
+        ("all-gather", 12),
+        ("all-gather", 996),
+        ("barrier", 0),
+    ]
+
+
+def test_a_row_has_the_slowest_rank_of_the_best_variant_and_any_wrong_result():
+    turns = []
+
+    def own(request):
+        turns.append("allsum")
+        return [Sample(0.1, 0), Sample(0.5, 0), Sample(0.2, 0)]
+
+    def peer(request):
+        turns.append("gloo")
+        return [Sample(1.0, 0) if request.order == (0, 2, 1) else Sample(2.0, 1)] * 3
+
+    course = Course(3, (0, 2, 1), has_links=True, bounds={"all-reduce": 2400.0})
+    contenders = [Contender("allsum", own), Contender("gloo", peer)]
+    first, second = race(contenders, course, Settings(sizes=[600], rounds=3, seconds=1.5))
+    assert (first.time, first.algbw, first.busbw, first.share) == (0.5, 1200, 1600, 0.5)
+    assert (first.wrong, first.samples) == (0, 3)
+    assert (second.time, second.variant, second.wrong, second.samples) == (1, "ring order", 3, 2)
+    assert turns[:6] == ["allsum", "gloo", "gloo"] * 2
+
+
+def test_the_course_has_a_ring_of_neighbours_and_the_bound():
+    course = survey(load_network("hypercube:3@7MB/s"), 16, ["all-reduce", "barrier"])
+    machines = [rank // 2 for rank in course.ring[::2]]
+    assert sorted(course.ring) == list(range(16))
+    assert course.ring[0] == 0
+    assert all((machines[i] ^ machines[i - 1]).bit_count() == 1 for i in range(8))
+    assert course.bounds == {"all-reduce": pytest.approx(12e6)}
