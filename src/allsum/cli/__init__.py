@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from allsum.cli import bench, run
+from allsum.cli import bench, plan, run, verify
 from allsum.errors import Error, InputError
 
 
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=metadata.version("allsum"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    modules = [run, bench]
+    modules = [plan, verify, run, bench]
     for module in modules:
         module.register(commands)
     args = parser.parse_args(argv)

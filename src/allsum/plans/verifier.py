@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from allsum.network.documents import FilePath, place
 from allsum.network.graph import Ints
 from allsum.network.model import quote_some
 from allsum.plans.collectives import COLLECTIVES
-from allsum.plans.model import Edges, InvalidPlanError, Plan
+from allsum.plans.model import Edges, InvalidPlanError, Plan, finite_or_none
 from allsum.plans.reader import load_plan
 from allsum.plans.traffic import arc_loads, arcs_of
 
@@ -39,6 +40,16 @@ class Verdict:
 
     def __bool__(self) -> bool:
         return self.valid
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the verdict as JSON can hold it."""
+        rates = {"rate": self.rate, "tree_bound": self.tree_bound, "cut_bound": self.cut_bound}
+        return {
+            "valid": self.valid,
+            **{key: rate and finite_or_none(rate) for key, rate in rates.items()},
+            "optimal": self.optimal,
+            "problems": list(self.problems),
+        }
 
 
 def verify(plan: Plan) -> Verdict:

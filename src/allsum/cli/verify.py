@@ -1,0 +1,41 @@
+"""`allsum verify`: check a saved plan without a solver."""
+
+import argparse
+import json
+
+from allsum.cli.plan import describe_gap
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    """Add the subcommand."""
+    parser = commands.add_parser(
+        "verify",
+        help="check a saved plan",
+        description="Check that a plan computes its collective within every link's bandwidth, and "
+        "work out its bounds afresh. Exits 0 if it is valid, 1 if not, 2 if it cannot be read.",
+    )
+    parser.add_argument("plan", metavar="PLAN", help="a file from `allsum plan -o`")
+    parser.add_argument("--json", action="store_true", help="print JSON, in bytes per second")
+    parser.set_defaults(handler=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    """Verify and report."""
+    from allsum.network import format_bandwidth
+    from allsum.plans import InvalidPlanError, Verdict, load_plan, verify
+
+    try:
+        plan = load_plan(args.plan)
+        verdict = verify(plan)
+    except InvalidPlanError as error:
+        verdict = Verdict((str(error),))
+    if args.json:
+        print(json.dumps(verdict.to_dict(), indent=2))
+    elif verdict.valid:
+        print(f"valid {plan.collective} plan: {describe_gap(plan)}")
+        print(f"  rate        {format_bandwidth(plan.rate)}")
+        print(f"  tree bound  {format_bandwidth(plan.tree_bound)}")
+        print(f"  cut bound   {format_bandwidth(plan.cut_bound)}")
+    else:
+        print("not valid", *verdict.problems, sep="\n  ")
+    return 0 if verdict.valid else 1
