@@ -81,3 +81,4 @@ def test_the_course_has_a_ring_of_neighbours_and_the_bound():
     assert course.ring[0] == 0
     assert all((machines[i] ^ machines[i - 1]).bit_count() == 1 for i in range(8))
     assert course.bounds == {"all-reduce": pytest.approx(12e6)}
+    assert survey(load_network("ring:4@1MB/s"), 4, ["send"]).bounds == {"send": 2e6}

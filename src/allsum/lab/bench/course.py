@@ -21,15 +21,23 @@ def survey(network: Network | None, ranks: int, collectives: Sequence[str]) -> C
     """Return the course for `ranks` ranks on `network`; None stands for one unknown or absent."""
     if network is None or len(set(network.hosts[: len(network.ranks)])) == 1:
         return Course(ranks, tuple(range(ranks)))
-    from allsum import planning
+    from allsum.planning import best_ring
 
     sharing = ranks // len(network.ranks)
-    ring = [name * sharing + i for name in planning.best_ring(network) for i in range(sharing)]
-    start = ring.index(0)
-    bounds = {}
-    for collective in set(collectives) - {"barrier", "send"}:
-        bound = planning.plan(network, collective).tree_bound
-        if math.isfinite(bound):
-            # In an all-to-all every rank brings a buffer of its own to its machine's links.
-            bounds[collective] = bound / sharing if collective == "all-to-all" else bound
-    return Course(ranks, tuple(ring[start:] + ring[:start]), True, bounds)
+    ring = tuple(name * sharing + i for name in best_ring(network) for i in range(sharing))
+    bounds = {collective: _bound(network, collective, sharing) for collective in collectives}
+    finite = {collective: bound for collective, bound in bounds.items() if math.isfinite(bound)}
+    return Course(ranks, ring, has_links=True, bounds=finite)
+
+
+def _bound(network: Network, collective: str, sharing: int) -> float:
+    """Return the best rate when `sharing` ranks stand behind each of the network's."""
+    from allsum.planning import plan, plan_send
+
+    if collective == "barrier" or (collective == "send" and sharing > 1):
+        return math.inf
+    if collective == "send":
+        return sum(rate for rate, _ in plan_send(network, 0, 1))
+    bound = plan(network, collective).tree_bound
+    # In an all-to-all every rank brings a buffer of its own to its machine's links.
+    return bound / sharing if collective == "all-to-all" else bound

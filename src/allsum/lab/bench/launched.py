@@ -18,7 +18,7 @@ from allsum.lab.bench import mpirun
 from allsum.lab.bench.course import survey
 from allsum.lab.bench.race import Contender, Row, race
 from allsum.lab.bench.sampler import Request, Sample
-from allsum.lab.bench.settings import COLLECTIVES, Settings
+from allsum.lab.bench.settings import RING_COLLECTIVES, Settings
 from allsum.lab.job import Cluster, Job, Process, usable_cores
 from allsum.lab.launcher import Launch
 from allsum.network import format_size
@@ -62,9 +62,8 @@ def bench_launched(cluster: Cluster, settings: Settings) -> Iterator[Row]:
             for _ in range(cluster.size):
                 _await(launch, server, team)
                 workers.append(channels.enter_context(Connection(server.accept()[0].detach())))
-            collectives = mpirun.RING_COLLECTIVES if team.library == "mpi-ring" else COLLECTIVES
             sample = partial(_sample, launch, workers, team)
-            contenders.append(Contender(team.library, sample, team.note, collectives))
+            contenders.append(Contender(team.library, sample, team.note))
         yield from race(contenders, course, settings)
 
 
@@ -77,7 +76,7 @@ def _teams(cluster: Cluster, settings: Settings) -> list[_Team]:
     if "mpi" in settings.against:
         mpirun.require_open_mpi()
         algorithms: dict[str, dict[str, str]] = {"mpi": {}}
-        if set(settings.collectives) & set(mpirun.RING_COLLECTIVES):
+        if set(settings.collectives) & set(RING_COLLECTIVES):
             algorithms["mpi-ring"] = mpirun.RING
         for library, variables in algorithms.items():
             if cluster.emulation is None:

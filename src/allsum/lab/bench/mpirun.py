@@ -12,8 +12,7 @@ from allsum.lab.job import Cluster, usable_cores
 
 _SEGMENT_BYTES = "32768"
 
-# The collectives that have a ring or, from a root, a pipelined chain, and how to force it.
-RING_COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "broadcast", "reduce")
+# From a root, the nearest thing to a ring is a pipelined chain.
 RING = {
     "OMPI_MCA_coll_tuned_use_dynamic_rules": "1",
     "OMPI_MCA_coll_tuned_allreduce_algorithm": "ring",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from allsum.lab.bench.course import Course
 from allsum.lab.bench.sampler import Request, Sample
-from allsum.lab.bench.settings import COLLECTIVES, Settings, bus_factor, usable_size
+from allsum.lab.bench.settings import RING_COLLECTIVES, Settings, bus_factor, usable_size
 
 _SAMPLE_SECONDS = 0.02
 # An idle link lets a short burst through at once, which must stay a small part of a sample.
@@ -26,7 +26,6 @@ class Contender:
     library: str
     sample: Callable[[Request], Sequence[Sample]]
     note: str = ""
-    collectives: Sequence[str] = COLLECTIVES
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +98,7 @@ def race(contenders: Sequence[Contender], course: Course, settings: Settings) ->
 
 
 def _entries(contender: Contender, collective: str, course: Course) -> Iterator[_Entry]:
-    if collective not in contender.collectives:
+    if contender.library.endswith("-ring") and collective not in RING_COLLECTIVES:
         return
     orders = {"": tuple(range(course.ranks))}
     if not contender.library.startswith("allsum") and course.ring != orders[""]:

@@ -14,6 +14,7 @@ MAX_ROUNDS = 1000
 # In these, each rank sends or receives one of `ranks` equal parts of the buffer.
 IN_PARTS = ("all-gather", "reduce-scatter", "gather", "scatter", "all-to-all")
 COLLECTIVES = ("all-reduce", "broadcast", "reduce", *IN_PARTS, "barrier", "send")
+RING_COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "broadcast", "reduce")
 
 # Each peer, the module that it needs, and how to get that.
 _PEERS = {
