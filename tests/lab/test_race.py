@@ -1,5 +1,8 @@
 """The benchmark's arithmetic: what it expects of a result, and what it makes of the samples."""
 
+from collections import Counter
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -7,8 +10,10 @@ from allsum.lab.bench import COLLECTIVES, Settings
 from allsum.lab.bench.course import Course, survey
 from allsum.lab.bench.operands import Operands
 from allsum.lab.bench.race import Contender, race
+from allsum.lab.bench.ring_order import best_routed_ring
 from allsum.lab.bench.sampler import Sample
 from allsum.lab.bench.settings import usable_size
+from allsum.lab.wiring import routed_paths
 from allsum.network import load_network
 
 RANKS = 3
@@ -82,3 +87,17 @@ def test_the_course_has_a_ring_of_neighbours_and_the_bound():
     assert all((machines[i] ^ machines[i - 1]).bit_count() == 1 for i in range(8))
     assert course.bounds == {"all-reduce": pytest.approx(12e6)}
     assert survey(load_network("ring:4@1MB/s"), 4, ["send"]).bounds == {"send": 2e6}
+
+
+def test_the_peers_ring_suits_the_routes_that_they_must_take():
+    # The cables form a ring with one slow link. Going out and back along the others avoids it.
+    network = load_network(Path(__file__).parents[2] / "benchmarks" / "uneven-6.json")
+    ring, paths = survey(network, 6, []).ring, routed_paths(network)
+    loads = Counter(hop for i in range(6) for hop in paths[ring[i - 1], ring[i]])
+    assert min(hop.bandwidth / count for hop, count in loads.items()) == 150e6 / 8
+
+
+def test_a_large_ring_is_untangled_by_search():
+    tangled = (0, 1, 6, 5, 4, 3, 2, 7, 8, 9, 10, 11)
+    cycle = load_network("cycle:12")
+    assert best_routed_ring(cycle, tangled) == tuple(range(12))

@@ -88,13 +88,8 @@ def check_limits(network: Network) -> None:
 
 
 def wire(network: Network) -> Wiring:
-    """Lay `network` out. Links inside one machine get no cable: those ranks share memory."""
-    hosts = network.hosts
-    links = {
-        index: Link(hosts[link.source], hosts[link.target], link.bandwidth, duplex=link.duplex)
-        for index, link in enumerate(network.links)
-        if hosts[link.source] != hosts[link.target]
-    }
+    """Lay `network` out."""
+    links = _cabled_links(network)
     switches = range(len(network.ranks), len(network.ranks) + len(network.switches))
     fabrics, spare_links = _find_fabrics(links, switches)
     interfaces = _assign_subnets(links, fabrics)
@@ -103,10 +98,33 @@ def wire(network: Network) -> Wiring:
     return Wiring(
         addresses=addresses,
         cables=cables,
-        routes=_route_hosts(links, addresses, interfaces),
+        routes=_route_hosts(network, addresses, interfaces),
         forwarding=_route_switches(links, cables, switches),
         spare_links=spare_links,
     )
+
+
+def routed_paths(network: Network) -> dict[tuple[int, int], list[Hop]]:
+    """Return the hops from each host to each other's routed address."""
+    hosts, router = routed_addresses(network), Router(_hops(_cabled_links(network)))
+    paths = {}
+    for destination in hosts:
+        first = router.towards(destination)
+        for source in first.keys() & hosts.keys():
+            path = paths[source, destination] = [first[source]]
+            while path[-1].target != destination:
+                path.append(first[path[-1].target])
+    return paths
+
+
+def _cabled_links(network: Network) -> dict[int, Link]:
+    """Return the links between hosts and switches, by number. Ranks of one machine need none."""
+    hosts = network.hosts
+    return {
+        index: Link(hosts[link.source], hosts[link.target], link.bandwidth, duplex=link.duplex)
+        for index, link in enumerate(network.links)
+        if hosts[link.source] != hosts[link.target]
+    }
 
 
 def _find_fabrics(links: dict[int, Link], switches: range) -> tuple[dict[int, int], set[int]]:
@@ -162,20 +180,13 @@ def _hops(links: dict[int, Link]) -> Iterator[Hop]:
 
 
 def _route_hosts(
-    links: dict[int, Link],
-    addresses: dict[int, str],
-    interfaces: dict[tuple[int, int], IPv4Interface],
+    network: Network, addresses: dict[int, str], interfaces: dict[tuple[int, int], IPv4Interface]
 ) -> dict[int, list[Route]]:
-    router = Router(_hops(links))
     routes: dict[int, list[Route]] = {host: [] for host in addresses}
-    for destination, address in addresses.items():
-        first = router.towards(destination)
-        for host in first.keys() & addresses.keys():
-            last = first[host]
-            while last.target not in addresses:
-                last = first[last.target]
-            gateway = interfaces[last.link, last.target].ip
-            routes[host].append(Route(address, first[host].link, str(gateway)))
+    for (host, destination), path in routed_paths(network).items():
+        arrival = next(hop for hop in path if hop.target in addresses)
+        gateway = interfaces[arrival.link, arrival.target].ip
+        routes[host].append(Route(addresses[destination], path[0].link, str(gateway)))
     return routes
 
 

@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from allsum.lab.bench.ring_order import best_routed_ring
 from allsum.network import Network
 
 
 @dataclass(frozen=True, slots=True)
 class Course:
-    """`ring` is the best ring order, from rank 0. `bounds` has each collective's tree bound."""
+    """`ring` is the peers' best order, from rank 0. `bounds` has each collective's tree bound."""
 
     ranks: int
     ring: tuple[int, ...]
@@ -24,7 +25,8 @@ def survey(network: Network | None, ranks: int, collectives: Sequence[str]) -> C
     from allsum.planning import best_ring
 
     sharing = ranks // len(network.ranks)
-    ring = tuple(name * sharing + i for name in best_ring(network) for i in range(sharing))
+    names = best_routed_ring(network, best_ring(network))
+    ring = tuple(name * sharing + i for name in names for i in range(sharing))
     bounds = {collective: _bound(network, collective, sharing) for collective in collectives}
     finite = {collective: bound for collective, bound in bounds.items() if math.isfinite(bound)}
     return Course(ranks, ring, has_links=True, bounds=finite)
