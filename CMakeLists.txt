@@ -1,0 +1,66 @@
+cmake_minimum_required(VERSION 3.18...4.0)
+project(allsum LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+set(ALLSUM_SANITIZE "" CACHE STRING "Sanitizers to build with, as -fsanitize= takes them")
+option(ALLSUM_FUZZ "Build the frame fuzzer (needs Clang) instead of the extension" OFF)
+
+if(ALLSUM_SANITIZE)
+  add_compile_options(-fsanitize=${ALLSUM_SANITIZE} -fno-sanitize-recover=all -g -O1)
+  add_link_options(-fsanitize=${ALLSUM_SANITIZE})
+endif()
+if(ALLSUM_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
+endif()
+
+include_directories(csrc)
+find_package(Threads REQUIRED)
+
+file(GLOB core_sources CONFIGURE_DEPENDS
+     csrc/base/*.cpp csrc/data/*.cpp csrc/engine/*.cpp csrc/transport/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "loops\\.cpp$")
+add_library(core STATIC ${core_sources})
+target_compile_options(core PRIVATE -Wall -Wextra)
+target_link_libraries(core PUBLIC Threads::Threads)
+
+# One copy of the reduce loops for each instruction set; kernels.cpp picks one at run time.
+# No fused multiply-add, so that every processor gives the same bits.
+function(add_loops isa)
+  add_library(loops_${isa} OBJECT csrc/data/loops.cpp)
+  target_compile_definitions(loops_${isa} PRIVATE ALLSUM_ISA=${isa})
+  target_compile_options(loops_${isa} PRIVATE -Wall -Wextra -ffp-contract=off ${ARGN})
+  target_sources(core PRIVATE $<TARGET_OBJECTS:loops_${isa}>)
+endfunction()
+add_loops(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_loops(avx2 -mavx2 -mf16c)
+  target_compile_definitions(core PRIVATE ALLSUM_HAVE_AVX2)
+endif()
+
+if(ALLSUM_FUZZ)
+  add_executable(fuzz_frames tests/fuzz/frames.cpp)
+  target_link_libraries(fuzz_frames PRIVATE core -fsanitize=fuzzer)
+  return()
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+if(NOT SKBUILD)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+endif()
+find_package(nanobind CONFIG REQUIRED)
+file(GLOB python_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
+if(ALLSUM_SANITIZE)
+  set(keep_symbols NOSTRIP)
+endif()
+nanobind_add_module(_core NOMINSIZE ${keep_symbols} ${python_sources})
+target_link_libraries(_core PRIVATE core)
+install(TARGETS _core LIBRARY DESTINATION allsum)

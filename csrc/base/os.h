@@ -1,0 +1,128 @@
+// Everything that the core asks of the operating system. Linux-only calls stay in os.cpp.
+#pragma once
+
+#include <sys/uio.h>
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <utility>
+
+namespace allsum {
+
+using Clock = std::chrono::steady_clock;
+using Time = Clock::time_point;
+using Duration = Clock::duration;
+
+// Owns a descriptor. A forked child closes all of them at once: a socket that stayed open in a
+// data-loading worker would hide its parent's death.
+class Fd {
+ public:
+  Fd() = default;
+  explicit Fd(int fd);
+  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Fd& operator=(Fd other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Fd();
+
+  int get() const { return fd_; }
+  int release();
+  explicit operator bool() const { return fd_ >= 0; }
+
+ private:
+  int fd_ = -1;
+};
+
+// Changes in the child at each fork, so an object can tell that its threads and files are gone.
+unsigned fork_generation();
+
+// Zeroed memory with no name, which lives as long as a descriptor or a mapping of it does.
+Fd create_shared_memory(std::size_t bytes);
+
+class Mapping {
+ public:
+  Mapping() = default;
+  Mapping(const Fd& memory, std::size_t bytes);  // Throws unless the memory has that size.
+  Mapping(Mapping&& other) noexcept
+      : data_(std::exchange(other.data_, nullptr)), bytes_(other.bytes_) {}
+  Mapping& operator=(Mapping other) noexcept {
+    std::swap(data_, other.data_);
+    std::swap(bytes_, other.bytes_);
+    return *this;
+  }
+  ~Mapping();
+
+  std::byte* data() const { return data_; }
+
+ private:
+  std::byte* data_ = nullptr;
+  std::size_t bytes_ = 0;
+};
+
+// Waits for descriptors, level-triggered. A poller is itself a descriptor that can be waited for.
+class Poller {
+ public:
+  struct Event {
+    void* tag;
+    bool readable;  // Also set on an error or at the end of the stream.
+    bool writable;
+  };
+
+  Poller();
+  int fd() const { return fd_.get(); }
+  void add(int fd, void* tag);  // For reading.
+  void change(int fd, void* tag, bool read, bool write);
+  void remove(int fd);
+  std::span<Event> wait(std::span<Event> events, Duration timeout);
+
+ private:
+  Fd fd_;
+};
+
+// Readable from `wake` until `clear`.
+class Waker {
+ public:
+  Waker();
+  int fd() const { return fd_.get(); }
+  void wake();
+  void clear();
+
+ private:
+  Fd fd_;
+};
+
+// The outcome of a non-blocking transfer. No bytes and no `ended` means "try later".
+struct Moved {
+  std::size_t bytes = 0;
+  bool ended = false;
+  int error = 0;  // With `ended`: the errno, or zero for an orderly end.
+};
+
+Moved socket_read(int fd, std::span<const iovec> parts);
+Moved socket_write(int fd, std::span<const iovec> parts);
+
+// One word over a Unix packet socket, with a descriptor if `attached` is not negative.
+Moved send_word(int fd, std::uint64_t word, int attached);
+Moved receive_word(int fd, std::uint64_t& word, Fd& attached);
+
+// No delay, keep-alive probes, and at most about `unsent_bytes` queued in the kernel.
+void tune_tcp(int fd, int unsent_bytes);
+
+// For how long the peer's kernel has left our segments or probes unacknowledged.
+Duration tcp_silence(int fd);
+
+// Leaves every signal to the program's own threads.
+void prepare_background_thread();
+
+inline void cpu_pause() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace allsum

@@ -1,0 +1,261 @@
+#include "engine/board.h"
+
+#include <algorithm>
+
+namespace allsum {
+namespace {
+
+using enum Collective;
+
+constexpr std::size_t kSmallBytes = 2048;
+double tune(const char* name, double usual) { return getenv(name) ? atof(getenv(name)) : usual; }
+const std::uint64_t kSlots = tune("T_SLOTS", 4);
+
+std::size_t slot_bytes_for(std::size_t members) {
+  return std::max<std::size_t>(tune("T_SLOT", 256 << 10), members * (8 << 10));
+}
+
+std::size_t divide_up(std::size_t a, std::size_t b) { return (a + b - 1) / b; }
+
+}  // namespace
+
+// A signature and a few bytes of input share a cache line with their flag.
+struct alignas(128) Board::Notice {
+  std::atomic<std::uint64_t> call;  // Publishes the rest.
+  Signature signature;
+  union {
+    std::byte input[kSmallBytes];
+    struct {
+      std::uint64_t balance, last_round;
+    } large;
+  };
+};
+
+struct Board::Seat {
+  // By the call's parity: nobody gets two calls ahead, since a call needs everyone's notice.
+  Notice notices[2];
+  alignas(128) std::atomic<std::uint64_t> staged;     // Publishes the slots of earlier rounds.
+  alignas(128) std::atomic<std::uint64_t> reduced;    // Publishes their sums.
+  alignas(128) std::atomic<std::uint64_t> collected;  // Publishes that it has finished with them.
+  alignas(128) std::atomic<std::uint32_t> asleep;
+};
+
+std::size_t Board::bytes_for(std::size_t members) {
+  return members * (sizeof(Seat) + kSlots * slot_bytes_for(members));
+}
+
+Board::Board(Mesh& mesh, const Fd& memory, std::span<const Rank> members, std::uint32_t member)
+    : mesh_(mesh),
+      mapping_(memory, bytes_for(members.size())),
+      ranks_(members),
+      self_(member),
+      members_(members.size()),
+      slot_bytes_(slot_bytes_for(members_)),
+      free_rounds_(kSlots),
+      operands_(members_) {}
+
+Board::Seat& Board::seat(std::uint32_t member) const {
+  return reinterpret_cast<Seat*>(mapping_.data())[member];
+}
+
+Board::Notice& Board::notice(std::uint32_t member) const {
+  return seat(member).notices[call_->number % 2];
+}
+
+std::byte* Board::cell(std::uint32_t member, std::uint64_t round, std::uint32_t index) const {
+  return mapping_.data() + members_ * sizeof(Seat) +
+         (member * kSlots + round % kSlots) * slot_bytes_ + (to_all_ ? 0 : index * cell_bytes_);
+}
+
+// A sum overwrites one of its operands, whose cache lines its owner has just fetched.
+std::byte* Board::sum_cell(std::uint32_t owner, std::uint64_t round) const {
+  return cell((owner + 1) % members_, round, owner);
+}
+
+Board::Range Board::piece(Range whole, std::uint64_t round) const {
+  const std::size_t skip = std::min((round - first_) * cell_bytes_, whole.bytes);
+  return {whole.view, whole.offset + skip, std::min(cell_bytes_, whole.bytes - skip)};
+}
+
+// What of one side of the call belongs to `owner`: a part, or a share of the only part.
+Board::Range Board::share(const std::vector<View>& parts, std::uint32_t owner) const {
+  if (parts.empty()) return {};
+  const View& view = parts[parts.size() > 1 ? owner : 0];
+  if (share_bytes_ == 0) return {&view, 0, view.bytes()};
+  // Shares count from the root, which takes the first: of two members, the only one.
+  const std::size_t index = (owner + members_ - call_->signature.root) % members_;
+  const std::size_t offset = std::min(index * share_bytes_, view.bytes());
+  return {&view, offset, std::min(share_bytes_, view.bytes() - offset)};
+}
+
+void Board::begin(const Call& call) {
+  call_ = &call;
+  agreed_ = 0;
+  balance_ = 0;
+  first_ = last_;
+  const Collective collective = call.collective();
+  const bool whole_sum = collective == kAllReduce || collective == kReduce;
+  const std::size_t bytes = call.signature.bytes;
+  Notice& mine = notice(self_);
+  small_ = whole_sum && bytes <= kSmallBytes;
+  if (small_) {
+    call.inputs[0].read(0, bytes, mine.input);
+  } else {
+    to_all_ = collective == kAllGather || collective == kGather || collective == kBroadcast;
+    cell_bytes_ = slot_bytes_ / (to_all_ ? std::max(2u, members_ / 4) : members_) / 64 * 64;
+    const std::size_t owners = collective == kReduce && members_ == 2 ? 1 : members_;
+    share_bytes_ = whole_sum ? divide_up(bytes, owners * 64) * 64 : 0;
+    std::size_t longest = whole_sum ? share_bytes_ : 0;
+    for (const auto* parts : {&call.inputs, &call.outputs}) {
+      for (const View& part : *parts)
+        longest = whole_sum ? longest : std::max(longest, part.bytes());
+    }
+    // Where bytes only flow one way, the receiver idles until the first round is staged.
+    if (collective >= kBroadcast && collective <= kScatter) {
+      cell_bytes_ =
+          std::min(cell_bytes_, std::max<std::size_t>(tune("T_MIN", 16384), longest / 4 / 64 * 64));
+    }
+    last_ = first_ + divide_up(longest, cell_bytes_);
+    mine.large = {call.balance, last_};
+  }
+  mine.signature = call.signature;
+  mine.call.store(call.number, std::memory_order_release);
+  unannounced_ = true;
+}
+
+// Returns whether the last notice has just been read.
+bool Board::read_notices() {
+  for (std::uint32_t member = agreed_; member < members_; ++member) {
+    const Notice& theirs = notice(member);
+    if (theirs.call.load(std::memory_order_acquire) != call_->number) continue;
+    if (theirs.signature != call_->signature) {
+      mismatched_ = true;
+      return false;
+    }
+    if (member != agreed_) continue;
+    ++agreed_;
+    if (small_) continue;
+    balance_ += theirs.large.balance;
+    last_ = std::max(last_, theirs.large.last_round);
+  }
+  mismatched_ = agreed_ == members_ && balance_ != 0;
+  return agreed_ == members_;
+}
+
+void Board::reduce_notices() {
+  if (call_->outputs.empty() || call_->signature.bytes == 0) return;
+  const View& output = call_->outputs[0];
+  for (std::uint32_t member = 0; member < members_; ++member)
+    operands_[member] = notice(member).input;
+  std::byte scratch[kSmallBytes];
+  std::byte* direct = output.direct(0);
+  call_->kernel({operands_.data(), members_, direct ? direct : scratch, nullptr, output.bytes(),
+                 call_->divisor});
+  if (!direct) output.write(0, output.bytes(), scratch);
+}
+
+bool Board::stage() {
+  const std::uint64_t round = staged_;
+  if (round == last_) return false;
+  if (round >= free_rounds_) {
+    std::uint64_t collected = UINT64_MAX;
+    for (std::uint32_t member = 0; member < members_; ++member) {
+      collected = std::min(collected, seat(member).collected.load(std::memory_order_acquire));
+    }
+    free_rounds_ = collected + kSlots;
+    if (round >= free_rounds_) return false;
+  }
+  const bool keeps_all = call_->collective() == kGather && call_->signature.root == self_;
+  for (std::uint32_t step = 1; step < (to_all_ ? std::min(2u, members_) : members_); ++step) {
+    const std::uint32_t receiver = (self_ + step) % members_;
+    Range out = piece(share(call_->inputs, receiver), round);
+    if (out.bytes && !keeps_all)
+      out.view->read(out.offset, out.bytes, cell(self_, round, receiver));
+  }
+  seat(self_).staged.store(++staged_, std::memory_order_release);
+  if (!call_->kernel && !call_->outputs.empty()) {
+    Range own = piece(share(call_->inputs, self_), round);
+    if (own.bytes) own.view->copy_to(*share(call_->outputs, self_).view, own.offset, own.bytes);
+  }
+  return true;
+}
+
+bool Board::reduce() {
+  const std::uint64_t round = reduced_;
+  if (round == staged_) return false;
+  const Range in = call_->kernel ? piece(share(call_->inputs, self_), round) : Range{};
+  if (in.bytes) {
+    for (std::uint32_t member = 0; member < members_; ++member) {
+      if (seat(member).staged.load(std::memory_order_acquire) <= round) return false;
+      operands_[member] = cell(member, round, self_);
+    }
+    operands_[self_] = in.view->contiguous(in.offset, in.bytes, cell(self_, round, self_));
+    const Range out = piece(share(call_->outputs, self_), round);
+    std::byte* direct = out.view ? out.view->direct(out.offset) : nullptr;
+    std::byte* shared = sum_cell(self_, round);
+    const bool for_others = call_->collective() == kAllReduce && members_ > 1;
+    call_->kernel({operands_.data(), members_, direct ? direct : shared,
+                   direct && for_others ? shared : nullptr, in.bytes, call_->divisor});
+    if (out.view && !direct) out.view->write(out.offset, out.bytes, shared);
+  }
+  ++reduced_;
+  if (call_->kernel) seat(self_).reduced.store(reduced_, std::memory_order_release);
+  return true;
+}
+
+bool Board::collect() {
+  const std::uint64_t round = collected_;
+  if (round == reduced_) return false;
+  const Collective collective = call_->collective();
+  auto from = [&](std::uint32_t member) {
+    const bool only_root = collective == kBroadcast || collective == kScatter;
+    const bool gives = member != self_ && collective != kReduceScatter &&
+                       (!only_root || member == call_->signature.root);
+    return gives ? piece(share(call_->outputs, member), round) : Range{};
+  };
+  for (std::uint32_t member = 0; member < members_; ++member) {
+    const auto& ready = call_->kernel ? seat(member).reduced : seat(member).staged;
+    if (from(member).bytes && ready.load(std::memory_order_acquire) <= round) return false;
+  }
+  for (std::uint32_t step = 1; step < members_; ++step) {
+    const std::uint32_t member = (self_ + step) % members_;
+    const Range in = from(member);
+    if (in.bytes == 0) continue;
+    in.view->write(in.offset, in.bytes,
+                   call_->kernel ? sum_cell(member, round) : cell(member, round, self_));
+  }
+  seat(self_).collected.store(++collected_, std::memory_order_release);
+  return true;
+}
+
+Board::State Board::advance() {
+  bool worked = std::exchange(unannounced_, false);
+  worked |= stage();
+  if (agreed_ < members_ && read_notices() && small_) reduce_notices();
+  const bool agreed = agreed_ == members_ && !mismatched_;
+  if (agreed) {
+    worked |= reduce();
+    worked |= collect();
+  }
+  if (worked) wake_sleepers();
+  if (mismatched_) return State::kMismatched;
+  if (agreed && collected_ == last_) return State::kDone;
+  return worked ? State::kWorked : State::kWaiting;
+}
+
+void Board::wake_sleepers() {
+  store_load_fence();
+  for (std::uint32_t member = 0; member < members_; ++member) {
+    auto& asleep = seat(member).asleep;
+    if (member != self_ && asleep.load(std::memory_order_relaxed) && asleep.exchange(0)) {
+      mesh_.wake(ranks_[member]);
+    }
+  }
+}
+
+void Board::set_asleep(bool asleep) {
+  if (asleep || asleep_) seat(self_).asleep.store(asleep, std::memory_order_relaxed);
+  asleep_ = asleep;
+}
+
+}  // namespace allsum

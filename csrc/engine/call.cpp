@@ -1,0 +1,201 @@
+#include "engine/call.h"
+
+#include <algorithm>
+#include <array>
+
+namespace allsum {
+namespace {
+
+using enum Collective;
+
+constexpr const char* kNames[kCollectives] = {
+    "all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "gather",
+    "scatter",    "all_to_all", "barrier",        "send",      "recv"};
+
+bool reduces(Collective c) { return c == kAllReduce || c == kReduceScatter || c == kReduce; }
+bool has_root(Collective c) { return c >= kBroadcast && c <= kScatter; }
+
+std::string list_lengths(const std::vector<View>& parts, std::size_t item_bytes) {
+  constexpr std::size_t kShown = 16;
+  std::string text = "[";
+  for (std::size_t i = 0; i < std::min(parts.size(), kShown); ++i) {
+    text += (i ? ", " : "") + std::to_string(parts[i].bytes() / item_bytes);
+  }
+  return text + (parts.size() > kShown ? ", ...]" : "]");
+}
+
+[[noreturn]] void refuse(const Call& call, const std::string& why) {
+  throw BadCall(std::string(name_of(call.collective())) + ": " + why);
+}
+
+[[noreturn]] void refuse_lengths(const Call& call) {
+  const std::size_t item = size_of(call.signature.dtype);
+  refuse(call, "the lengths of the input's parts, " + list_lengths(call.inputs, item) +
+                   ", do not fit those of the output's, " + list_lengths(call.outputs, item));
+}
+
+// Each transfer is added by its sender and subtracted by its receiver.
+std::uint64_t balance_of(const Call& call, std::uint32_t member) {
+  std::uint64_t balance = 0;
+  for (std::uint32_t other = 0; other < call.inputs.size(); ++other) {
+    balance += mix(mix(mix(0, member), other), call.inputs[other].bytes());
+    balance -= mix(mix(mix(0, other), member), call.outputs[other].bytes());
+  }
+  return balance;
+}
+
+void sign_lengths(Call& call, std::uint32_t member) {
+  Signature& signature = call.signature;
+  const auto &inputs = call.inputs, &outputs = call.outputs;
+  if (inputs.empty() && outputs.empty()) return;
+  const auto& many = inputs.size() > outputs.size() ? inputs : outputs;
+  auto own = [&](const auto& parts) { return parts[parts.size() > 1 ? member : 0].bytes(); };
+  if (!inputs.empty() && !outputs.empty() && own(inputs) != own(outputs)) refuse_lengths(call);
+  auto even = [&](const auto& parts) {
+    return std::ranges::all_of(parts, [&](auto& part) { return part.bytes() == own(many); });
+  };
+  if (call.collective() == kAllToAll && (signature.flags & Signature::kUneven)) {
+    call.balance = balance_of(call, member);
+  } else if (even(inputs) && even(outputs)) {
+    signature.bytes = own(many);
+  } else if (call.collective() == kAllGather || call.collective() == kReduceScatter) {
+    signature.flags |= Signature::kUneven;
+    for (const View& part : many) {
+      signature.bytes += part.bytes();
+      signature.detail = mix(signature.detail, part.bytes());
+    }
+  } else {
+    refuse_lengths(call);
+  }
+}
+
+bool collide(const View& a, const View& b) {
+  auto [a_low, a_high] = a.extent();
+  auto [b_low, b_high] = b.extent();
+  return a.bytes() && b.bytes() && a_low < b_high && b_low < a_high;
+}
+
+std::pair<const std::byte*, const std::byte*> extent_of(const std::vector<View>& parts) {
+  auto all = parts.front().extent();
+  for (const View& part : parts) {
+    auto [low, high] = part.extent();
+    all = {std::min(all.first, low), std::max(all.second, high)};
+  }
+  return all;
+}
+
+}  // namespace
+
+const char* name_of(Collective collective) { return kNames[static_cast<int>(collective)]; }
+
+std::uint32_t Signature::hash() const {
+  std::uint64_t state = 0;
+  for (auto word : std::bit_cast<std::array<std::uint64_t, 3>>(*this)) state = mix(state, word);
+  return static_cast<std::uint32_t>(state);
+}
+
+PartCounts part_counts(Collective collective, bool is_root, std::size_t members) {
+  const std::size_t at_root = is_root ? 1 : 0;
+  // clang-format off
+  switch (collective) {
+    case kAllReduce: return {1, 1};
+    case kAllGather: return {1, members};
+    case kReduceScatter: return {members, 1};
+    case kBroadcast: return {at_root, 1};
+    case kReduce: return {1, at_root};
+    case kGather: return {1, at_root * members};
+    case kScatter: return {at_root * members, 1};
+    case kAllToAll: return {members, members};
+    case kSend: return {1, 0};
+    case kRecv: return {0, 1};
+    case kBarrier: break;
+  }
+  // clang-format on
+  return {0, 0};
+}
+
+void Call::prepare(std::uint32_t member, std::uint32_t members) {
+  if (reduces(collective())) {
+    kernel = find_kernel(signature.dtype, signature.op);
+    if (!kernel) {
+      refuse(*this, std::string(name_of(signature.op)) + " is not defined for " +
+                        (type_name.empty() ? name_of(signature.dtype) : type_name));
+    }
+    if (signature.op == Op::kAvg) divisor = members;
+  }
+  for (char letter : type_name) signature.detail = mix(signature.detail, letter);
+  for (const auto* parts : {&inputs, &outputs}) {
+    for (const View& part : *parts) {
+      if (part.bytes() % size_of(signature.dtype)) refuse(*this, "a part splits an element");
+    }
+  }
+  if (std::ranges::any_of(outputs, &View::overlaps_itself)) {
+    refuse(*this, "elements of the output share memory with each other");
+  }
+  sign_lengths(*this, member);
+}
+
+void Call::protect_inputs(std::uint32_t member) {
+  if (inputs.empty() || outputs.empty()) return;
+  auto [in_low, in_high] = extent_of(inputs);
+  auto [out_low, out_high] = extent_of(outputs);
+  if (in_high <= out_low || out_high <= in_low) return;
+  // A member's own part may be the same memory on both sides: it is read before it is written.
+  const View* own_input = &inputs[inputs.size() > 1 ? member : 0];
+  const View* own_output = &outputs[outputs.size() > 1 ? member : 0];
+  std::vector<View*> exposed;
+  std::size_t bytes = 0;
+  for (View& input : inputs) {
+    auto endangers = [&](const View& output) {
+      bool in_place = &input == own_input && &output == own_output && input == output;
+      return !in_place && collide(input, output);
+    };
+    if (std::ranges::none_of(outputs, endangers)) continue;
+    exposed.push_back(&input);
+    bytes += input.bytes();
+  }
+  snapshot.resize(bytes);
+  std::byte* copy = snapshot.data();
+  for (View* input : exposed) {
+    input->read(0, input->bytes(), copy);
+    *input = View(copy, input->bytes());
+    copy += input->bytes();
+  }
+}
+
+std::string describe_elements(const Signature& signature, std::uint64_t bytes,
+                              const std::string& type_name) {
+  return std::to_string(bytes / size_of(signature.dtype)) + " " + name_of(signature.dtype) +
+         (type_name.empty() ? "" : " of " + type_name);
+}
+
+std::string Call::describe() const {
+  std::string text = name_of(collective());
+  if (signature.flags & Signature::kInternal) text = "allsum's own " + text;
+  if (collective() == kBarrier) return text;
+  std::string options = reduces(collective()) ? name_of(signature.op) : "";
+  if (has_root(collective())) {
+    options += (options.empty() ? "root=" : ", root=") + std::to_string(signature.root);
+  } else if (is_message()) {
+    options = collective() == kSend ? "to " : "from ";
+    options += peer == kAnyMember ? "any rank" : std::to_string(peer);
+    options += ", tag=" + std::to_string(static_cast<std::int64_t>(tag));
+  }
+  if (!options.empty()) text += "(" + options + ")";
+  if (!(signature.flags & Signature::kUneven)) {
+    const bool cut =
+        collective() == kReduceScatter || collective() == kScatter || collective() == kAllToAll;
+    return text + " of " + describe_elements(signature, signature.bytes, type_name) +
+           (cut ? " for each rank" : "");
+  }
+  const std::size_t item = size_of(signature.dtype);
+  if (collective() == kAllToAll) {
+    text +=
+        " sending " + list_lengths(inputs, item) + " and receiving " + list_lengths(outputs, item);
+  } else {
+    text += " of " + list_lengths(collective() == kAllGather ? outputs : inputs, item);
+  }
+  return text + " " + name_of(signature.dtype) + (type_name.empty() ? "" : " of " + type_name);
+}
+
+}  // namespace allsum

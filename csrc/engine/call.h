@@ -1,0 +1,102 @@
+// One call as its caller made it, and how it ended.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+
+#include "base/os.h"
+#include "data/kernels.h"
+#include "data/view.h"
+#include "engine/fault.h"
+
+namespace allsum {
+
+enum class Collective : std::uint8_t {
+  kAllReduce,
+  kAllGather,
+  kReduceScatter,
+  kBroadcast,
+  kReduce,
+  kGather,
+  kScatter,
+  kAllToAll,
+  kBarrier,
+  kSend,
+  kRecv,
+};
+inline constexpr int kCollectives = static_cast<int>(Collective::kRecv) + 1;
+const char* name_of(Collective collective);
+
+inline constexpr std::uint32_t kAnyMember = UINT32_MAX;
+
+// What must be the same on all members.
+struct Signature {
+  enum Flags : std::uint8_t {
+    kUneven = 1,    // The parts may differ in length.
+    kInternal = 2,  // allsum's own call, which does not count among the user's.
+  };
+
+  Collective collective = Collective::kBarrier;
+  DType dtype = DType::kBytes;
+  Op op = Op::kSum;
+  std::uint8_t flags = 0;
+  std::uint32_t root = 0;
+  std::uint64_t bytes = 0;   // Of one part; with kUneven of all, or zero if members differ in that.
+  std::uint64_t detail = 0;  // A hash of what else matters: an opaque type, the parts' lengths.
+
+  bool operator==(const Signature&) const = default;
+  std::uint32_t hash() const;
+};
+static_assert(sizeof(Signature) == 24);
+
+// The caller's mistake. Nothing has been sent.
+struct BadCall : std::invalid_argument {
+  using std::invalid_argument::invalid_argument;
+};
+
+// How many parts, each for or from one member, a call's two sides have on some member.
+struct PartCounts {
+  std::size_t inputs, outputs;
+};
+PartCounts part_counts(Collective collective, bool is_root, std::size_t members);
+
+struct Call {
+  // Set by the caller, then checked and completed by `prepare`.
+  Signature signature;
+  std::vector<View> inputs, outputs;
+  std::uint32_t peer = 0;  // Of a message. For kAnyMember, the sender is put here.
+  std::uint64_t tag = 0;
+  Duration timeout{};
+  std::string type_name;  // Of an opaque type.
+
+  Kernel kernel = nullptr;    // Null if the call only moves bytes.
+  std::uint32_t divisor = 1;  // For the complete sum.
+  std::uint64_t balance = 0;  // Sums to zero over the members if their parts' lengths agree.
+
+  // Guarded by the engine's lock.
+  enum class Patience { kWaiting, kAskedToWarn, kWarned, kAskedToFail };
+  std::uint64_t number = 0;
+  std::optional<Time> since;  // When its time-out began to run.
+  Patience patience = Patience::kWaiting;
+  Time asked;
+  std::optional<Fault> warning;
+  std::vector<std::byte> snapshot;
+
+  std::shared_ptr<const Fault> fault;
+  std::atomic<bool> done = false;  // Publishes `fault`, `peer` and the outputs.
+
+  Collective collective() const { return signature.collective; }
+  bool is_message() const { return collective() >= Collective::kSend; }
+  void prepare(std::uint32_t member, std::uint32_t members);  // Throws BadCall.
+
+  // Copies the inputs aside if writing the outputs could change them.
+  void protect_inputs(std::uint32_t member);
+
+  std::string describe() const;
+};
+
+std::string describe_elements(const Signature& signature, std::uint64_t bytes,
+                              const std::string& type_name);
+
+}  // namespace allsum

@@ -1,0 +1,46 @@
+#include "engine/context.h"
+
+namespace allsum {
+namespace {
+
+constexpr std::size_t kAllowanceOfAll = 8 << 20;
+constexpr std::size_t kFrameCost = 256;  // What holding even an empty frame costs the receiver.
+
+}  // namespace
+
+Context::Context(Rank rank, Rank size, std::size_t credit_bytes, Mesh::Listener& listener)
+    : rank(rank),
+      size(size),
+      pool(credit_bytes),
+      mesh(rank, size, pool, listener),
+      routes(size),
+      allowance_(std::clamp<std::size_t>(kAllowanceOfAll / size, 4 << 10, 1 << 20)),
+      spent_(size),
+      owed_(size) {}
+
+void Context::finish(Call& call, std::shared_ptr<const Fault> fault) {
+  call.fault = std::move(fault);
+  call.done.store(true, std::memory_order_release);
+  ++finished;
+  changed.notify_all();
+}
+
+bool Context::spend_allowance(Rank peer, std::size_t bytes) {
+  if (spent_[peer] + bytes + kFrameCost > allowance_) return false;
+  spent_[peer] += bytes + kFrameCost;
+  return true;
+}
+
+void Context::regain_allowance(Rank peer, std::size_t bytes) {
+  require(bytes <= spent_[peer], "a refund of more than was spent");
+  spent_[peer] -= bytes;
+}
+
+void Context::refund(const Header& header) {
+  if (!(header.flags & kEager)) return;
+  std::size_t& owed = owed_[header.source] += header.length + kFrameCost;
+  if (owed < allowance_ / 2) return;
+  tell(header.source, {.kind = Kind::kRefund, .offset = std::exchange(owed, 0)});
+}
+
+}  // namespace allsum

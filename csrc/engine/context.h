@@ -1,0 +1,42 @@
+// What the groups of one rank share. Like them, it is guarded by the engine's lock.
+#pragma once
+
+#include <condition_variable>
+
+#include "engine/call.h"
+#include "transport/mesh.h"
+
+namespace allsum {
+
+// The first bytes of a stream or a message may be sent without credit.
+inline constexpr std::size_t kEagerBytes = 64 << 10;
+
+class Context {
+ public:
+  Context(Rank rank, Rank size, std::size_t credit_bytes, Mesh::Listener& listener);
+
+  const Rank rank, size;
+  Pool pool;
+  Mesh mesh;
+  std::vector<Route> routes;  // For control frames, by rank.
+
+  std::condition_variable changed;  // A call has finished, or other news has come.
+  std::uint64_t finished = 0;
+
+  void tell(Rank peer, const Header& header, Bytes payload = {}) {
+    mesh.send(routes[peer], make_frame(pool, header, payload));
+  }
+
+  void finish(Call& call, std::shared_ptr<const Fault> fault = nullptr);
+
+  // Each peer lets us have so many bytes with it that no call has asked for.
+  bool spend_allowance(Rank peer, std::size_t bytes);
+  void regain_allowance(Rank peer, std::size_t bytes);
+  void refund(const Header& header);  // For each frame that stops waiting for its call.
+
+ private:
+  std::size_t allowance_;
+  std::vector<std::size_t> spent_, owed_;
+};
+
+}  // namespace allsum

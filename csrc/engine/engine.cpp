@@ -1,0 +1,222 @@
+#include "engine/engine.h"
+
+#include <array>
+
+namespace allsum {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kTick = 50ms;
+constexpr Duration kTimeToSayBye = 2s;  // Only a stopped or unreachable peer takes that long.
+
+}  // namespace
+
+Engine::Engine(const Options& options)
+    : options_(options), core_(options.rank, options.size, options.credit_bytes) {
+  outer_.add(core_.context.mesh.poller().fd(), nullptr);
+  outer_.add(stopper_.fd(), nullptr);
+}
+
+Engine::~Engine() { close(false); }
+
+void Engine::start() {
+  thread_ = std::thread([this] { serve(); });
+}
+
+// A mutex is not fair, and a driver frees it only for an instant: say that we are waiting.
+Engine::Lock Engine::enter() {
+  Lock lock(mutex_, std::try_to_lock);
+  if (lock) return lock;
+  contenders_.fetch_add(1, std::memory_order_relaxed);
+  lock.lock();
+  contenders_.fetch_sub(1, std::memory_order_relaxed);
+  return lock;
+}
+
+void Engine::let_others_in(Lock& lock) {
+  if (contenders_.load(std::memory_order_relaxed) == 0) return;
+  lock.unlock();
+  while (contenders_.load(std::memory_order_relaxed) > 0) std::this_thread::yield();
+  lock.lock();
+}
+
+void Engine::rouse() {
+  if (dozing_) core_.context.mesh.interrupt();
+}
+
+void Engine::submit(Group& group, std::shared_ptr<Call> call) {
+  act([&](Switchboard& core) {
+    group.submit(std::move(call));
+    core.enlist(group);
+  });
+}
+
+std::optional<Fault> Engine::wait(Group& group, const std::shared_ptr<Call>& call, bool fresh,
+                                  Duration limit) {
+  Lock lock = enter();
+  if (fresh) {
+    group.submit(call);
+    core_.enlist(group);
+  }
+  // A receive may be posted long before its message is due, so its time runs from the first wait.
+  if (call->is_message() && !call->since) call->since = Clock::now();
+  if (driving_) {
+    rouse();
+    const Time until = Clock::now() + limit;
+    while (driving_ && !call->done && !call->warning && Clock::now() < until) sleep(lock, until);
+    limit = until - Clock::now();
+  }
+  if (!driving_ && !stopping_) {
+    drive(lock, *call, group.spec().pattern || call->is_message(), limit);
+  }
+  return std::exchange(call->warning, {});
+}
+
+bool Engine::work(bool poll) {
+  bool worked = false;
+  if (poll) {
+    std::array<Poller::Event, 64> events;
+    worked = core_.context.mesh.serve(core_.context.mesh.poller().wait(events, {}));
+  }
+  return core_.advance() || worked;
+}
+
+// Passes an idle moment without sleeping, unless there have been too many.
+bool Engine::linger(Lock& lock, Duration idle) {
+  if (idle >= options_.spin + options_.yield) return false;
+  if (idle < options_.spin) {
+    cpu_pause();
+    let_others_in(lock);
+  } else {
+    lock.unlock();
+    std::this_thread::yield();
+    lock = enter();
+  }
+  return true;
+}
+
+void Engine::doze(Lock& lock, Poller& poller, Duration limit) {
+  core_.context.mesh.set_asleep(true);
+  core_.set_groups_asleep(true);
+  store_load_fence();
+  if (!core_.advance()) {
+    std::array<Poller::Event, 1> ignored;
+    ++dozing_;
+    lock.unlock();
+    poller.wait(ignored, limit);
+    lock = enter();
+    --dozing_;
+    // The flags belong to a driver that came while the background thread slept.
+    if (driving_ && &poller == &outer_) return;
+  }
+  core_.context.mesh.set_asleep(false);
+  core_.set_groups_asleep(false);
+}
+
+void Engine::park() {
+  if (std::exchange(parked_, true)) return;
+  outer_.change(core_.context.mesh.poller().fd(), nullptr, false, false);
+  core_.context.mesh.set_asleep(false);
+}
+
+void Engine::hand_back() {
+  Mesh& mesh = core_.context.mesh;
+  bool unfinished = core_.busy();
+  if (std::exchange(parked_, false)) {
+    outer_.change(mesh.poller().fd(), nullptr, true, false);
+    mesh.set_asleep(true);
+    store_load_fence();
+    unfinished = unfinished || mesh.has_ring_work();
+  }
+  if (unfinished || mesh.has_unwritten()) mesh.interrupt();
+}
+
+void Engine::drive(Lock& lock, const Call& call, bool needs_descriptors, Duration limit) {
+  driving_ = true;
+  // What there is to send goes out before anything else is seen to.
+  bool worked = work(false);
+  if (!call.done) {
+    if (needs_descriptors) park();
+    Time now = Clock::now(), active = now;
+    for (const Time until = now + limit; !call.done && !call.warning && now < until;) {
+      if (worked) {
+        active = now;
+        let_others_in(lock);
+      } else if (!linger(lock, now - active)) {
+        park();
+        doze(lock, core_.context.mesh.poller(), std::min(until, next_tick_) - now);
+      }
+      if (stopping_) break;
+      worked = work(parked_);
+      if (call.done) break;
+      now = Clock::now();
+      if (now >= next_tick_) {
+        next_tick_ = now + kTick;
+        core_.tick(now);
+      }
+    }
+  }
+  driving_ = false;
+  hand_back();
+  core_.context.changed.notify_all();
+}
+
+// The background thread.
+void Engine::serve() {
+  prepare_background_thread();
+  Lock lock = enter();
+  Time active = Clock::now();
+  while (!stopping_) {
+    if (driving_) {
+      park();
+      std::array<Poller::Event, 1> ignored;
+      ++dozing_;
+      lock.unlock();
+      outer_.wait(ignored, kTick);
+      lock = enter();
+      --dozing_;
+      continue;
+    }
+    const bool worked = work(true);
+    const Time now = Clock::now();
+    if (now >= next_tick_) {
+      next_tick_ = now + kTick;
+      core_.tick(now);
+    }
+    if (closing_) core_.context.changed.notify_all();
+    if (worked) {
+      active = now;
+      let_others_in(lock);
+    } else if (!core_.busy() || !linger(lock, now - active)) {
+      doze(lock, outer_, kTick);
+    }
+  }
+}
+
+void Engine::close(bool say_bye) {
+  Lock lock = enter();
+  if (std::exchange(closing_, true)) return;
+  Mesh& mesh = core_.context.mesh;
+  core_.close_all();
+  if (say_bye) mesh.say_bye();
+  mesh.interrupt();
+  // Closing a socket with bytes unread would reset it, and lose what the peer has yet to get.
+  const Time until = Clock::now() + kTimeToSayBye;
+  while (thread_.joinable() && (say_bye ? mesh.connected() : !mesh.drained()) &&
+         Clock::now() < until) {
+    sleep(lock, until);
+  }
+  stopping_ = true;
+  stopper_.wake();
+  mesh.interrupt();
+  while (driving_) sleep(lock, Clock::now() + kTick);
+  lock.unlock();
+  if (thread_.joinable()) thread_.join();
+  lock.lock();
+  core_.close_all();
+  mesh.close();
+  core_.context.pool.trim();
+}
+
+}  // namespace allsum

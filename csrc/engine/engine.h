@@ -1,0 +1,97 @@
+// A rank's threads: who moves the bytes, and how everyone waits. All of it is thread-safe.
+//
+// One lock guards all state. A caller that waits for its call becomes the driver, and does the
+// work on its own thread; further callers sleep. With no driver, the background thread does it.
+// The background thread sleeps on an outer poller that watches the mesh's own. To take the
+// descriptors over, a driver "parks" it by switching that watch off. A quick call on one machine
+// touches no descriptor, and so makes no system call.
+#pragma once
+
+#include <mutex>
+#include <thread>
+
+#include "engine/switchboard.h"
+
+namespace allsum {
+
+class Engine {
+ public:
+  struct Options {
+    Rank rank, size;
+    std::size_t credit_bytes;
+    Duration spin;   // How long an idle thread keeps its core...
+    Duration yield;  // ...and how long it then offers it to others, before it sleeps.
+  };
+
+  explicit Engine(const Options& options);
+  ~Engine();
+
+  bool inherited() const { return generation_ != fork_generation(); }  // If so, touch nothing.
+  void start();
+
+  // Runs `action(switchboard)` under the lock, and has someone see to whatever it queued.
+  template <class Action>
+  auto act(Action action) {
+    Lock lock = enter();
+    rouse();
+    return action(core_);
+  }
+
+  template <class Look>
+  auto look(Look look) {
+    Lock lock = enter();
+    return look(std::as_const(core_));
+  }
+
+  void submit(Group& group, std::shared_ptr<Call> call);
+
+  // Drives for at most `limit`, after submitting the call if it is `fresh`. Returns early with a
+  // warning if there is one.
+  std::optional<Fault> wait(Group& group, const std::shared_ptr<Call>& call, bool fresh,
+                            Duration limit);
+
+  // Sleeps, without driving, until `ready(switchboard)` or for `limit`; returns whether it is
+  // ready.
+  template <class Ready>
+  bool await(Duration limit, Ready ready) {
+    Lock lock = enter();
+    const Time until = Clock::now() + limit;
+    while (!ready(std::as_const(core_))) {
+      if (Clock::now() >= until) return false;
+      sleep(lock, until);
+    }
+    return true;
+  }
+
+  // Closes every group and lane. Without a bye, the peers take it for a death.
+  void close(bool say_bye);
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  Lock enter();
+  void sleep(Lock& lock, Time until) { core_.context.changed.wait_until(lock, until); }
+  void rouse();
+  void drive(Lock& lock, const Call& call, bool needs_descriptors, Duration limit);
+  void serve();
+  bool work(bool poll);
+  bool linger(Lock& lock, Duration idle);
+  void let_others_in(Lock& lock);
+  void doze(Lock& lock, Poller& poller, Duration limit);
+  void park();
+  void hand_back();
+
+  Options options_;
+  unsigned generation_ = fork_generation();
+  std::mutex mutex_;
+  std::atomic<int> contenders_ = 0;  // Threads waiting for the lock. Publishes nothing.
+  Switchboard core_;
+  Poller outer_;
+  Waker stopper_;
+  std::thread thread_;
+  bool driving_ = false, parked_ = false, closing_ = false, stopping_ = false;
+  int dozing_ = 0;
+  Time next_tick_;
+};
+
+}  // namespace allsum

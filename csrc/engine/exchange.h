@@ -1,0 +1,63 @@
+// The signature check that runs beside every collective of a group on several machines.
+//
+// It is a small all-reduce over one fixed pattern, so it meets its peers whatever they have
+// called. A member that sees another signature stops, and then no member can finish. A tiny call's
+// data rides along: reduced by its own op, or, if it is only moved, laid out in zeros and ORed.
+#pragma once
+
+#include <unordered_map>
+
+#include "engine/context.h"
+
+namespace allsum {
+
+struct Pattern {
+  struct Step {
+    std::vector<Route> sends;    // First the value so far goes to these...
+    std::vector<Rank> operands;  // ...then it becomes the fold of these ranks' values.
+    bool completes;              // That fold covers every member.
+  };
+  std::vector<Step> steps;
+  std::size_t tiny_bytes = 0;
+
+  static Pattern read(Bytes bytes, Rank size);
+
+  // Whether the call's data rides on the check. Members with one signature agree on it.
+  bool carries(const Call& call, std::size_t members) const;
+};
+
+class Exchange final : Client {
+ public:
+  Exchange(Context& context, const Pattern& pattern, const Call& call, const Header& stamp,
+           std::uint32_t member, std::uint32_t members);
+  Exchange(const Exchange&) = delete;
+  ~Exchange();
+
+  void receive(Frame frame);
+  bool carries_data() const { return carries_data_; }
+  bool mismatched() const { return mismatched_; }
+  bool done() const { return step_ == pattern_.steps.size() && unwritten_ == 0 && !mismatched_; }
+
+ private:
+  void frame_written(std::uint32_t, const Header&) override { --unwritten_; }
+
+  std::byte* value() const { return message_.get() + sizeof(Signature); }
+  std::size_t place_of(bool input, std::uint32_t part) const;
+  void send_step();
+  void advance();
+
+  Context& context_;
+  const Pattern& pattern_;
+  const Call& call_;
+  Header stamp_;
+  std::uint32_t member_, members_;
+  bool carries_data_;
+  std::size_t bytes_;
+  Block message_;  // The signature, then the value so far.
+  std::uint64_t balance_;
+  std::unordered_map<Rank, Frame> received_;  // A rank sends to us in one step at most.
+  std::size_t step_ = 0, unwritten_ = 0;
+  bool mismatched_ = false;
+};
+
+}  // namespace allsum

@@ -1,0 +1,105 @@
+// The calls of one communicator. Collectives run one at a time, in the order made; messages run
+// beside them. The first fault ends all of them, and every later one.
+#pragma once
+
+#include "engine/board.h"
+#include "engine/exchange.h"
+#include "engine/mailbox.h"
+#include "engine/watch.h"
+
+namespace allsum {
+
+struct GroupSpec {
+  std::uint64_t id = 0;
+  std::vector<Rank> members;
+  std::vector<Rank> needed;        // The members, and all that may relay for them.
+  std::set<LaneId> avoided;        // Lanes that were known to be lost when the group was planned.
+  std::optional<Pattern> pattern;  // None if the members share a machine.
+};
+
+class Group {
+ public:
+  Group(Context& context, Watch& watch, GroupSpec spec);
+
+  // These never change, and need no lock.
+  const GroupSpec& spec() const { return spec_; }
+  std::uint32_t member() const { return member_; }
+  std::uint32_t size() const { return spec_.members.size(); }
+  bool needs_own_plan(const Call& call) const;
+
+  void submit(std::shared_ptr<Call> call);
+  bool claim_program(std::uint32_t key) { return claimed_.insert(key).second; }
+  bool has_claimed(std::uint32_t key) const { return claimed_.contains(key); }
+  void hand_out(std::uint32_t member, std::uint32_t key, Bytes program);
+
+  Placement place(const Header& header);
+  void receive(Frame frame);
+  void receive_memory(const Fd& memory);
+
+  bool advance();
+  void tick(Time now);
+  void set_asleep(bool asleep);
+  bool idle() const { return calls_.empty() && mailbox_->idle(); }
+  bool settled() const { return calls_.empty() && !mailbox_->sending(); }
+
+  void consider(const Fault& fault);  // A death or a lost lane anywhere in the job.
+  void fail(Fault fault);             // One that the others know of already.
+  void abort(const std::string& reason);
+  void leave();  // After this, the group holds nothing of the engine's.
+
+  GroupStatus status() const;
+  const std::shared_ptr<const Fault>& fault() const { return fault_; }
+  std::uint64_t completed() const { return counted_; }
+  std::vector<Rank> departed() const;
+
+  bool listed = false;  // The engine is advancing it.
+
+ private:
+  Call* current() const { return running_ ? calls_.front().get() : nullptr; }
+  Header stamp() const;
+  void start();
+  void start_forest();
+  void stop();
+  void finish_current();
+  void receive_for_call(Frame frame);
+  void receive_program(const Frame& frame);
+  void discard_early();
+
+  void dispute();
+  void judge(Time now);
+  void check_departures();
+  void watch_time(Call& call, Time now);
+  GroupStatus status_of(const Call& call) const;
+  std::string name(const Call& call) const;
+  void raise(Fault fault, const Call* call);
+  void end_calls();
+
+  Context& context_;
+  Watch& watch_;
+  const GroupSpec spec_;
+  std::unordered_map<Rank, std::uint32_t> member_of_;
+  std::uint32_t member_;
+
+  std::deque<std::shared_ptr<Call>> calls_;
+  bool running_ = false;  // The first of them.
+  std::uint64_t made_ = 0, finished_ = 0, counted_ = 0;
+  std::optional<Board> board_;
+  std::optional<Exchange> exchange_;
+  std::optional<Forest> forest_;
+  std::optional<Mailbox> mailbox_;
+  std::vector<Frame> early_;  // Frames that came before their call, or its program.
+
+  std::set<std::uint32_t> claimed_;
+  std::map<std::uint32_t, Program> programs_;
+  std::map<std::uint32_t, std::map<std::uint64_t, std::string>> program_pieces_;
+
+  // By member: how many collectives those that left had finished, and messages they had sent us.
+  std::map<std::uint32_t, std::uint64_t> left_after_, left_messages_;
+  std::uint64_t disputed_call_ = 0;
+  std::map<Rank, std::string> sides_;
+  std::optional<Time> disputed_since_;
+  std::shared_ptr<const Fault> fault_;
+  Time grace_until_;
+};
+
+}  // namespace allsum

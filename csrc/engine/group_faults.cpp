@@ -1,0 +1,198 @@
+// How a group notices that a call cannot finish, and how it ends.
+#include <algorithm>
+
+#include "engine/group.h"
+
+namespace allsum {
+namespace {
+
+using namespace std::chrono_literals;
+using Cause = Fault::Cause;
+using Patience = Call::Patience;
+
+// A rank may end right after a call whose last bytes are still on their way to us.
+constexpr Duration kGrace = 500ms;
+
+constexpr Duration kTimeToStateSides = 800ms;
+constexpr Duration kTimeToAnswer = 700ms;
+constexpr Duration kLatestWarning = 30s;
+
+}  // namespace
+
+std::string Group::name(const Call& call) const {
+  if (call.is_message()) return call.describe();
+  return "call " + std::to_string(call.number) + ", " + call.describe();
+}
+
+void Group::raise(Fault fault, const Call* call) {
+  if (fault_) return;
+  if (call && fault.during.empty()) fault.during = name(*call);
+  fault.call = finished_ + 1;
+  watch_.report_failure(spec_.id, fault);
+}
+
+void Group::abort(const std::string& reason) {
+  raise({.cause = Cause::kAborted, .ranks = {context_.rank}, .reason = reason}, current());
+  end_calls();  // With no grace: the caller is about to take its memory back.
+}
+
+void Group::consider(const Fault& fault) {
+  auto needed = [&](Rank rank) { return std::ranges::count(spec_.needed, rank) > 0; };
+  if (std::ranges::all_of(fault.ranks, needed)) fail(fault);
+}
+
+void Group::fail(Fault fault) {
+  if (fault_) return;
+  const bool may_finish = running_ && !disputed_since_ &&
+                          (fault.cause == Cause::kDied || current()->number < fault.call);
+  const bool may_arrive = fault.cause == Cause::kDied && !mailbox_->idle();
+  if (running_ && fault.during.empty()) fault.during = name(*current());
+  fault_ = std::make_shared<const Fault>(std::move(fault));
+  grace_until_ = Clock::now() + kGrace;
+  if (!may_finish && !may_arrive) end_calls();
+  while (calls_.size() > (running_ ? 1 : 0)) {
+    context_.finish(*calls_.back(), fault_);
+    calls_.pop_back();
+  }
+}
+
+void Group::end_calls() {
+  stop();
+  running_ = false;
+  for (const auto& call : calls_) context_.finish(*call, fault_);
+  calls_.clear();
+  mailbox_->fail(fault_);
+  discard_early();
+}
+
+void Group::leave() {
+  // A send that is cut short here would leave its receiver waiting.
+  if (!settled()) abort("it closed the communicator with calls unfinished");
+  for (std::uint32_t member = 0; member < size(); ++member) {
+    if (member == member_) continue;
+    context_.tell(spec_.members[member], {.kind = Kind::kLeft,
+                                          .group = spec_.id,
+                                          .call = finished_,
+                                          .offset = mailbox_->sent_to(member)});
+  }
+  fault_ = std::make_shared<const Fault>();
+  end_calls();
+  mailbox_.emplace(context_, spec_.id, spec_.members);
+  board_.reset();
+}
+
+std::vector<Rank> Group::departed() const {
+  std::vector<Rank> ranks;
+  for (const auto& [member, calls] : left_after_) ranks.push_back(spec_.members[member]);
+  return ranks;
+}
+
+void Group::check_departures() {
+  for (const auto& [member, calls] : left_after_) {
+    if (running_ && current()->number > calls) {
+      return raise({.cause = Cause::kLeft, .ranks = {spec_.members[member]}}, current());
+    }
+  }
+  for (const Call* call : mailbox_->pending()) {
+    if (!mailbox_->stranded(*call, left_messages_)) continue;
+    auto ranks = call->peer == kAnyMember ? departed() : std::vector{spec_.members[call->peer]};
+    return raise({.cause = Cause::kLeft, .ranks = ranks}, call);
+  }
+}
+
+// Tells every member what this one called, so that the error can show each side.
+void Group::dispute() {
+  stop();
+  disputed_since_ = Clock::now();
+  disputed_call_ = current()->number;
+  const std::string& side = sides_[context_.rank] = current()->describe();
+  const Header header{.kind = Kind::kDispute, .group = spec_.id, .call = disputed_call_};
+  for (Rank rank : spec_.members) {
+    if (rank != context_.rank) context_.tell(rank, header, bytes_of(side));
+  }
+  judge(*disputed_since_);
+}
+
+void Group::judge(Time now) {
+  if (!disputed_since_ || fault_) return;
+  if (sides_.size() < size() && now < *disputed_since_ + kTimeToStateSides) return;
+  Fault fault{.cause = Cause::kMismatch, .during = "call " + std::to_string(disputed_call_)};
+  for (const auto& [rank, side] : sides_) {
+    fault.ranks.push_back(rank);
+    fault.sides.push_back(side);
+  }
+  raise(std::move(fault), nullptr);
+}
+
+GroupStatus Group::status_of(const Call& call) const {
+  GroupStatus status{.id = spec_.id, .made = made_};
+  if (!call.is_message()) {
+    status.awaited = call.number;
+    status.members = spec_.members;
+  } else if (call.peer != kAnyMember) {
+    status.peers = {spec_.members[call.peer]};
+  } else {
+    status.peers = spec_.members;
+    std::erase(status.peers, context_.rank);
+  }
+  return status;
+}
+
+GroupStatus Group::status() const {
+  GroupStatus status = running_ ? status_of(*current()) : GroupStatus{spec_.id, made_};
+  std::set<Rank> peers;
+  for (const Call* call : mailbox_->pending()) {
+    if (!call->since) continue;
+    for (Rank peer : status_of(*call).peers) peers.insert(peer);
+  }
+  status.peers.assign(peers.begin(), peers.end());
+  return status;
+}
+
+void Group::tick(Time now) {
+  if (fault_) {
+    if (now >= grace_until_) end_calls();
+    return;
+  }
+  judge(now);
+  if (running_ && !disputed_since_) {
+    // Taken here and not at the start, so that a quick call never reads the clock.
+    if (!current()->since) current()->since = now;
+    watch_time(*current(), now);
+  }
+  for (Call* call : mailbox_->pending()) {
+    if (fault_) return;
+    if (call->since) watch_time(*call, now);
+  }
+}
+
+void Group::watch_time(Call& call, Time now) {
+  const Duration waited = now - *call.since;
+  auto ask = [&](Patience next) {
+    call.patience = next;
+    call.asked = now;
+    watch_.inquire();
+  };
+  if (call.patience != Patience::kAskedToFail && waited >= call.timeout) {
+    return ask(Patience::kAskedToFail);
+  }
+  if (call.patience == Patience::kWaiting) {
+    if (waited >= std::min(call.timeout / 2, kLatestWarning)) ask(Patience::kAskedToWarn);
+    return;
+  }
+  if (call.patience == Patience::kWarned) return;
+  if (!watch_.answered(call.asked) && now < call.asked + kTimeToAnswer) return;
+
+  Fault fault = watch_.blame(status_of(call), spec_.needed, call.asked);
+  fault.during = name(call);
+  const bool final = call.patience == Patience::kAskedToFail;
+  const Duration shown = final ? call.timeout : waited;
+  fault.reason = std::to_string(std::chrono::duration<double>(shown).count());
+  if (final) return raise(std::move(fault), &call);
+  call.patience = Patience::kWarned;
+  if (fault.ranks.empty()) return;  // Everyone is at work on it: the call is only large.
+  call.warning = std::move(fault);
+  context_.changed.notify_all();
+}
+
+}  // namespace allsum

@@ -1,0 +1,151 @@
+#include "engine/watch.h"
+
+#include <algorithm>
+
+namespace allsum {
+
+Watch::Watch(Context& context, Listener& listener)
+    : context_(context), listener_(listener), queries_(context.size), answers_(context.size) {}
+
+void Watch::announce(Header header, Bytes payload) {
+  header.source = context_.rank;
+  if (payload.size() <= kMaxPayload) context_.mesh.flood(header, payload);
+}
+
+// Where every rank has a lane to the source, passing routine news on would only multiply it.
+void Watch::pass_on(const Frame& frame) {
+  if (relaying || !lost_.empty()) context_.mesh.flood(frame.header, frame.bytes());
+}
+
+void Watch::note_news() {
+  ++version_;
+  context_.changed.notify_all();
+}
+
+void Watch::report_death(Rank rank) {
+  if (rank == context_.rank || std::ranges::count(dead_, rank)) return;
+  dead_.push_back(rank);
+  announce({.kind = Kind::kDead, .stream = rank});
+  listener_.job_fault({.cause = Fault::Cause::kDied, .ranks = {rank}});
+  note_news();
+}
+
+void Watch::report_lost(LaneId lane, const std::string& reason) {
+  auto [low, high, number] = lane;
+  Fault fault{.cause = Fault::Cause::kLinkLost, .ranks = {low, high}, .reason = reason};
+  if (!lost_.emplace(lane, fault).second) return;
+  if (low == context_.rank) context_.mesh.drop_lane(high, number);
+  if (high == context_.rank) context_.mesh.drop_lane(low, number);
+  announce({.kind = Kind::kLaneLost, .stream = low, .call = number, .offset = high},
+           bytes_of(reason));
+  listener_.job_fault(fault);
+  note_news();
+}
+
+void Watch::report_failure(std::uint64_t group, const Fault& fault) {
+  if (!failures_.emplace(group, fault).second) return;
+  Writer out;
+  fault.write(out);
+  announce({.kind = Kind::kFailed, .group = group}, out.bytes());
+  listener_.group_fault(group, fault);
+  note_news();
+}
+
+void Watch::report_closing() {
+  announce({.kind = Kind::kClosing});
+  note_closed(context_.rank);
+}
+
+void Watch::note_closed(Rank rank) {
+  if (closing_.insert(rank).second) note_news();
+}
+
+void Watch::propose(std::uint64_t recovery, Bytes proposal) {
+  proposals_[{recovery, context_.rank}] = {++serial_, text_of(proposal)};
+  announce({.kind = Kind::kProposal, .group = recovery, .call = serial_}, proposal);
+}
+
+void Watch::receive(const Frame& frame) {
+  const Header& header = frame.header;
+  Reader in(frame.bytes());
+  auto is_new = [&](std::uint64_t& newest) {
+    if (header.call <= newest || header.source == context_.rank) return false;
+    newest = header.call;
+    pass_on(frame);
+    return true;
+  };
+  switch (header.kind) {
+    case Kind::kDead:
+      require(header.stream < context_.size, "the death of an unknown rank");
+      return report_death(header.stream);
+    case Kind::kLaneLost:
+      require(header.stream <= header.offset && header.offset < context_.size, "an unknown lane");
+      return report_lost({header.stream, header.offset, header.call}, text_of(frame.bytes()));
+    case Kind::kFailed:
+      return report_failure(header.group, Fault::read(in, context_.size));
+    case Kind::kClosing:
+      if (!closing_.contains(header.source)) pass_on(frame);
+      return note_closed(header.source);
+    case Kind::kQuery:
+      must_answer_ |= is_new(queries_[header.source]);
+      return;
+    case Kind::kStatus:
+      if (Status status = read_status(in, context_.size); is_new(answers_[header.source].serial)) {
+        answers_[header.source].heard = Clock::now();
+        answers_[header.source].status = std::move(status);
+      }
+      return;
+    default:
+      if (auto& [serial, text] = proposals_[{header.group, header.source}]; is_new(serial)) {
+        text = text_of(frame.bytes());
+        note_news();
+      }
+  }
+}
+
+void Watch::inquire() { must_ask_ = true; }
+
+void Watch::tick() {
+  if (std::exchange(must_ask_, false)) announce({.kind = Kind::kQuery, .call = ++serial_});
+  if (std::exchange(must_answer_, false)) {
+    Writer out;
+    write_status(out, listener_.status());
+    announce({.kind = Kind::kStatus, .call = ++serial_}, out.bytes());
+  }
+}
+
+bool Watch::gone(Rank rank) const {
+  return closing_.contains(rank) || std::ranges::count(dead_, rank);
+}
+
+bool Watch::answered(Time since) const {
+  for (Rank rank = 0; rank < context_.size; ++rank) {
+    if (rank != context_.rank && !gone(rank) && answers_[rank].heard < since) return false;
+  }
+  return true;
+}
+
+Fault Watch::blame(const GroupStatus& waiter, std::span<const Rank> relays, Time since) {
+  const Status own = listener_.status();
+  std::vector<const Status*> statuses(context_.size);
+  for (Rank rank = 0; rank < context_.size; ++rank) {
+    if (answers_[rank].heard >= since) statuses[rank] = &answers_[rank].status;
+  }
+  statuses[context_.rank] = &own;
+  return allsum::blame(waiter, statuses, relays, context_.routes);
+}
+
+const Fault* Watch::failure_of(std::uint64_t group) const {
+  auto found = failures_.find(group);
+  return found == failures_.end() ? nullptr : &found->second;
+}
+
+std::map<Rank, std::string> Watch::proposals(std::uint64_t recovery) const {
+  std::map<Rank, std::string> found;
+  for (const auto& [key, proposal] : proposals_) {
+    if (key.first == recovery && proposal.first) found[key.second] = proposal.second;
+  }
+  return found;
+}
+
+}  // namespace allsum

@@ -1,0 +1,33 @@
+// Turns Python's buffers into views, and keeps them alive. Use it only with the interpreter's lock.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <forward_list>
+
+#include "engine/call.h"
+
+namespace allsum {
+
+// A call, with the memory that it borrows.
+class PinnedCall {
+ public:
+  PinnedCall() = default;
+  PinnedCall(const PinnedCall&) = delete;
+  ~PinnedCall();
+
+  // Appends `count` parts to `parts`. `source` is one of:
+  //   an array, cut along its first axis if `count` is more than one;
+  //   (owner, address, bytes), cut evenly;
+  //   (owner, address, item bytes, shape, strides in bytes), cut like an array;
+  //   a list of `count` of those.
+  void pin(nanobind::handle source, std::size_t count, bool writable, std::vector<View>& parts);
+
+  const std::shared_ptr<Call> call = std::make_shared<Call>();
+
+ private:
+  std::forward_list<Py_buffer> buffers_;
+  std::vector<nanobind::object> owners_;
+};
+
+}  // namespace allsum

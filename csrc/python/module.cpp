@@ -1,0 +1,264 @@
+// allsum._core. Its interface is described in src/allsum/_core.pyi.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/set.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <cmath>
+#include <system_error>
+
+#include "python/gil.h"
+#include "python/handles.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace allsum {
+namespace {
+
+struct CallHandle {
+  std::shared_ptr<PinnedCall> pinned;
+  std::shared_ptr<GroupHandle> group;
+};
+
+Bytes view_of(const nb::bytes& bytes) {
+  return {static_cast<const std::byte*>(bytes.data()), bytes.size()};
+}
+
+// Texts are cut by length and come from peers, so they need not be valid UTF-8.
+nb::object decode(const std::string& text) {
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
+}
+
+template <class Enum>
+nb::list names(int count) {
+  nb::list list;
+  for (int i = 0; i < count; ++i) list.append(name_of(static_cast<Enum>(i)));
+  return list;
+}
+
+void translate(const std::exception_ptr& pointer, void*) {
+  try {
+    std::rethrow_exception(pointer);
+  } catch (const BadCall& error) {
+    PyErr_SetObject(nb::module_::import_("allsum.errors").attr("InputError").ptr(),
+                    decode(error.what()).ptr());
+  } catch (const std::system_error& error) {
+    PyErr_SetString(nb::module_::import_("allsum.errors").attr("Error").ptr(), error.what());
+  }
+}
+
+void bind_fault(nb::module_& module) {
+  static constexpr const char* kCauses[] = {"died",    "link lost", "left",  "aborted",
+                                            "timeout", "mismatch",  "closed"};
+  nb::class_<Fault>(module, "Fault")
+      .def_prop_ro("cause", [](const Fault& f) { return kCauses[static_cast<int>(f.cause)]; })
+      .def_ro("ranks", &Fault::ranks)
+      .def_prop_ro("reason", [](const Fault& f) { return decode(f.reason); })
+      .def_prop_ro("during", [](const Fault& f) { return decode(f.during); })
+      .def_prop_ro("sides", [](const Fault& f) {
+        nb::list sides;
+        for (const std::string& side : f.sides) sides.append(decode(side));
+        return sides;
+      });
+}
+
+void bind_call(nb::module_& module) {
+  nb::class_<CallHandle>(module, "Call")
+      .def("done", [](const CallHandle& self) { return self.pinned->call->done.load(); })
+      .def(
+          "wait",
+          [](const CallHandle& self, std::optional<double> timeout) {
+            return self.group->wait(*self.pinned, timeout.value_or(INFINITY));
+          },
+          "timeout"_a = nb::none())
+      .def("error",
+           [](const CallHandle& self) {
+             const Call& call = *self.pinned->call;
+             return self.group->error(call.done ? call.fault : nullptr);
+           })
+      .def_prop_ro("peer", [](const CallHandle& self) -> std::int64_t {
+        return self.pinned->call->done ? std::int64_t{self.pinned->call->peer} : -1;
+      });
+}
+
+template <class Function>
+void def_request(nb::class_<GroupHandle>& type, const char* name, Function function) {
+  type.def(
+      name,
+      [function](GroupHandle& self, int collective, int dtype, int op, std::int64_t root,
+                 nb::handle input, nb::handle output, std::string_view type_name, std::int64_t tag,
+                 int flags, double timeout) {
+        return function(
+            self, {collective, dtype, op, root, input, output, tag, flags, type_name, timeout});
+      },
+      "collective"_a, "dtype"_a, "op"_a, "root"_a, "input"_a.none(), "output"_a.none(),
+      "type_name"_a = "", "tag"_a = 0, "flags"_a = 0, "timeout"_a = 0.0);
+}
+
+void bind_group(nb::module_& module) {
+  using Request = GroupHandle::Request;
+  nb::class_<GroupHandle> type(module, "Group");
+  def_request(type, "run",
+              [](GroupHandle& self, const Request& request) { return self.run(request); });
+  def_request(type, "start", [](GroupHandle& self, const Request& request) {
+    return CallHandle{self.start(request), nb::cast<std::shared_ptr<GroupHandle>>(nb::find(self))};
+  });
+  auto look = [](auto get) {
+    return [get](const GroupHandle& self) {
+      return self.engine().look([&](const Switchboard&) { return get(self.group()); });
+    };
+  };
+  type.def(
+          "__init__",
+          [](GroupHandle* self, const EngineHandle& engine, std::uint64_t id,
+             std::vector<Rank> members, std::vector<Rank> needed, std::set<LaneId> avoided,
+             std::optional<nb::bytes> pattern, nb::object hooks, double timeout) {
+            GroupSpec spec{id, std::move(members), std::move(needed), std::move(avoided), {}};
+            Rank size =
+                engine.get().look([](const Switchboard& core) { return core.context.size; });
+            if (pattern) spec.pattern = Pattern::read(view_of(*pattern), size);
+            new (self) GroupHandle(engine, std::move(spec), std::move(hooks), timeout);
+          },
+          "engine"_a, "id"_a, "members"_a, "needed"_a, "avoided"_a, "pattern"_a.none(), "hooks"_a,
+          "timeout"_a)
+      .def_rw("timeout", &GroupHandle::timeout_s)
+      .def("abort", &GroupHandle::abort)
+      .def("close", &GroupHandle::close)
+      .def("completed", look([](const Group& group) { return group.completed(); }))
+      .def("departed", look([](const Group& group) { return group.departed(); }))
+      .def("fault", look([](const Group& group) {
+             return group.fault() ? std::optional(*group.fault()) : std::nullopt;
+           }));
+}
+
+void bind_set_up(nb::class_<EngineHandle>& type) {
+  using Spec = std::tuple<Hop, std::uint32_t, std::size_t, std::size_t>;
+  static auto lane = [](Spec spec) { return std::make_from_tuple<Lane::Spec>(spec); };
+  type.def("__init__",
+           [](EngineHandle* self, Rank rank, Rank size, std::size_t credit_bytes, double spin,
+              double yield) {
+             new (self)
+                 EngineHandle({rank, size, credit_bytes, from_seconds(spin), from_seconds(yield)});
+           })
+      .def("join_machine",
+           [](const EngineHandle& self, int memory, std::size_t ranks, std::size_t place) {
+             self.get().act([&](Switchboard& core) {
+               core.context.mesh.join_machine(Fd(memory), ranks, place);
+             });
+           })
+      .def("add_ring",
+           [](const EngineHandle& self, Spec spec, int socket, std::size_t place) {
+             self.get().act([&](Switchboard& core) {
+               core.context.mesh.add_ring(lane(spec), Fd(socket), place);
+             });
+           })
+      .def("add_socket",
+           [](const EngineHandle& self, Spec spec, int socket) {
+             self.get().act(
+                 [&](Switchboard& core) { core.context.mesh.add_socket(lane(spec), Fd(socket)); });
+           })
+      .def("set_routes",
+           [](const EngineHandle& self, std::vector<Route> routes, bool relaying) {
+             self.get().act(
+                 [&](Switchboard& core) { core.set_routes(std::move(routes), relaying); });
+           })
+      .def("start", [](const EngineHandle& self) { self.get().start(); });
+}
+
+template <class Ready>
+bool await(const EngineHandle& handle, double timeout, Ready ready) {
+  Engine& engine = handle.get();
+  return wait_interruptibly(timeout, [&](Duration limit) { return engine.await(limit, ready); });
+}
+
+nb::tuple news(const EngineHandle& self, std::uint64_t recovery) {
+  auto [version, dead, closing, lost, proposals] = self.get().look([&](const Switchboard& core) {
+    const Watch& watch = core.watch;
+    std::set<LaneId> lanes;
+    for (const auto& [lane, fault] : watch.lost()) lanes.insert(lane);
+    return std::tuple(watch.version(), watch.dead(), watch.closing(), lanes,
+                      watch.proposals(recovery));
+  });
+  nb::dict by_rank;
+  for (const auto& [rank, text] : proposals)
+    by_rank[nb::int_(rank)] = nb::bytes(text.data(), text.size());
+  return nb::make_tuple(version, dead, closing, lost, by_rank);
+}
+
+void bind_engine(nb::module_& module) {
+  nb::class_<EngineHandle> type(module, "Engine");
+  bind_set_up(type);
+  type.def_prop_ro("inherited", &EngineHandle::inherited)
+      .def("news", &news)
+      .def("await_news",
+           [](const EngineHandle& self, std::uint64_t seen, double timeout) {
+             await(self, timeout,
+                   [&](const Switchboard& core) { return core.watch.version() != seen; });
+           })
+      .def("await_finished",
+           [](const EngineHandle& self, std::uint64_t seen, double timeout) {
+             std::uint64_t finished = seen;
+             await(self, timeout, [&](const Switchboard& core) {
+               return (finished = core.context.finished) != seen;
+             });
+             return finished;
+           })
+      .def(
+          "settle",
+          [](const EngineHandle& self, const GroupHandle* group, double timeout) {
+            return await(self, timeout, [&](const Switchboard& core) {
+              return group ? group->group().settled() : core.settled();
+            });
+          },
+          "group"_a.none(), "timeout"_a)
+      .def("propose",
+           [](const EngineHandle& self, std::uint64_t recovery, const nb::bytes& proposal) {
+             self.get().act(
+                 [&](Switchboard& core) { core.watch.propose(recovery, view_of(proposal)); });
+           })
+      .def("leave",
+           [](const EngineHandle& self, const std::vector<Rank>& served, double timeout) {
+             const std::size_t faults = self.get().act([](Switchboard& core) {
+               core.close_all();
+               core.watch.report_closing();
+               return core.watch.fault_count();
+             });
+             bool unneeded = false;
+             await(self, timeout, [&](const Switchboard& core) {
+               unneeded = std::ranges::all_of(served, [&](Rank r) { return core.watch.gone(r); });
+               return unneeded || core.watch.fault_count() != faults;
+             });
+             return unneeded;
+           })
+      .def("close", [](const EngineHandle& self, bool say_bye) {
+        Engine& engine = self.get();
+        WithoutGil released;
+        engine.close(say_bye);
+      });
+}
+
+}  // namespace
+}  // namespace allsum
+
+NB_MODULE(_core, module) {
+  using namespace allsum;
+  nb::set_leak_warnings(false);  // Daemon threads may hold communicators while Python exits.
+  nb::register_exception_translator(translate);
+  module.attr("COLLECTIVES") = names<Collective>(kCollectives);
+  module.attr("DTYPES") = names<DType>(kDTypes);
+  module.attr("OPS") = names<Op>(kOps);
+  module.attr("UNEVEN") = int{Signature::kUneven};
+  module.attr("INTERNAL") = int{Signature::kInternal};
+  module.attr("WHOLE") = Program::kWhole;
+  module.def("create_machine_memory", [](std::size_t ranks) {
+    return create_shared_memory(MachineMemory::bytes_for(ranks)).release();
+  });
+  bind_fault(module);
+  bind_engine(module);
+  bind_group(module);
+  bind_call(module);
+}

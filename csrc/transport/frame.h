@@ -1,0 +1,107 @@
+// What travels between ranks. A frame is a header, the rest of its route, and a payload.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "base/codec.h"
+#include "base/pool.h"
+
+namespace allsum {
+
+using Rank = std::uint32_t;  // A rank of the whole job. Groups number their "members" afresh.
+
+// A hop names the next rank, and which of the ways to it (a cable, this switch or that) to take.
+using Hop = std::uint32_t;
+using Route = std::vector<Hop>;
+inline Rank rank_of(Hop hop) { return hop >> 8; }
+
+enum class Kind : std::uint8_t {
+  // About one call. Only kData needs credit.
+  kData,      // Bytes [offset, offset + length) of `stream`.
+  kCredit,    // The sender of `stream` may go up to `offset`.
+  kWant,      // The sender of a short `stream` has no eager allowance left.
+  kVerdict,   // A step of the signature check, with any tiny payload. `offset` is the balance.
+  kEnvelope,  // Announces a message with tag `offset`, and holds it if it is small.
+  kDispute,   // The sender's call in words, once ranks are known to differ.
+  // About one group.
+  kProgram,  // A piece, at `offset`, of the `call` bytes of program `stream`.
+  kLeft,     // The sender closed the group after `call` calls and `offset` messages to us.
+  // Between two ranks.
+  kRefund,  // Returns `offset` bytes of eager allowance.
+  // Between two ends of a lane.
+  kRelayed,  // `offset` bytes that had `stream` hops to go have left the relay.
+  kBye,      // The end of the stream that follows is no death.
+  // Flooded to the whole job.
+  kDead,      // Rank `stream` has died.
+  kLaneLost,  // Lane `call` between ranks `stream` and `offset` is lost.
+  kFailed,    // A group has failed, for the reason in the payload.
+  kClosing,   // The source needs no more relaying.
+  kQuery,     // Asks everyone for a status. Here and below, `call` is the source's serial number.
+  kStatus,    // What the source is waiting for.
+  kProposal,  // The source's view during the recovery named by `group`.
+};
+
+enum Flags : std::uint8_t {
+  kEager = 1,    // Sent without credit, on the eager allowance.
+  kMessage = 2,  // `call` numbers the messages between two ranks, not the group's collectives.
+};
+
+struct Header {
+  Kind kind = Kind::kData;
+  std::uint8_t flags = 0;
+  std::uint16_t hops = 0;    // How many hops follow the header.
+  std::uint32_t length = 0;  // Of the payload.
+  Rank source = 0;
+  std::uint32_t stream = 0;
+  std::uint64_t group = 0;
+  std::uint64_t call = 0;
+  std::uint64_t offset = 0;
+  std::uint32_t check = 0;  // A hash of the call's signature.
+  std::uint32_t due = 0;    // Data with the lowest value is furthest behind, and goes first.
+};
+static_assert(sizeof(Header) == 48);
+
+inline constexpr std::size_t kMaxPayload = 1 << 20;
+inline constexpr std::size_t kMaxHops = 4096;
+
+// Whoever lends memory to frames, or waits for them to leave. It must call Mesh::forget before
+// that memory or it goes away. These two may queue frames, and must do nothing else to the mesh.
+class Client {
+ public:
+  virtual void frame_picked(std::uint32_t /*token*/) {}
+  virtual void frame_written(std::uint32_t /*token*/, const Header&) {}
+
+ protected:
+  ~Client() = default;
+};
+
+class Lane;
+
+struct Frame {
+  Header header;
+  Route route{};
+  const std::byte* payload = nullptr;  // In `block`, or lent by `client`.
+  Block block{};
+  Client* client = nullptr;
+  std::uint32_t token = 0;
+  Lane* came_by = nullptr;  // For relayed data: the lane whose relay window it occupies.
+
+  std::size_t wire_bytes() const {
+    return sizeof header + route.size() * sizeof(Hop) + header.length;
+  }
+  Bytes bytes() const { return {payload, header.length}; }
+  void hold(Block owned) {
+    block = std::move(owned);
+    payload = block.get();
+  }
+};
+
+inline Frame make_frame(Pool& pool, Header header, Bytes payload = {}) {
+  header.length = static_cast<std::uint32_t>(payload.size());
+  Frame frame{header};
+  if (!payload.empty()) frame.hold(pool.copy(payload));
+  return frame;
+}
+
+}  // namespace allsum
