@@ -1,0 +1,124 @@
+"""The native core. Ranks are the whole job's; `root` and `peer` count a group's members."""
+
+from collections.abc import Iterable, Sequence, Set
+from typing import Any, Protocol, TypeAlias
+
+COLLECTIVES: list[str]
+DTYPES: list[str]
+OPS: list[str]
+UNEVEN: int
+INTERNAL: int
+WHOLE: int
+
+_LaneId: TypeAlias = tuple[int, int, int]
+_LaneSpec: TypeAlias = tuple[int, int, int, int]  # Hop, number, batch bytes, relay window.
+
+def create_machine_memory(ranks: int, /) -> int: ...
+
+class Fault:
+    @property
+    def cause(self) -> str: ...
+    @property
+    def ranks(self) -> list[int]: ...
+    @property
+    def reason(self) -> str: ...
+    @property
+    def during(self) -> str: ...
+    @property
+    def sides(self) -> list[str]: ...
+
+class _Hooks(Protocol):
+    def plan(self, collective: str, root: int, /) -> Iterable[tuple[int, bytes]]: ...
+    def error(self, fault: Fault, /) -> BaseException: ...
+    def warn(self, fault: Fault, /) -> None: ...
+
+class Engine:
+    """It takes over every descriptor that it is given."""
+
+    def __init__(
+        self, rank: int, size: int, credit_bytes: int, spin_s: float, yield_s: float, /
+    ) -> None: ...
+    def join_machine(self, memory: int, ranks: int, place: int, /) -> None: ...
+    def add_ring(self, spec: _LaneSpec, socket: int, place: int, /) -> None: ...
+    def add_socket(self, spec: _LaneSpec, socket: int, /) -> None: ...
+    def set_routes(self, routes: Sequence[Sequence[int]], relaying: bool, /) -> None: ...
+    def start(self) -> None: ...
+    @property
+    def inherited(self) -> bool:
+        """Whether this process is a forked child of the one that made the engine."""
+
+    def news(
+        self, recovery: int, /
+    ) -> tuple[int, list[int], set[int], set[_LaneId], dict[int, bytes]]:
+        """Return a version, the dead, the closing, the lost lanes and each rank's proposal."""
+
+    def await_news(self, version: int, timeout: float, /) -> None: ...
+    def propose(self, recovery: int, proposal: bytes, /) -> None: ...
+    def await_finished(self, seen: int, timeout: float, /) -> int:
+        """Sleep until the number of calls that have ended is not `seen`, and return it."""
+
+    def settle(self, group: Group | None, timeout: float) -> bool:
+        """Wait until only receives are pending, in one group or in all."""
+
+    def leave(self, served: Sequence[int], timeout: float, /) -> bool:
+        """Close all groups, and relay until `served` have left too. False after any new fault."""
+
+    def close(self, say_bye: bool, /) -> None: ...
+
+class Call:
+    def done(self) -> bool: ...
+    def wait(self, timeout: float | None = None) -> bool:
+        """Do the work on this thread. Return False after `timeout`; raise if the call failed."""
+
+    def error(self) -> BaseException | None: ...
+    @property
+    def peer(self) -> int: ...
+
+class Group:
+    """`input` and `output` are described in csrc/python/buffers.h. Unused sides are ignored."""
+
+    timeout: float
+    def __init__(
+        self,
+        engine: Engine,
+        id: int,
+        members: Sequence[int],
+        needed: Sequence[int],
+        avoided: Set[_LaneId],
+        pattern: bytes | None,
+        hooks: _Hooks,
+        timeout: float,
+    ) -> None: ...
+    def run(
+        self,
+        collective: int,
+        dtype: int,
+        op: int,
+        root: int,
+        input: Any,
+        output: Any,
+        type_name: str = "",
+        tag: int = 0,
+        flags: int = 0,
+        timeout: float = 0.0,
+    ) -> int:
+        """For a message `root` is the other end, or -1 for any sender; that end is returned."""
+
+    def start(
+        self,
+        collective: int,
+        dtype: int,
+        op: int,
+        root: int,
+        input: Any,
+        output: Any,
+        type_name: str = "",
+        tag: int = 0,
+        flags: int = 0,
+        timeout: float = 0.0,
+    ) -> Call: ...
+    def abort(self, reason: str, /) -> None: ...
+    def close(self) -> None: ...
+    def completed(self) -> int: ...
+    def departed(self) -> list[int]: ...
+    def fault(self) -> Fault | None: ...

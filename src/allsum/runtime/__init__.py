@@ -1,0 +1,1 @@
+"""Running plans: joining a job, connecting its ranks, and the `Communicator`."""

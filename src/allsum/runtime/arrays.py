@@ -1,0 +1,134 @@
+"""Checks the arrays and options of a call, before anything is sent."""
+
+import ast
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from allsum import _core
+from allsum.errors import InputError
+
+Array = NDArray[Any]
+
+OPS = {name: code for code, name in enumerate(_core.OPS)}
+_NAMED = {name: code for code, name in enumerate(_core.DTYPES)}
+for _name in ("longdouble", "clongdouble"):
+    _NAMED.setdefault(np.dtype(_name).name, _NAMED[_name])
+LAYOUT_BYTES = 1024
+
+
+class _Types(dict[np.dtype[Any], tuple[int, str]]):
+    """The core's code for each dtype, and a name for one that the core sees as plain bytes."""
+
+    def __missing__(self, dtype: np.dtype[Any]) -> tuple[int, str]:
+        if dtype.hasobject:
+            raise _refuse_objects(dtype)
+        code = _NAMED.get(dtype.name, 0) if dtype.isnative else 0
+        self[dtype] = found = code, "" if code else str(dtype)
+        return found
+
+
+TYPES = _Types()
+
+
+def refuse_op(op: object) -> InputError:
+    """Return the error for an op that is not in the table."""
+    return InputError(f"unknown op {op!r}; choose from {', '.join(OPS)}")
+
+
+def refuse_target(call: str, x: object) -> InputError:
+    """Return the error for something that cannot be written in place."""
+    return InputError(
+        f"{call} writes into its argument, so that must be a NumPy array, not {type(x).__name__}"
+    )
+
+
+def whole_number(name: str, value: Any) -> int:
+    """Return a rank, tag or key as an int of 64 bits."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise InputError(f"{name} must be a whole number, not {value!r}") from None
+    if not -(2**63) <= number < 2**63:
+        raise InputError(f"{name} {number} does not fit in 64 bits")
+    return number
+
+
+def as_array(call: str, x: Any) -> Array:
+    """Return an input as an array, without a copy if it is one."""
+    try:
+        return np.asarray(x)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{call}: the input is not an array: {error}") from None
+
+
+def parted(call: str, x: Any, size: int) -> Array:
+    """Return an input that has one part for each rank."""
+    array = as_array(call, x)
+    if array.shape[:1] != (size,):
+        raise InputError(
+            f"{call}: the input's first axis must have one entry for each of the {size} ranks, "
+            f"but its shape is {array.shape}"
+        )
+    return array
+
+
+def output(call: str, out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Return `out` if it is right for the result, or a new array if it is None."""
+    if out is None:
+        return np.empty(shape, dtype)
+    if not isinstance(out, np.ndarray):
+        raise InputError(f"{call}: out must be a NumPy array, not {type(out).__name__}")
+    if out.shape != shape or out.dtype != dtype:
+        raise InputError(
+            f"{call}: out must be {dtype} of shape {shape}, not {out.dtype} of shape {out.shape}"
+        )
+    return out
+
+
+def check_output(call: str, out: Any) -> None:
+    """Refuse early what the core would, for a call that first exchanges shapes."""
+    if not isinstance(out, np.ndarray) or not out.flags.writeable or out.dtype.hasobject:
+        raise InputError(f"{call}: out must be a writable NumPy array of plain data")
+    if (
+        any(
+            stride == 0 and length > 1
+            for stride, length in zip(out.strides, out.shape, strict=True)
+        )
+        and out.size
+    ):
+        raise InputError(f"{call}: elements of the output share memory with each other")
+
+
+def check_parts(name: str, parts: Any, size: int, like: list[Array]) -> None:
+    """Refuse anything but an array for each rank, all like `like[0]` past their first axis."""
+    if not isinstance(parts, list | tuple) or len(parts) != size:
+        raise InputError(f"all_to_all: {name} must be a list of {size} arrays, one for each rank")
+    dtype, row = like[0].dtype, like[0].shape[1:]
+    for rank, part in enumerate(parts):
+        if not isinstance(part, np.ndarray) or (part.dtype, part.shape[1:]) != (dtype, row):
+            raise InputError(
+                f"all_to_all: {name}[{rank}] must be an array of {dtype} that differs from x[0] "
+                "only in the length of its first axis"
+            )
+    if dtype.hasobject:
+        raise _refuse_objects(dtype)
+
+
+def _refuse_objects(dtype: np.dtype[Any]) -> InputError:
+    return InputError(f"arrays of {dtype} hold Python objects, which cannot be sent")
+
+
+def write_layout(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
+    """Describe an array in LAYOUT_BYTES, for a rank that has to allocate one like it."""
+    text = repr((shape, dtype.name if dtype.isbuiltin == 2 else npy.dtype_to_descr(dtype))).encode()
+    return (text if len(text) <= LAYOUT_BYTES else b"None").ljust(LAYOUT_BYTES)
+
+
+def read_layout(text: bytes) -> Array:
+    """Return a new array as described. Raises `TypeError` if this rank cannot name its type."""
+    shape, description = ast.literal_eval(text.decode().strip())
+    return np.empty(shape, npy.descr_to_dtype(description))

@@ -1,0 +1,344 @@
+"""The `Communicator`: collectives and messages on NumPy arrays."""
+
+import functools
+import math
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+from numpy import ndarray
+from numpy.typing import ArrayLike
+
+from allsum import _core
+from allsum.errors import InputError
+from allsum.network import Network
+from allsum.runtime import arrays
+from allsum.runtime.arrays import OPS, TYPES, Array
+from allsum.runtime.future import Future
+from allsum.runtime.group import Group
+from allsum.runtime.recovery import Recovery
+
+(
+    _ALL_REDUCE,
+    _ALL_GATHER,
+    _REDUCE_SCATTER,
+    _BROADCAST,
+    _REDUCE,
+    _GATHER,
+    _SCATTER,
+    _ALL_TO_ALL,
+    _BARRIER,
+    _SEND,
+    _RECV,
+) = range(len(_core.COLLECTIVES))
+_BYTES = np.dtype(np.uint8)
+_layout = functools.lru_cache(64)(arrays.write_layout)
+
+
+class Communicator:
+    """A group of ranks. Get one from `allsum.init()`, `split`, `subgroup` or `recover`.
+
+    Every rank must make the same collectives in the same order. With `wait=False` a call returns
+    a `Future` at once. A call raises `InputError` before anything is sent, and the communicator
+    goes on working. After `MismatchError`, `PeerError` or `TimeoutError` the call's output is
+    undefined, and every later call raises the same. All methods may be called from any thread.
+    """
+
+    def __init__(self, group: Group, *, owns_job: bool) -> None:
+        self._group, self._native, self._owns_job = group, group.native, owns_job
+        self._successor: Communicator | None = None
+        self._rank, self._size = group.members.index(group.job.rank), len(group.members)
+        if owns_job:
+            group.job.world, group.job.fabric = group.native, group.fabric
+
+    @property
+    def rank(self) -> int:
+        """This process's number, from 0."""
+        return self._rank
+
+    @property
+    def size(self) -> int:
+        """How many ranks there are."""
+        return self._size
+
+    @property
+    def job_ranks(self) -> tuple[int, ...]:
+        """For each rank, the number that it had when `init()` returned."""
+        return self._group.members
+
+    @property
+    def network(self) -> Network:
+        """The network that collectives are planned on. Machines with no member are switches."""
+        return self._group.hooks.lowering.network
+
+    @property
+    def network_given(self) -> bool:
+        """Whether the job's network came from the user."""
+        return self._group.job.network_given
+
+    @property
+    def completed_calls(self) -> int:
+        """How many collectives this rank has completed, messages aside.
+
+        `recover()` starts the new communicator at the number that every survivor had completed.
+        """
+        return self._group.lineage.calls + self._native.completed()
+
+    @property
+    def timeout(self) -> float:
+        """The seconds that a call may take. Setting it affects the calls made afterwards."""
+        return self._native.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        self._native.timeout = check_timeout(seconds)
+
+    def all_reduce(self, x: Array, op: str = "sum", *, wait: bool = True) -> Any:
+        """Replace `x` by the reduction of every rank's `x`, and return it."""
+        if not isinstance(x, ndarray):
+            raise arrays.refuse_target("all_reduce", x)
+        return self._call(_ALL_REDUCE, x.dtype, op, 0, x, x, x, wait)
+
+    def broadcast(self, x: Array, root: int = 0, *, wait: bool = True) -> Any:
+        """Replace `x` by the root's, and return it. The root's may be read-only."""
+        if not isinstance(x, ndarray):
+            raise arrays.refuse_target("broadcast", x)
+        target = x
+        if not x.flags.writeable and root == self._rank:
+            address = x.__array_interface__["data"][0]
+            target = (x, address, x.itemsize, x.shape, x.strides)  # type: ignore[assignment]
+        return self._call(_BROADCAST, x.dtype, "sum", root, target, target, x, wait)
+
+    def reduce(self, x: Array, root: int = 0, op: str = "sum", *, wait: bool = True) -> Any:
+        """Replace the root's `x` by the reduction of every rank's. Return `x`."""
+        if not isinstance(x, ndarray):
+            raise arrays.refuse_target("reduce", x)
+        return self._call(_REDUCE, x.dtype, op, root, x, x, x, wait)
+
+    def all_gather(self, x: ArrayLike, *, out: Array | None = None, wait: bool = True) -> Any:
+        """Return every rank's `x`, in an array of shape `(size, *x.shape)`."""
+        x = arrays.as_array("all_gather", x)
+        out = arrays.output("all_gather", out, (self._size, *x.shape), x.dtype)
+        return self._call(_ALL_GATHER, x.dtype, "sum", 0, x, out, out, wait)
+
+    def reduce_scatter(
+        self, x: ArrayLike, op: str = "sum", *, out: Array | None = None, wait: bool = True
+    ) -> Any:
+        """Return the reduction of every rank's `x[rank]`."""
+        x = arrays.parted("reduce_scatter", x, self._size)
+        out = arrays.output("reduce_scatter", out, x.shape[1:], x.dtype)
+        return self._call(_REDUCE_SCATTER, x.dtype, op, 0, x, out, out, wait)
+
+    def gather(
+        self, x: ArrayLike, root: int = 0, *, out: Array | None = None, wait: bool = True
+    ) -> Any:
+        """Return every rank's `x` on the root, in shape `(size, *x.shape)`, and None elsewhere."""
+        x = arrays.as_array("gather", x)
+        shape = (self._size, *x.shape)
+        out = arrays.output("gather", out, shape, x.dtype) if root == self._rank else None
+        return self._call(_GATHER, x.dtype, "sum", root, x, out, out, wait)
+
+    def scatter(
+        self,
+        x: ArrayLike | None = None,
+        root: int = 0,
+        *,
+        out: Array | None = None,
+        wait: bool = True,
+    ) -> Any:
+        """Return the root's `x[rank]`.
+
+        Off the root `x` is ignored. A rank with no `out` waits for the root to tell it the shape
+        and type, even with `wait=False`.
+        """
+        layout: bytes | bytearray = bytearray(arrays.LAYOUT_BYTES)
+        if root == self._rank:
+            x = arrays.parted("scatter", x, self._size)
+            out = arrays.output("scatter", out, x.shape[1:], x.dtype)
+            layout = bytearray(_layout(out.shape, out.dtype))
+        if out is not None:
+            arrays.check_output("scatter", out)
+        self._prelude(_BROADCAST, "scatter's shape", root, layout, layout, wait or out is None)
+        if out is None:
+            try:
+                out = arrays.read_layout(bytes(layout))
+            except TypeError:
+                self.abort("it needs out= to take part in a scatter of this type")
+                return self.barrier()
+        return self._call(_SCATTER, out.dtype, "sum", root, x, out, out, wait)
+
+    def all_to_all(
+        self, x: ArrayLike, *, out: Array | list[Array] | None = None, wait: bool = True
+    ) -> Any:
+        """Send `x[j]` to rank j, and return `y` in which `y[i]` came from rank i.
+
+        If `x` is a list of arrays, their first axes may differ in length, and `y` is a list too. A
+        rank with no `out` then waits to be told the lengths, even with `wait=False`.
+        """
+        if isinstance(x, list | tuple) and all(isinstance(p, ndarray) and p.ndim for p in x):
+            return self._all_to_all_uneven(list(x), out, wait)
+        x = arrays.parted("all_to_all", x, self._size)
+        out = arrays.output("all_to_all", out, x.shape, x.dtype)
+        return self._call(_ALL_TO_ALL, x.dtype, "sum", 0, x, out, out, wait)
+
+    def barrier(self, *, wait: bool = True) -> Any:
+        """Return when every rank has called it."""
+        return self._call(_BARRIER, _BYTES, "sum", 0, None, None, None, wait)
+
+    def send(self, x: ArrayLike, dest: int, tag: int = 0, *, wait: bool = True) -> Any:
+        """Send `x` to `dest`. Above 64 KiB, or with much unreceived, this waits for the `recv`."""
+        x = arrays.as_array("send", x)
+        return self._call(_SEND, x.dtype, "sum", dest, x, None, None, wait, tag)
+
+    def recv(self, x: Array, source: int | None, tag: int = 0, *, wait: bool = True) -> Any:
+        """Fill `x` with the first message with this tag from `source`, or from anyone if None."""
+        if not isinstance(x, ndarray):
+            raise arrays.refuse_target("recv", x)
+        if source is not None and arrays.whole_number("source", source) < 0:
+            raise InputError(f"recv: there is no rank {source}; pass None to receive from any rank")
+        return self._call(
+            _RECV, x.dtype, "sum", -1 if source is None else source, None, x, x, wait, tag
+        )
+
+    def split(self, color: int | None, key: int = 0) -> "Communicator | None":
+        """Return the communicator of the ranks with this `color`, ordered by `key`, then rank.
+
+        Every rank must call it. One that passes None gets None.
+        """
+        shade = 0 if color is None else arrays.whole_number("color", color)
+        wish = np.array([color is not None, shade, arrays.whole_number("key", key)], np.int64)
+        wishes = np.empty((self._size, 3), np.int64)
+        self._prelude(_ALL_GATHER, "split's colours", 0, wish, wishes, True)
+        if color is None:
+            return None
+        same = np.flatnonzero((wishes[:, :2] == wish[:2]).all(axis=1))
+        return self.subgroup(same[np.argsort(wishes[same, 2], kind="stable")].tolist())
+
+    def subgroup(self, ranks: Sequence[int], name: str | None = None) -> "Communicator":
+        """Return the communicator of `ranks`, in that order. Only they call it, and none waits."""
+        chosen = [arrays.whole_number("a rank", rank) for rank in ranks]
+        if len(set(chosen) & set(range(self._size))) != len(chosen) or self._rank not in chosen:
+            raise InputError(
+                f"subgroup: {chosen} must be distinct ranks from 0 to {self._size - 1}, "
+                f"and include the caller, {self._rank}"
+            )
+        if (fault := self._native.fault()) and fault.cause == "closed":
+            raise self._group.wording.error(fault)
+        return Communicator(self._group.child(chosen, name), owns_job=False)
+
+    def abort(self, reason: str = "abort() was called") -> None:
+        """End this rank's calls at once, from any thread. Every rank raises `PeerError`."""
+        self._native.abort(str(reason)[:500])
+
+    def recover(self) -> "Communicator":
+        """Agree with the other survivors on who is left, and return their communicator.
+
+        They keep their order, and are numbered afresh; `job_ranks` tells who they were, and
+        `completed_calls` where to resume. Raises `PeerError` on a rank that may not go on, since
+        others might be going on without it.
+        """
+        self.abort("it began to recover")
+        if (fault := self._native.fault()) and fault.cause == "closed":
+            raise self._group.wording.error(fault)
+        self._successor = Communicator(Recovery(self._group).run(), owns_job=self._owns_job)
+        self._native.close()
+        return self._successor
+
+    def close(self) -> None:
+        """Finish pending calls, cancel pending receives, and leave.
+
+        Closing the communicator from `init()` closes its subgroups too. Where ranks relay for each
+        other, it goes on relaying until all have closed, or for the time-out.
+        """
+        if self._successor is None:
+            self._close(finish=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        newest: Communicator = self
+        while newest._successor:
+            newest = newest._successor
+        newest._close(finish=kind is None or issubclass(kind, SystemExit))
+
+    def __repr__(self) -> str:
+        return f"<allsum.Communicator {self._group.name!r}: rank {self._rank} of {self._size}>"
+
+    def _close(self, *, finish: bool) -> None:
+        job = self._group.job
+        if self._owns_job:
+            job.close(finish=finish)
+        elif finish and not job.engine.inherited:
+            job.engine.settle(self._native, self.timeout)
+        self._native.close()
+
+    def _call(
+        self,
+        collective: int,
+        dtype: np.dtype[Any],
+        op: str,
+        root: int,
+        source: Any,
+        target: Any,
+        result: Any,
+        wait: bool,
+        tag: int = 0,
+        flags: int = 0,
+    ) -> Any:
+        code, name = TYPES[dtype]
+        try:
+            if wait:
+                self._native.run(collective, code, OPS[op], root, source, target, name, tag, flags)
+                return result
+            call = self._native.start(
+                collective, code, OPS[op], root, source, target, name, tag, flags
+            )
+        except (KeyError, TypeError):
+            if not isinstance(op, str) or op not in OPS:
+                raise arrays.refuse_op(op) from None
+            arrays.whole_number("a rank", root)
+            arrays.whole_number("the tag", tag)
+            raise
+        return Future(call, result)
+
+    def _prelude(
+        self, collective: int, what: str, root: int, source: Any, target: Any, wait: bool
+    ) -> None:
+        """Make a call of allsum's own, which `completed_calls` does not count."""
+        begin = self._native.run if wait else self._native.start
+        root = arrays.whole_number("a rank", root)
+        begin(collective, 0, 0, root, source, target, what, 0, _core.INTERNAL)
+
+    def _all_to_all_uneven(self, parts: list[Array], out: Any, wait: bool) -> Any:
+        arrays.check_parts("x", parts, self._size, parts)
+        if out is not None:
+            arrays.check_parts("out", out, self._size, parts)
+            for part in out:
+                arrays.check_output("all_to_all", part)
+        dtype, row = parts[0].dtype, parts[0].shape[1:]
+        lengths = np.empty(self._size, np.int64)
+        sent = np.array([len(part) for part in parts], np.int64)
+        self._prelude(_ALL_TO_ALL, "all_to_all's lengths", 0, sent, lengths, wait or out is None)
+        if out is None:
+            out = [np.empty((length, *row), dtype) for length in lengths.tolist()]
+        return self._call(
+            _ALL_TO_ALL, dtype, "sum", 0, parts, list(out), out, wait, 0, _core.UNEVEN
+        )
+
+
+def check_timeout(seconds: Any) -> float:
+    """Return a positive number of seconds, from a number or a `timedelta`."""
+    try:
+        value = float(seconds.total_seconds() if hasattr(seconds, "total_seconds") else seconds)
+    except (TypeError, ValueError):
+        value = math.nan
+    if not value > 0:
+        raise InputError(f"the time-out must be a positive number of seconds, not {seconds!r}")
+    return min(value, 1e9)

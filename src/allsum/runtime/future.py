@@ -1,0 +1,29 @@
+"""A call that is still running."""
+
+from typing import Generic, TypeVar
+
+from allsum import _core, errors
+
+T = TypeVar("T")
+
+
+class Future(Generic[T]):
+    """What a call with `wait=False` returns. Leave its arrays alone until it is done."""
+
+    __slots__ = ("_call", "_value")
+
+    def __init__(self, call: _core.Call, value: T) -> None:
+        self._call, self._value = call, value
+
+    def done(self) -> bool:
+        """Return whether the call has ended, well or not."""
+        return self._call.done()
+
+    def result(self, timeout: float | None = None) -> T:
+        """Return what the blocking call would, or raise what it would.
+
+        After `timeout` seconds this raises `TimeoutError` with no ranks, and the call goes on.
+        """
+        if not self._call.wait(timeout):
+            raise errors.TimeoutError(f"the call is still running after {timeout:g} s")
+        return self._value

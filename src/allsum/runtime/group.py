@@ -1,0 +1,108 @@
+"""A set of ranks that make calls together: the core's group, and how it plans."""
+
+import hashlib
+import logging
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from allsum import _core, planning
+from allsum.errors import Error
+from allsum.plans import Plan
+from allsum.plans.collectives import find_collective
+from allsum.runtime.fabric import Fabric
+from allsum.runtime.job import Job
+from allsum.runtime.lowering import Lowering
+from allsum.runtime.pattern import encode_pattern
+from allsum.runtime.wording import Wording
+
+_log = logging.getLogger("allsum")
+
+
+def make_id(*parts: object) -> int:
+    """Return a name, never zero, that ranks agree on without talking."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) | 1
+
+
+@dataclass(frozen=True, slots=True)
+class Lineage:
+    """What a group inherits from the one whose recovery made it."""
+
+    id: int
+    round: int = 0
+    calls: int = 0
+
+
+class _Hooks:
+    """What the core calls back. The garbage collector cannot see the core's reference to it."""
+
+    def __init__(self, job: Job, fabric: Fabric, members: Sequence[int], wording: Wording) -> None:
+        self._fabric, self._members, self._wording = fabric, members, wording
+        self._rank, self._algorithm, self._saved = job.rank, job.algorithm, job.plan
+
+    @cached_property
+    def lowering(self) -> Lowering:
+        return Lowering(self._fabric, self._members)
+
+    def plan(self, collective: str, root: int) -> list[tuple[int, bytes]]:
+        if collective == "send":
+            member = self._members.index(self._rank)
+            routes = planning.plan_send(self.lowering.network, member, root)
+            return [(member, self.lowering.message_program(routes))]
+        return list(enumerate(self.lowering.programs(self._choose(collective, root))))
+
+    def _choose(self, collective: str, root: int) -> Plan:
+        kind, saved, network = find_collective(collective), self._saved, self.lowering.network
+        if saved and (saved.network, saved.collective, saved.root or 0) == (
+            network,
+            kind.name,
+            root,
+        ):
+            return saved
+        algorithm = "trees" if kind.personal else self._algorithm
+        return planning.plan(network, kind.name, root=root, algorithm=algorithm)
+
+    def error(self, fault: _core.Fault) -> Error:
+        return self._wording.error(fault)
+
+    def warn(self, fault: _core.Fault) -> None:
+        _log.warning("%s", self._wording.warning(fault))
+
+
+class Group:
+    """`members` are ranks of the job, in the group's order. Making one sends no request."""
+
+    def __init__(
+        self,
+        job: Job,
+        fabric: Fabric,
+        members: Sequence[int],
+        *,
+        id: int,
+        name: str,
+        timeout: float,
+        lineage: Lineage | None = None,
+    ) -> None:
+        self.job, self.fabric, self.members = job, fabric, tuple(members)
+        self.id, self.name, self.lineage = id, name, lineage or Lineage(id)
+        names = job.wiring.network.names
+        self.wording = Wording(name, self.members, [names[host] for host in job.wiring.host_of])
+        self.hooks = _Hooks(job, fabric, self.members, self.wording)
+        pattern = encode_pattern(fabric, self.members, job.rank)
+        self.needed = sorted(fabric.ranks if pattern and fabric.can_relay else self.members)
+        self.native = _core.Group(
+            job.engine, id, self.members, self.needed, fabric.lost, pattern, self.hooks, timeout
+        )
+        self._children: Counter[tuple[int, ...]] = Counter()
+        self._lock = threading.Lock()
+
+    def child(self, ranks: Sequence[int], name: str | None = None) -> "Group":
+        """Return a group of these members. Each of them must make its groups in the same order."""
+        members = tuple(self.members[rank] for rank in ranks)
+        with self._lock:
+            self._children[members] += 1
+            id = make_id(self.id, members, self._children[members])
+        name = name or f"{self.name}/{id % 0x10000:04x}"
+        return Group(self.job, self.fabric, members, id=id, name=name, timeout=self.native.timeout)

@@ -1,0 +1,74 @@
+"""How the two ends of a new connection prove that they know the job's secret.
+
+The acceptor sends a challenge. The dialler answers with its own, with a claim of who it is, and
+with a keyed hash of all that; only then does the acceptor prove itself. Every message has a fixed
+length, so a stranger can make us hold a few bytes at most. Nothing here does I/O.
+"""
+
+import hmac
+import secrets
+import struct
+from dataclasses import astuple, dataclass
+
+WIRE_VERSION = 1
+
+_MAGIC = b"allsum"
+_GREETING = struct.Struct("<6sH16s")
+_CLAIM = struct.Struct("<III")
+
+GREETING_BYTES = _GREETING.size
+PROOF_BYTES = 32
+ANSWER_BYTES = GREETING_BYTES + _CLAIM.size + PROOF_BYTES
+
+
+class StrangerError(Exception):
+    """The other end is not a rank of this job."""
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """The rank that dials, the rank that it wants, and which of their lanes this is."""
+
+    source: int = 0
+    target: int = 0
+    lane: int = 0
+
+
+def greet() -> bytes:
+    """Return the acceptor's first message."""
+    return _GREETING.pack(_MAGIC, WIRE_VERSION, secrets.token_bytes(16))
+
+
+def answer(secret: bytes, greeting: bytes, claim: Claim) -> tuple[bytes, bytes]:
+    """Return the dialler's answer to a greeting, and the proof that it must get back."""
+    _check_greeting(greeting)
+    body = greet() + _CLAIM.pack(*astuple(claim))
+    return body + _prove(secret, b"dial", greeting, body), _prove(secret, b"accept", greeting, body)
+
+
+def admit(secret: bytes, greeting: bytes, reply: bytes) -> tuple[Claim, bytes]:
+    """Check the answer to our greeting. Return the dialler's claim, and our proof for it."""
+    body, proof = reply[:-PROOF_BYTES], reply[-PROOF_BYTES:]
+    _check_greeting(body[:GREETING_BYTES])
+    if len(reply) != ANSWER_BYTES:
+        raise StrangerError("its answer has the wrong length")
+    check_proof(proof, _prove(secret, b"dial", greeting, body))
+    return Claim(*_CLAIM.unpack(body[GREETING_BYTES:])), _prove(secret, b"accept", greeting, body)
+
+
+def check_proof(proof: bytes, expected: bytes) -> None:
+    """Compare in constant time."""
+    if not hmac.compare_digest(proof, expected):
+        raise StrangerError("it does not know this job's secret")
+
+
+def _check_greeting(greeting: bytes) -> None:
+    if len(greeting) != GREETING_BYTES or not greeting.startswith(_MAGIC):
+        raise StrangerError("it is not allsum")
+    version = _GREETING.unpack(greeting)[1]
+    if version != WIRE_VERSION:
+        raise StrangerError(f"it speaks version {version} of allsum's protocol, not {WIRE_VERSION}")
+
+
+def _prove(secret: bytes, role: bytes, greeting: bytes, body: bytes) -> bytes:
+    return hmac.digest(secret, role + greeting + body, "sha256")

@@ -1,0 +1,127 @@
+"""This rank's engine and connections, from start-up to exit. All its communicators share them."""
+
+import atexit
+import socket
+import sys
+import threading
+from dataclasses import dataclass, field
+
+from allsum import _core
+from allsum.plans import Plan
+from allsum.runtime.fabric import Fabric
+from allsum.runtime.wiring import Wiring
+
+ASSUMED_BANDWIDTH = 1.25e9
+
+# The pool lends half of its credit to one call, and less to each further one.
+_CREDIT_BYTES = 24 << 20
+# The kernel gets this much of a link's time ahead. More would hide which chunk is most urgent.
+_BATCH_S = 1e-3
+_BATCH_BYTES = (16 << 10, 512 << 10)
+_RELAY_WINDOW_BYTES = 256 << 10
+_QUEUEING_S = 1e-3  # Added to every round trip that the network states.
+_SPIN_S, _YIELD_S = 20e-6, 200e-6
+
+_open_jobs: set["Job"] = set()
+
+
+@dataclass(frozen=True, slots=True)
+class Connections:
+    """What start-up leaves. `lanes` is by (peer, number); `crowded` means more ranks than cores."""
+
+    rank: int
+    wiring: Wiring
+    network_given: bool
+    lanes: dict[tuple[int, int], socket.socket] = field(default_factory=dict)
+    machine_memory: int | None = None
+    crowded: bool = False
+
+
+class Job:
+    """Owns the engine. `world` is the newest group of all the ranks that go on."""
+
+    def __init__(self, connections: Connections, algorithm: str, plan: Plan | None) -> None:
+        self.rank, self.wiring = connections.rank, connections.wiring
+        self.network_given = connections.network_given
+        self.algorithm, self.plan = algorithm, plan
+        self.engine = _start_engine(connections)
+        self.fabric = Fabric(self.wiring, range(len(self.wiring.host_of)))
+        self.world: _core.Group | None = None
+        self._routes: list[tuple[int, ...]] = [() for _ in self.wiring.host_of]
+        self._closing = threading.Lock()
+        self.reroute(self.fabric)
+        self.engine.start()
+        _close_at_exit(self)
+
+    def reroute(self, fabric: Fabric) -> None:
+        """Send control frames over what is left."""
+        for rank in fabric.ranks:
+            self._routes[rank] = fabric.route(self.rank, rank, data=False)
+        self.engine.set_routes(self._routes, fabric.can_relay)
+
+    def close(self, *, finish: bool = True) -> None:
+        """Finish pending calls if `finish`, relay for as long as others may need it, and leave."""
+        if self.engine.inherited or not self._closing.acquire(blocking=False):
+            return
+        unneeded = False
+        try:
+            timeout = self.world.timeout if self.world else 0.0
+            if finish:
+                self.engine.settle(None, timeout)
+            fault = self.world.fault() if self.world else None
+            served = sorted(self.fabric.ranks) if self.fabric.can_relay else []
+            unneeded = self.engine.leave(served, 0.0 if fault else timeout)
+        finally:
+            # Leaving unannounced makes whoever still relies on us as a relay raise, not hang.
+            self.engine.close(unneeded)
+            _open_jobs.discard(self)
+
+
+def _start_engine(connections: Connections) -> _core.Engine:
+    rank, wiring = connections.rank, connections.wiring
+    here = wiring.host_of[rank]
+    local = wiring.ranks_on[here]
+    own_links = [link for link in wiring.network.links if here in wiring.ends(link)]
+    longest_s = max((link.latency for link in wiring.network.links), default=0.0)
+    in_flight = sum(link.bandwidth for link in own_links) * 4 * longest_s
+    engine = _core.Engine(
+        rank,
+        len(wiring.host_of),
+        _CREDIT_BYTES + int(min(2 * in_flight, 1 << 40)),
+        0.0 if connections.crowded else _SPIN_S,
+        # Offering the core is quicker than sleeping only when the wait is for a peer's memory.
+        0.0 if connections.crowded and len(wiring.ranks_on) > 1 else _YIELD_S,
+    )
+    if connections.machine_memory is not None:
+        engine.join_machine(connections.machine_memory, len(local), local.index(rank))
+    for (peer, number), connection in sorted(connections.lanes.items()):
+        if peer in local:
+            spec = wiring.hop(rank, peer, None), number, _BATCH_BYTES[0], _RELAY_WINDOW_BYTES
+            engine.add_ring(spec, connection.detach(), local.index(peer))
+            continue
+        path = wiring.paths(here, wiring.host_of[peer])[number]
+        batch = int(min(max(path.bandwidth * _BATCH_S, _BATCH_BYTES[0]), _BATCH_BYTES[1]))
+        product = int(min(path.bandwidth * (2 * path.latency + _QUEUEING_S), 1 << 40))
+        spec = wiring.hop(rank, peer, path.way), number, batch, _RELAY_WINDOW_BYTES + product
+        engine.add_socket(spec, connection.detach())
+    # A rank's messages to itself go in at one end of this pair, and come out at the other.
+    for end, connection in enumerate(socket.socketpair()):
+        engine.add_socket((rank << 8 | end, end, *_BATCH_BYTES), connection.detach())
+    return engine
+
+
+def _close_at_exit(job: Job) -> None:
+    _open_jobs.add(job)
+    # A child of multiprocessing ends without running atexit, but does run these.
+    if process := sys.modules.get("multiprocessing.process"):
+        if process.parent_process() is not None:
+            from multiprocessing.util import Finalize
+
+            Finalize(None, _close_all, exitpriority=0)
+
+
+@atexit.register
+def _close_all() -> None:
+    crashed = getattr(sys, "last_value", None) is not None
+    for job in list(_open_jobs):
+        job.close(finish=not crashed)

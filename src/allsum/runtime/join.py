@@ -1,0 +1,63 @@
+"""From an invitation to the job's first communicator."""
+
+import os
+
+from allsum.errors import InputError
+from allsum.network import Network, NetworkSource, load_network
+from allsum.planning import ALGORITHMS
+from allsum.plans import Plan, load_verified_plan
+from allsum.runtime.communicator import Communicator, check_timeout
+from allsum.runtime.group import Group, make_id
+from allsum.runtime.job import ASSUMED_BANDWIDTH, Connections, Job
+from allsum.runtime.launchers import Invitation
+from allsum.runtime.wiring import Wiring, fit_to_job, one_switch
+from allsum.settings import Settings
+
+PlanSource = Plan | str | os.PathLike[str]
+
+
+def join(
+    invitation: Invitation,
+    timeout: float,
+    network: NetworkSource | None = None,
+    plan: PlanSource | None = None,
+    name: str = "world",
+) -> Communicator:
+    """Connect to the other ranks. What is not given comes from the settings."""
+    settings, timeout = Settings.read(), check_timeout(timeout)
+    if settings.algorithm not in ALGORITHMS:
+        raise InputError(
+            f"ALLSUM_ALGORITHM: unknown algorithm {settings.algorithm!r}; "
+            f"choose from {', '.join(ALGORITHMS)}"
+        )
+    given, saved = _load(invitation.size, network, plan or settings.plan, settings)
+    if invitation.size == 1:
+        connections = Connections(
+            0, Wiring(given or one_switch([0], ASSUMED_BANDWIDTH)), bool(given)
+        )
+    else:
+        from allsum.runtime.startup import connect
+
+        connections = connect(invitation, given, settings, timeout)
+    job = Job(connections, settings.algorithm, saved)
+    group = Group(job, job.fabric, range(invitation.size), id=make_id(), name=name, timeout=timeout)
+    return Communicator(group, owns_job=True)
+
+
+def _load(
+    size: int, network: NetworkSource | None, plan: PlanSource | None, settings: Settings
+) -> tuple[Network | None, Plan | None]:
+    if plan is None:
+        source = settings.network if network is None else network
+        given = None if source is None else load_network(source)
+        if given:
+            fit_to_job(given, size)
+        return given, None
+    saved = load_verified_plan(plan)
+    if len(saved.network.ranks) != size:
+        raise InputError(
+            f"the plan is for {len(saved.network.ranks)} ranks, but the job has {size}"
+        )
+    if network is not None and load_network(network) != saved.network:
+        raise InputError("the plan was made for another network than the one given")
+    return saved.network, saved

@@ -1,0 +1,296 @@
+"""The meeting at which a job's ranks exchange what they need to connect.
+
+Everyone holds a connection to rank 0 until all are connected, so a rank that dies or errs
+meanwhile is named to the others at once. Messages are JSON, each after its length.
+"""
+
+import asyncio
+import contextlib
+import json
+import socket
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+from allsum import errors
+from allsum.runtime import sockets
+from allsum.runtime.handshake import Claim
+from allsum.runtime.launchers import Invitation
+from allsum.runtime.venue import TakenError, Venue
+from allsum.runtime.wording import name_ranks
+from allsum.settings import Settings
+
+T = TypeVar("T")
+
+_MAX_MESSAGE_BYTES = 256 << 20
+_ROLL_CALL_S = 0.7
+# How long rank 0 stays to tell those that have not arrived yet why the job will not start.
+_TELLING_S = {errors.InputError: 5.0, errors.PeerError: 1.0}
+
+
+class _Connection:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self.socket = connection
+        self._writing = asyncio.Lock()
+
+    async def send(self, message: dict[str, Any]) -> None:
+        """A peer that has gone is noticed by whoever reads from it."""
+        body = json.dumps(message, separators=(",", ":")).encode()
+        with contextlib.suppress(OSError):
+            async with self._writing:
+                await asyncio.get_running_loop().sock_sendall(
+                    self.socket, len(body).to_bytes(4, "little") + body
+                )
+
+    async def receive(self) -> dict[str, Any]:
+        """Raise `EOFError` for anything but a well-formed message."""
+        try:
+            length = int.from_bytes(await sockets.receive_exactly(self.socket, 4), "little")
+            if length > _MAX_MESSAGE_BYTES:
+                raise EOFError
+            message = json.loads(await sockets.receive_exactly(self.socket, length))
+        except (OSError, ValueError, RecursionError) as error:
+            raise EOFError from error
+        if not isinstance(message, dict):
+            raise EOFError
+        return message
+
+
+class Meeting:
+    """One rank's end of the rendezvous."""
+
+    def __init__(self, invitation: Invitation, venue: Venue, timeout: float) -> None:
+        self.rank, self.size = invitation.rank, invitation.size
+        self._venue, self._timeout = venue, timeout
+        self._failure: asyncio.Future[errors.Error] = asyncio.get_running_loop().create_future()
+        self._tasks: list[asyncio.Task[Any]] = []
+        self._connections: list[_Connection] = []
+
+    async def gather(self, item: Any, *, last: bool = False) -> list[Any]:
+        """Return every rank's item. After the `last` round nobody is watched any more."""
+        raise NotImplementedError
+
+    def own_address(self) -> str | None:
+        """Return this machine's address as the meeting saw it, unless that was loopback."""
+        for connection in self._connections:
+            if connection.socket.family != socket.AF_UNIX:
+                address: str = connection.socket.getsockname()[0].removeprefix("::ffff:")
+                if not address.startswith("127.") and address != "::1":
+                    return address
+        return None
+
+    async def _open(self) -> None:
+        raise NotImplementedError
+
+    async def _find_the_late(self) -> None:
+        """End with the failure set."""
+        raise NotImplementedError
+
+    async def _spread(self, error: errors.Error) -> None:
+        raise NotImplementedError
+
+    def _spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
+        def watch(task: "asyncio.Task[Any]") -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self._fail(error)
+
+        task = asyncio.create_task(work)
+        task.add_done_callback(watch)
+        self._tasks.append(task)
+        return task
+
+    def _fail(self, error: BaseException) -> None:
+        if not isinstance(error, errors.Error):
+            cause, error = (
+                error,
+                errors.PeerError(
+                    f"rank {self.rank} failed during start-up: {error!r}", [self.rank]
+                ),
+            )
+            error.__cause__ = cause
+        if not self._failure.done():
+            self._failure.set_result(error)
+
+    def _late(self, ranks: list[int], detail: str) -> None:
+        message = f"start-up timed out after {self._timeout:g} s: {name_ranks(ranks)} {detail}"
+        self._fail(errors.TimeoutError(message, ranks))
+
+    async def _hold(self, agenda: Callable[["Meeting"], Awaitable[T]]) -> T:
+        async def attend() -> T:
+            await self._open()
+            return await agenda(self)
+
+        work: asyncio.Task[T] = self._spawn(attend())
+        try:
+            ends: list[asyncio.Future[Any]] = [work, self._failure]
+            await asyncio.wait(ends, timeout=self._timeout, return_when=asyncio.FIRST_COMPLETED)
+            if work.done() and not work.exception():
+                return work.result()
+            if not work.done() and not self._failure.done():
+                await self._find_the_late()
+            error = await self._failure
+            await self._spread(error)
+            raise error
+        finally:
+            await sockets.cancel(*self._tasks)
+            for connection in self._connections:
+                connection.socket.close()
+
+
+class _Host(Meeting):
+    async def _open(self) -> None:
+        self._guests: dict[int, _Connection] = {}
+        self._items: dict[int, Any] = {}
+        self._present: set[int] = set()
+        self._expected, self._told = self.size - 1, 0
+        self._news = asyncio.Event()
+        self._door = self._spawn(self._venue.host(self._admit))
+
+    def _admit(self, _: Claim, connection: socket.socket) -> None:
+        self._connections.append(guest := _Connection(connection))
+        self._spawn(self._serve(guest))
+
+    async def _serve(self, guest: _Connection) -> None:
+        rank = None
+        try:
+            rank = self._enrol(await guest.receive(), guest)
+            self._spawn(self._tell_failure(guest))
+            while True:
+                self._hear(rank, await guest.receive())
+        except EOFError:
+            # A rank that tried several addresses drops the spare connections unused.
+            if rank is not None:
+                self._fail(errors.PeerError(f"rank {rank} died during start-up", [rank]))
+
+    def _enrol(self, hello: dict[str, Any], guest: _Connection) -> int:
+        rank, size = hello.get("rank"), hello.get("size")
+        if not isinstance(rank, int) or not isinstance(size, int) or not 0 <= rank < size:
+            raise EOFError
+        self._expected = max(self._expected, size - 1)
+        if size != self.size:
+            cause = f"rank {rank} was told of {size} ranks, but rank 0 of {self.size}"
+            self._fail(errors.InputError(f"{cause}; give all the same size"))
+        elif rank == 0 or rank in self._guests:
+            self._fail(errors.InputError(f"two processes were told that they are rank {rank}"))
+        else:
+            self._guests[rank] = guest
+        return rank
+
+    def _hear(self, rank: int, message: dict[str, Any]) -> None:
+        self._present.add(rank)
+        if "item" in message:
+            self._items[rank] = message["item"]
+            self._news.set()
+        elif "error" in message:
+            self._fail(_decode_error(message))
+        elif "late" in message:
+            self._timeout = min(self._timeout, message["late"])
+            self._spawn(self._find_the_late())
+
+    async def _tell_failure(self, guest: _Connection) -> None:
+        await guest.send(_encode_error(await asyncio.shield(self._failure)))
+        self._told += 1
+
+    async def gather(self, item: Any, *, last: bool = False) -> list[Any]:
+        self._items[0] = item
+        while len(self._items) < self.size or self._failure.done():
+            await self._news.wait()
+            self._news.clear()
+        items = [self._items.pop(rank) for rank in range(self.size)]
+        if last:
+            # First, so that a rank that starts its next job at once finds no stale door.
+            await sockets.cancel(self._door)
+        message = {"items": items, "last": last}
+        await asyncio.gather(*(guest.send(message) for guest in self._guests.values()))
+        return items
+
+    async def _find_the_late(self) -> None:
+        if missing := [rank for rank in range(1, self.size) if rank not in self._guests]:
+            return self._late(missing, f"did not come to {self._venue}")
+        self._present.clear()
+        for guest in self._guests.values():
+            self._spawn(guest.send({"roll call": True}))
+        await asyncio.sleep(_ROLL_CALL_S)
+        if silent := sorted(self._guests.keys() - self._present):
+            return self._late(silent, "stopped answering")
+        self._late([rank for rank in range(self.size) if rank not in self._items], "did not finish")
+
+    async def _spread(self, error: errors.Error) -> None:
+        clock = asyncio.get_running_loop().time
+        until = clock() + _TELLING_S.get(type(error), 0.1)
+        while self._told < self._expected and clock() < until and not self._door.done():
+            await asyncio.sleep(0.005)
+
+
+class _Guest(Meeting):
+    async def _open(self) -> None:
+        self._rounds: asyncio.Queue[list[Any]] = asyncio.Queue()
+        self._connections.append(host := _Connection(await self._venue.enter(self.rank != 0)))
+        await host.send({"rank": self.rank, "size": self.size})
+        self._spawn(self._listen(host))
+
+    async def _listen(self, host: _Connection) -> None:
+        message: dict[str, Any] = {}
+        while not message.get("last"):
+            try:
+                message = await host.receive()
+            except EOFError:
+                raise errors.PeerError("rank 0 died during start-up", [0]) from None
+            if "error" in message:
+                raise _decode_error(message)
+            if "items" in message:
+                self._rounds.put_nowait(message["items"])
+            else:
+                await host.send({"here": True})
+
+    async def gather(self, item: Any, *, last: bool = False) -> list[Any]:
+        await self._connections[0].send({"item": item})
+        return await self._rounds.get()
+
+    async def _find_the_late(self) -> None:
+        if not self._connections:
+            return self._late([0], f"was not found at {self._venue}: {self._venue.trouble}")
+        self._spawn(self._connections[0].send({"late": self._timeout}))
+        await asyncio.wait([self._failure], timeout=2 * _ROLL_CALL_S)
+        self._late([0], "stopped answering")
+
+    async def _spread(self, error: errors.Error) -> None:
+        if self._connections:
+            await asyncio.wait(
+                [self._spawn(self._connections[0].send(_encode_error(error)))], timeout=1
+            )
+
+
+async def meet(
+    invitation: Invitation,
+    settings: Settings,
+    timeout: float,
+    agenda: Callable[[Meeting], Awaitable[T]],
+) -> T:
+    """Run `agenda` on every rank. If it fails or is late anywhere, all raise the same error."""
+    venue = Venue(invitation, settings)
+    if invitation.rank != 0:
+        return await _Guest(invitation, venue, timeout)._hold(agenda)
+    try:
+        return await _Host(invitation, venue, timeout)._hold(agenda)
+    except TakenError as taken:
+        # If another rank 0 is there, it must hear of us, so that its whole job is told.
+        try:
+            await _Guest(invitation, venue, min(timeout, 2))._hold(agenda)
+        except errors.Error as error:
+            if str(error).startswith("two processes"):
+                raise error from None
+        raise errors.InputError(f"{taken}. Use another port") from None
+
+
+def _encode_error(error: errors.Error) -> dict[str, Any]:
+    kinds = (errors.TimeoutError, errors.PeerError)
+    kind = next((kind.__name__ for kind in kinds if isinstance(error, kind)), "InputError")
+    return {"error": kind, "message": str(error), "ranks": getattr(error, "ranks", [])}
+
+
+def _decode_error(message: dict[str, Any]) -> errors.Error:
+    if message["error"] == "InputError":
+        return errors.InputError(message["message"])
+    kind = errors.TimeoutError if message["error"] == "TimeoutError" else errors.PeerError
+    return kind(message["message"], message["ranks"])

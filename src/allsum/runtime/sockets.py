@@ -1,0 +1,146 @@
+"""Authenticated connections for start-up, on asyncio. The core takes the sockets over later."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from allsum.runtime import handshake
+from allsum.runtime.handshake import Claim, StrangerError
+
+_HANDSHAKE_S = 20.0
+_SPARE_HANDSHAKES = 128
+
+
+def local_address(name: str) -> str:
+    """Return an abstract socket's address: it leaves no file, and works in one namespace only."""
+    return "\0" + name
+
+
+def listen(family: int, address: Any, kind: int = socket.SOCK_STREAM) -> socket.socket:
+    """Return a listening socket. An IPv6 wildcard takes IPv4 too."""
+    with contextlib.ExitStack() as on_failure:
+        server = on_failure.enter_context(socket.socket(family, kind))
+        if family != socket.AF_UNIX:
+            server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if family == socket.AF_INET6:
+            server.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        server.bind(address)
+        server.listen(socket.SOMAXCONN)
+        server.setblocking(False)
+        on_failure.pop_all()
+    return server
+
+
+def listen_everywhere(port: int = 0) -> socket.socket:
+    """Listen on all interfaces, in both families where the machine has them."""
+    if socket.has_dualstack_ipv6():
+        return listen(socket.AF_INET6, ("::", port))
+    return listen(socket.AF_INET, ("0.0.0.0", port))
+
+
+def family_of(host: str) -> int:
+    """Return the family of a numeric address."""
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+async def receive_exactly(connection: socket.socket, count: int) -> bytes:
+    """Raise `EOFError` if the stream ends first."""
+    loop, data = asyncio.get_running_loop(), bytearray()
+    while len(data) < count:
+        chunk = await loop.sock_recv(connection, min(count - len(data), 1 << 20))
+        if not chunk:
+            raise EOFError("it closed the connection")
+        data += chunk
+    return bytes(data)
+
+
+async def readable(connection: socket.socket) -> None:
+    """Wait until a read would not block."""
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(connection, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(connection)
+
+
+async def dial(
+    connection: socket.socket, address: Any, secret: bytes, claim: Claim
+) -> socket.socket:
+    """Connect and shake hands. On failure the socket is closed; `StrangerError` means refused."""
+    loop = asyncio.get_running_loop()
+    with contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(connection).setblocking(False)
+        await loop.sock_connect(connection, address)
+        # TCP lets a socket that dials an idle local port be given that port, and reach itself.
+        if connection.getsockname() == connection.getpeername():
+            raise ConnectionRefusedError("nobody is listening")
+        _no_delay(connection)
+        greeting = await receive_exactly(connection, handshake.GREETING_BYTES)
+        reply, expected = handshake.answer(secret, greeting, claim)
+        await loop.sock_sendall(connection, reply)
+        handshake.check_proof(await receive_exactly(connection, handshake.PROOF_BYTES), expected)
+        on_failure.pop_all()
+    return connection
+
+
+async def accept(
+    server: socket.socket,
+    secret: bytes,
+    expected: int,
+    admitted: Callable[[Claim, socket.socket], None],
+) -> None:
+    """Pass on each connection that proves the secret, until cancelled. Strangers delay nobody."""
+    pending: dict[asyncio.Task[None], socket.socket] = {}
+
+    async def vet(connection: socket.socket) -> None:
+        with contextlib.suppress(OSError, EOFError, StrangerError):
+            async with asyncio.timeout(_HANDSHAKE_S):
+                claim = await _challenge(connection, secret)
+            admitted(claim, socket.socket(fileno=connection.detach()))
+
+    try:
+        while True:
+            await readable(server)
+            try:
+                connection, _ = server.accept()
+            except (BlockingIOError, ConnectionError):
+                continue
+            task = asyncio.create_task(vet(connection))
+            pending[task] = connection
+            task.add_done_callback(lambda done: pending.pop(done).close())
+            if len(pending) > expected + _SPARE_HANDSHAKES:
+                next(iter(pending)).cancel()
+    finally:
+        await cancel(*pending)
+
+
+async def cancel(*tasks: "asyncio.Future[Any]") -> None:
+    """Cancel tasks and wait for their end, so that none still watches a socket that we close."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _challenge(connection: socket.socket, secret: bytes) -> Claim:
+    loop = asyncio.get_running_loop()
+    connection.setblocking(False)
+    _no_delay(connection)
+    greeting = handshake.greet()
+    await loop.sock_sendall(connection, greeting)
+    reply = await receive_exactly(connection, handshake.ANSWER_BYTES)
+    try:
+        claim, proof = handshake.admit(secret, greeting, reply)
+    except StrangerError:
+        # Lets a rank with the wrong token tell a refusal from a death.
+        connection.send(bytes(handshake.PROOF_BYTES))
+        raise
+    await loop.sock_sendall(connection, proof)
+    return claim
+
+
+def _no_delay(connection: socket.socket) -> None:
+    if connection.family != socket.AF_UNIX:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

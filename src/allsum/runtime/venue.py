@@ -1,0 +1,167 @@
+"""How rank 0 opens the rendezvous, and how the others find it."""
+
+import asyncio
+import errno
+import ipaddress
+import json
+import os
+import secrets
+import socket
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from allsum.errors import InputError, PeerError
+from allsum.runtime import sockets
+from allsum.runtime.handshake import Claim, StrangerError
+from allsum.runtime.interfaces import list_interfaces
+from allsum.runtime.launchers import Address, Invitation, Store
+from allsum.settings import Settings
+
+_ATTEMPT_S = 25.0
+_KEY = "allsum/rendezvous"
+
+Admit = Callable[[Claim, socket.socket], None]
+
+
+class TakenError(InputError):
+    """Something else listens where rank 0 should."""
+
+
+class Venue:
+    """One invitation's meeting place. `trouble` says why the last attempt to enter failed."""
+
+    def __init__(self, invitation: Invitation, settings: Settings) -> None:
+        self._invitation, self._place, self._settings = invitation, invitation.place, settings
+        self._secret = settings.token
+        self._asked_for = ""
+        self.trouble = "it has not answered"
+
+    def __str__(self) -> str:
+        if isinstance(self._place, tuple):
+            return " or ".join(f"{host}:{port}" for host, port in self._place)
+        return "a socket on this machine" if isinstance(self._place, str) else "the job's store"
+
+    async def host(self, admit: Admit) -> None:
+        """Admit ranks until cancelled."""
+        if not isinstance(self._place, tuple | str):
+            return await self._host_through(self._place, admit)
+        try:
+            if isinstance(self._place, str):
+                server = sockets.listen(socket.AF_UNIX, sockets.local_address(self._place))
+            else:
+                server = _listen_at(self._place)
+        except OSError as error:
+            kind = TakenError if error.errno == errno.EADDRINUSE else InputError
+            raise kind(f"rank 0 cannot listen at {self}: {error.strerror}") from None
+        await self._admit_at(server, admit)
+
+    async def enter(self, patient: bool = True) -> socket.socket:
+        """Return a connection to rank 0, trying until it is there. Else try once."""
+        pause = 0.002
+        while True:
+            try:
+                return await self._try_to_enter()
+            except (OSError, EOFError, StrangerError) as error:
+                self.trouble = str(error) or "it has not answered"
+                # What a store names may be left from an earlier job, and will be replaced.
+                final = isinstance(error, StrangerError) and isinstance(self._place, tuple | str)
+                if final or not patient:
+                    raise InputError(
+                        f"what listens at {self} is not this job's rank 0: {self.trouble}. Use "
+                        "another port, or set the same ALLSUM_TOKEN on every rank"
+                    ) from None
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.5, 0.1)
+
+    async def _admit_at(self, server: socket.socket, admit: Admit) -> None:
+        with server:
+            await sockets.accept(server, self._secret, self._invitation.size, admit)
+
+    async def _host_through(self, store: Store, admit: Admit) -> None:
+        """Listen on this machine only, until a rank says that it cannot reach us there."""
+        name = "allsum-" + secrets.token_hex(16)
+        notice: dict[str, Any] = {"name": name, "secret": secrets.token_hex(16)}
+        self._secret = self._settings.token + notice["secret"].encode()
+        server = sockets.listen(socket.AF_UNIX, sockets.local_address(name))
+        nearby = asyncio.create_task(self._admit_at(server, admit))
+        try:
+            _use(store.set, _KEY, json.dumps(notice).encode())
+            while not _use(store.poll, f"{_KEY}/{name}"):
+                await asyncio.sleep(0.01)
+            hosts = [each.address for each in list_interfaces(self._settings.interfaces)]
+            with sockets.listen_everywhere() as server:
+                notice["addresses"] = [(host, server.getsockname()[1]) for host in hosts]
+                _use(store.set, _KEY, json.dumps(notice).encode())
+                await self._admit_at(server, admit)
+        finally:
+            await sockets.cancel(nearby)
+            server.close()
+
+    async def _try_to_enter(self) -> socket.socket:
+        if isinstance(self._place, str):
+            return await self._dial(socket.AF_UNIX, sockets.local_address(self._place))
+        if isinstance(self._place, tuple):
+            return await self._dial_any(self._place)
+        posted = _use(self._place.poll, _KEY)
+        if not posted:
+            raise ConnectionError("it has not arrived")
+        notice = json.loads(posted)
+        self._secret = self._settings.token + notice["secret"].encode()
+        try:
+            return await self._dial(socket.AF_UNIX, sockets.local_address(notice["name"]))
+        except ConnectionRefusedError:
+            if self._asked_for != notice["name"]:
+                self._asked_for = notice["name"]
+                _use(self._place.set, f"{_KEY}/{notice['name']}", b"remote")
+        return await self._dial_any(notice.get("addresses", ()))
+
+    async def _dial(self, family: int, address: Any) -> socket.socket:
+        async with asyncio.timeout(_ATTEMPT_S):
+            connection = socket.socket(family, socket.SOCK_STREAM)
+            return await sockets.dial(connection, address, self._secret, Claim())
+
+    async def _dial_any(self, addresses: Iterable[Address]) -> socket.socket:
+        """Try all at once, so that an address that leads nowhere delays nobody."""
+        loop = asyncio.get_running_loop()
+        found = [
+            entry
+            for host, port in addresses
+            for entry in await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        ]
+        attempts = [asyncio.create_task(self._dial(entry[0], entry[4])) for entry in found]
+        failure: Exception = ConnectionError("it has published no address")
+        winner = None
+        try:
+            for attempt in asyncio.as_completed(attempts):
+                try:
+                    return (winner := await attempt)
+                except (OSError, EOFError, StrangerError) as error:
+                    failure = failure if isinstance(failure, StrangerError) else error
+            raise failure
+        finally:
+            await sockets.cancel(*attempts)
+            for task in attempts:
+                if not task.cancelled() and not task.exception() and task.result() is not winner:
+                    task.result().close()
+
+
+def _listen_at(addresses: tuple[Address, ...]) -> socket.socket:
+    host, port = addresses[0]
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    alone = os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE")
+    # Our own name often resolves to loopback here and to a real address elsewhere.
+    if alone or host == "localhost" or (host == address[0] and _is_loopback(host)):
+        return sockets.listen(family, address)
+    return sockets.listen_everywhere(port)
+
+
+def _is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(host).is_loopback
+
+
+def _use(operation: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return operation(*arguments)
+    except RuntimeError as error:
+        raise PeerError(f"the job's store failed during start-up: {error}", [0]) from error

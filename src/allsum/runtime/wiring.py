@@ -1,0 +1,155 @@
+"""The connections that a job's network calls for. Pure: no sockets.
+
+A *host* is a machine, or a rank that has a machine to itself. A *path* joins two hosts with no
+other between: a cable, or a port of each on one connected set of switches. Every two ranks of those
+hosts hold one connection, a *lane*, for each path.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+
+from allsum.errors import InputError
+from allsum.network import Link, Machine, Network
+
+CABLE = -1
+_MAX_WAYS = 256
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Way:
+    """What a plan can tell apart between two hosts. Parallel paths are one way."""
+
+    first_switch: int
+    last_switch: int
+    backwards: bool  # Against a one-way link, where only a trickle gets through.
+
+
+@dataclass(frozen=True, slots=True)
+class Path:
+    """A path as seen from one end. `near` and `far` are indices in the network's links."""
+
+    way: Way
+    near: int
+    far: int
+    bandwidth: float
+    latency: float
+
+
+class Wiring:
+    """The hosts and paths of a network whose ranks are the job's."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.host_of = network.hosts[: len(network.ranks)]
+        self.ranks_on: dict[int, list[int]] = {}
+        for rank, host in enumerate(self.host_of):
+            self.ranks_on.setdefault(host, []).append(rank)
+        self.cables: dict[tuple[int, int], list[int]] = defaultdict(list)
+        self.ports: dict[int, list[tuple[int, int]]] = defaultdict(list)  # Links and switches.
+        self._joined: dict[int, int] = {}
+        for index, link in enumerate(network.links):
+            a, b = sorted(self.ends(link), key=lambda node: (node not in self.ranks_on, node))
+            if a not in self.ranks_on:
+                self._joined[self.segment_of(a)] = self.segment_of(b)
+            elif b not in self.ranks_on:
+                self.ports[a].append((index, b))
+            elif a != b:
+                self.cables[a, b].append(index)
+        self._paths: dict[tuple[int, int], list[Path]] = {}
+
+    def ends(self, link: Link) -> tuple[int, int]:
+        """Return the hosts or switches that a link joins."""
+        return self.network.hosts[link.source], self.network.hosts[link.target]
+
+    def segment_of(self, switch: int) -> int:
+        """Return one switch that stands for all that are connected to this one."""
+        while (above := self._joined.get(switch, switch)) != switch:
+            self._joined[switch] = self._joined.get(above, above)
+            switch = above
+        return switch
+
+    @cached_property
+    def can_relay(self) -> bool:
+        """Whether any plan could gain by passing bytes through a third host."""
+        one_port_each = all(len(self.ports[host]) == 1 for host in self.ranks_on)
+        return len(self.ranks_on) > 2 and not (one_port_each and not self.cables)
+
+    def paths(self, here: int, there: int) -> list[Path]:
+        """Return the paths between two hosts. Both ends list them in the same order."""
+        if (here, there) not in self._paths:
+            ports = product(self.ports[min(here, there)], self.ports[max(here, there)])
+            pairs = [
+                *(((i, CABLE), (i, CABLE)) for i in self.cables.get(_pair(here, there), ())),
+                *((a, b) for a, b in ports if self.segment_of(a[1]) == self.segment_of(b[1])),
+            ]
+            step = 1 if here < there else -1
+            self._paths[here, there] = [self._path(here, there, *pair[::step]) for pair in pairs]
+        return self._paths[here, there]
+
+    def hop(self, source: int, target: int, way: Way | None) -> int:
+        """Return the core's name for a step between two ranks. Inside a machine, `way` is None."""
+        if way is None:
+            return target << 8
+        ways = sorted({path.way for path in self.paths(self.host_of[source], self.host_of[target])})
+        if len(ways) > _MAX_WAYS:
+            raise InputError(f"ranks {source} and {target} have more than {_MAX_WAYS} paths")
+        return target << 8 | ways.index(way)
+
+    def _path(self, here: int, there: int, near: tuple[int, int], far: tuple[int, int]) -> Path:
+        out, back = self.network.links[near[0]], self.network.links[far[0]]
+        forwards = (out.duplex or self.ends(out)[0] == here) and (
+            back.duplex or self.ends(back)[1] == there
+        )
+        latency = out.latency + (back.latency if far[0] != near[0] else 0.0)
+        way = Way(near[1], far[1], not forwards)
+        return Path(way, near[0], far[0], min(out.bandwidth, back.bandwidth), latency)
+
+
+def _pair(a: int, b: int) -> tuple[int, int]:
+    return min(a, b), max(a, b)
+
+
+def one_switch(machine_of: list[int], bandwidth: float) -> Network:
+    """Return the network that we assume when none is given: each machine has a port on a switch."""
+    groups: dict[int, list[int]] = {}
+    for rank, machine in enumerate(machine_of):
+        groups.setdefault(machine, []).append(rank)
+    size = len(machine_of)
+    machines = tuple(
+        Machine(f"machine{i}", tuple(ranks)) for i, ranks in enumerate(groups.values())
+    )
+    names = tuple(f"rank{rank}" for rank in range(size))
+    if len(machines) == 1:
+        return Network(names, (), machines=machines)
+    links = tuple(Link(size + 1 + i, size, bandwidth) for i in range(len(machines)))
+    return Network(names, links, ("switch",), machines)
+
+
+def fit_to_job(network: Network, size: int) -> Network:
+    """With a multiple of the network's ranks, each name is a machine of consecutive ranks."""
+    named = len(network.ranks)
+    if size % named:
+        raise InputError(
+            f"the network has {named} ranks, but the job has {size}, which is not a multiple of that"
+        )
+    share = size // named
+    if share == 1:
+        return network
+    members: dict[int, list[int]] = {}
+    for rank in range(size):
+        members.setdefault(network.hosts[rank // share], []).append(rank)
+    switches = range(named, named + len(network.switches))
+    node_of = {old: new for new, old in enumerate([*switches, *members], size)}
+    links = tuple(
+        replace(link, source=node_of[source], target=node_of[target])
+        for link in network.links
+        if (source := network.hosts[link.source]) != (target := network.hosts[link.target])
+    )
+    mark = "."
+    names = [f"{network.ranks[rank // share]}{mark}{rank % share}" for rank in range(size)]
+    while not set(names).isdisjoint(network.names):
+        names = [name + mark for name in names]
+    machines = tuple(Machine(network.names[host], tuple(ranks)) for host, ranks in members.items())
+    return Network(tuple(names), links, network.switches, machines)

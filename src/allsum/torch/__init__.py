@@ -1,0 +1,1 @@
+"""allsum for PyTorch. Nothing else in the package imports torch."""
