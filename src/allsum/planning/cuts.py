@@ -70,8 +70,9 @@ def _starved(graph: Graph, shares: Floats, sinks: Iterable[int]) -> set[int]:
 def sparsest_cut(graph: Graph, prices: Floats, known: Iterable[set[int]]) -> set[int]:
     """Return the tightest cut for all-to-all that can be found; the problem is NP-hard.
 
-    A small graph is searched in full. Otherwise the candidates are those `known` and the balls
-    around each host, measured in `prices`, and the best is improved a vertex at a time.
+    A small graph is searched in full. Otherwise the candidates are those `known` and the vertices
+    nearest to one host, or nearer to one than to another, measured in `prices`. The best is then
+    improved a vertex at a time.
     """
     vertices = np.arange(graph.size)
     if graph.size <= EXHAUSTIVE_VERTICES:
@@ -79,7 +80,8 @@ def sparsest_cut(graph: Graph, prices: Floats, known: Iterable[set[int]]) -> set
         return set(np.flatnonzero(sides[_sparsity(graph, sides).argmin()]).tolist())
     distance = cheapest_paths(graph, prices, hosts_relay=True).cost
     starts = [np.isin(vertices, list(cut)) for cut in known]
-    for row in distance[:: math.ceil(graph.host_count / 16)]:
+    sample = distance[:: math.ceil(graph.host_count / 12)]
+    for row in (*sample, *(distance[1:] - distance[0])[:: math.ceil(graph.host_count / 32)]):
         balls = row.argsort(kind="stable").argsort() <= vertices[:, None]
         starts.append(balls[_sparsity(graph, balls).argmin()])
     side = starts[_sparsity(graph, np.array(starts)).argmin()]

@@ -1,5 +1,6 @@
 """The linear programme over the columns found so far, solved by HiGHS."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,7 +34,7 @@ class Column:
 
 @dataclass(frozen=True, eq=False)
 class Packing:
-    """Columns with their rates, which no row's capacity is exceeded by, in the master's units."""
+    """Columns with rates that fit the capacities, and the load that they put on each row."""
 
     rate: float
     columns: list[Column]
@@ -57,7 +58,7 @@ class Master:
         import highspy
 
         self._problem, self._capacity = problem, capacity
-        self._optimal = highspy.HighsModelStatus.kOptimal
+        self._usable = (highspy.HighsModelStatus.kOptimal, highspy.HighsModelStatus.kIterationLimit)
         self._highs: Any = highspy.Highs()
         for option, value in _OPTIONS.items():
             self._highs.setOptionValue(option, value)
@@ -65,6 +66,7 @@ class Master:
         self._known: dict[tuple[int, int, bytes], float] = {}
         self._holding = False
         self._entries = 0
+        self._dense = 0
         self.work = 0.0
         rows, groups = len(capacity), len(problem.mix_of_group)
         self._mixes = int(problem.mix_of_group.max()) + 1
@@ -79,7 +81,6 @@ class Master:
             self._highs.addCol(-1.0, 0.0, np.inf, len(index), index, values)
         self.prices = np.zeros(rows)
         self._worth = np.zeros(groups)
-        self._values = np.zeros(0)
         self._reduced = np.zeros(0)
 
     def add(self, columns: Iterable[Column]) -> int:
@@ -126,12 +127,18 @@ class Master:
         variable = self._mixes + self.columns.index(column)
         self._highs.changeColBounds(variable, 0.0, np.inf if allowed else 0.0)
 
-    def solve(self) -> Packing | None:
-        """Return the best packing of the columns, or None if the solver finds none."""
+    def solve(self, allowance: float) -> Packing | None:
+        """Return the best packing of the columns, or None if the solver finds none.
+
+        `allowance` is the value of `work` at which to settle for less. The first solve is let finish.
+        """
+        # A pivot passes over the matrix, and over the factors of the basis's dense part.
+        pivot_work = 4 * (self._entries + 10 * self._total_row) + 1.3 * self._dense**2
+        pivots = (allowance - self.work) / pivot_work + 100 if self.work else np.inf
+        self._highs.setOptionValue("simplex_iteration_limit", int(np.clip(pivots, 100, 10**6)))
         self._highs.run()
-        iterations = max(self._highs.getInfo().simplex_iteration_count, 0)
-        self.work += (iterations + 20) * (self._entries + 10 * self._total_row)
-        if self._highs.getModelStatus() != self._optimal:
+        self.work += (max(self._highs.getInfo().simplex_iteration_count, 0) + 20) * pivot_work
+        if self._highs.getModelStatus() not in self._usable:
             return None
         # Added columns leave the basis feasible, so the primal method goes on from it.
         self._highs.setOptionValue("simplex_strategy", _PRIMAL_SIMPLEX)
@@ -142,6 +149,7 @@ class Master:
         self._reduced = np.array(solution.col_dual)[self._mixes :]
         values = np.array(solution.col_value)[self._mixes :]
         used = np.flatnonzero(values > 0)
+        self._dense = max(len(used) - len(self._worth), 0)
         return fit(self._problem, self._capacity, [self.columns[i] for i in used], values[used])
 
     def prune(self, keep: int) -> None:
@@ -178,6 +186,18 @@ def fit(problem: Problem, capacity: Floats, columns: Sequence[Column], rates: Fl
     rates = rates * mixes[problem.mix_of_group[groups]] / supported[groups]
     used = np.flatnonzero(rates > 0)
     return Packing(float(mixes.sum()), [columns[i] for i in used], rates[used], loads())
+
+
+def blend(problem: Problem, capacity: Floats, batches: Sequence[Proposals]) -> Packing:
+    """Give every batch, each with one column for each group, an equal part of the data."""
+    columns: dict[tuple[int, int, bytes], Column] = {}
+    votes: Counter[Column] = Counter()
+    for batch in batches:
+        for column in _columns(batch, np.arange(len(batch.groups)), problem.row_of_arc):
+            votes[columns.setdefault(_key(column), column)] += 1
+    rates = np.array([count * problem.share_of_group[c.group] for c, count in votes.items()])
+    loads = fit(problem, np.full_like(capacity, 1e300), list(votes), rates).loads
+    return fit(problem, capacity, list(votes), rates / (loads / capacity).max())
 
 
 def _key(column: Column) -> tuple[int, int, bytes]:

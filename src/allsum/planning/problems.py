@@ -41,6 +41,10 @@ class Problem(ABC):
         self.graph, self.collective, self.root = graph, collective, root
         self.row_of_arc = np.arange(len(graph.capacity))
         self.capacity = graph.capacity
+        # What one call of `propose` and its bounds cost, in the units of `Master.work`.
+        self.round_work = graph.host_count * (
+            3e5 + 3e3 * graph.host_count + 100 * np.count_nonzero(graph.tails >= graph.host_count)
+        )
 
     @abstractmethod
     def propose(
@@ -69,6 +73,20 @@ class PathProblem(Problem):
         arcs = paths.arcs(self.sources, self.targets)
         hops = (arcs >= 0).sum(axis=1)
         return [Proposals(np.arange(len(arcs)), arcs[:, None, :], hops, hops + hops**2 / 16)]
+
+    def balance(self, capacity: Floats, random: "np.random.Generator") -> list[Proposals]:
+        """Spread the load by multiplicative weights, and return the paths of the last rounds."""
+        batches: list[Proposals] = []
+        loads = capacity
+        for turn in range(24):
+            use = loads / capacity
+            prices = np.exp(4 * use / use.max()) / capacity * random.uniform(1, 1.02, len(use))
+            batches = batches[-5:] + self.propose(prices, None, random)
+            arcs = batches[-1].arcs[:, 0]
+            demands = np.broadcast_to(self.share_of_group[:, None], arcs.shape)
+            latest = np.bincount(arcs[arcs >= 0], demands[arcs >= 0], len(loads))
+            loads = (loads * turn + latest) / (turn + 1)
+        return batches
 
 
 class TreeProblem(Problem):
@@ -107,7 +125,7 @@ class TreeProblem(Problem):
         usable = np.flatnonzero(self._reach <= (limit or np.inf))
         copies = max(1 if self.folded and len(usable) > 1 else 2, -(-48 // len(usable)))
         picks = np.tile(usable, copies)
-        exact = min(len(picks) // 2, len(usable))
+        exact = len(picks) // 8 if self.folded else len(usable)
         batches = []
         for index, direction in enumerate(self.directions):
             paths = cheapest_paths(direction, prices, hosts_relay=False)

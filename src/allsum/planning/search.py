@@ -12,16 +12,18 @@ import numpy as np
 
 from allsum.errors import Error
 from allsum.network.graph import Floats
-from allsum.planning.master import Column, Master, Packing, fit
-from allsum.planning.problems import TIE_BREAK, Problem
+from allsum.planning.master import Column, Master, Packing, blend, fit
+from allsum.planning.problems import TIE_BREAK, PathProblem, Problem
 from allsum.plans.bounds import price_bound
 
 CLOSE = 1 - 2e-8  # Two rates this near count as equal.
-RATE_WORK = 4e9
-DEPTH_WORK = 1e9
-TIDY_WORK = 3e8
 SMOOTHING = 0.7
 TOLL = 0.3
+STALLED = 0.8  # A limit on depth is given up when six rounds leave this much of the gap.
+# A unit of work takes about a nanosecond.
+RATE_WORK = 7e9
+DEPTH_WORK = 1e9
+TIDY_WORK = 4e8
 
 
 class Search:
@@ -35,12 +37,10 @@ class Search:
         self._unit = cut_bound * math.sqrt(problem.share_of_group.min())
         heaviest_load = 2 * problem.graph.host_count + problem.share_of_group.sum()
         self._capacity = np.minimum(problem.capacity, 2 * heaviest_load * cut_bound) / self._unit
-        self._round_work = 100 * problem.graph.size**3 + 1e6
         self._work = 0.0
         self._centre = np.zeros(len(problem.capacity))
         self._centre[problem.row_of_arc[cut_prices > 0]] = 1.0
         self.bound = cut_bound
-        self._consider(self._centre)
         self._consider(np.ones(len(problem.capacity)))
 
     @property
@@ -50,13 +50,16 @@ class Search:
 
     def best_rate(self) -> Packing:
         """Return a packing of the highest rate, and find the certificate for it."""
-        columns: list[Column] = []
-        if (shallowest := self._problem.least_depth) is not None:
-            packing = self._improve(columns, shallowest, math.inf, DEPTH_WORK / 2)
-            if self._is_optimal(packing):
-                return packing
-            columns = packing.columns
-        packing = self._improve(columns, None, math.inf, RATE_WORK)
+        least = self._problem.least_depth
+        limits = [None] if least is None else [least, least + 1, least * 3 // 2 + 3, None]
+        packing = fit(self._problem, self._capacity, [], np.zeros(0))
+        # Shallow columns go first: they often suffice, and a search cut short keeps to them.
+        for limit in limits:
+            deeper = self._improve(packing.columns, limit, math.inf, RATE_WORK - self._work)
+            if deeper.rate * CLOSE > packing.rate:
+                packing = deeper
+            if self._is_optimal(packing) or self._work > RATE_WORK:
+                break
         if packing.rate == 0:
             raise Error("the linear programme for this network could not be solved")
         return packing
@@ -83,37 +86,39 @@ class Search:
         self, master: Master, prices: Floats, use: Floats, limit: int | None, improving: bool = True
     ) -> int:
         """Propose columns. Among equal prices, rows with little `use` and short paths win."""
-        self._work += self._round_work
+        self._work += self._problem.round_work
         ties = 1 + use + self._random.random(len(use)) / 2
         prices = prices + 30 * TIE_BREAK * (prices.mean() or 1.0) * ties
         batches = self._problem.propose(prices[self._problem.row_of_arc], limit, self._random)
         return master.offer(batches, improving)
 
-    def _start(self, columns: Iterable[Column], limit: int | None) -> Master:
-        """Seed a master by greedy packing: each batch avoids the rows that earlier ones filled."""
-        master = Master(self._problem, self._capacity)
-        master.add(columns)
-        idle = np.zeros(len(self._capacity))
-        self._offer(master, self._normalised(self._centre), idle, limit, improving=False)
-        return master
-
     def _improve(
         self, columns: Iterable[Column], limit: int | None, goal: float, allowance: float
     ) -> Packing:
         """Add columns no deeper than `limit` until the rate reaches `goal` or the bound."""
-        master = self._start(columns, limit)
+        master = Master(self._problem, self._capacity)
+        master.add(columns)
+        idle = np.zeros(len(self._capacity))
+        self._offer(master, self._normalised(self._centre), idle, limit, improving=False)
         allowance += self._work
         best = fit(self._problem, self._capacity, [], np.zeros(0))
         gaps: list[float] = []
-        while (packing := master.solve()) is not None:
+        while (packing := master.solve(allowance - self._work)) is not None:
             best = max(packing, best, key=lambda candidate: candidate.rate)
             gaps.append(min(goal, self.bound / self._unit) - best.rate)
             if best.rate >= goal * CLOSE or self._is_optimal(best):
                 break
             if self._work + master.work > allowance:
                 break
-            if limit is not None and len(gaps) > 6 and gaps[-1] > 0.8 * gaps[-7]:
+            if limit is not None and len(gaps) > 6 and gaps[-1] > STALLED * gaps[-7]:
                 break
+            if len(gaps) == 1 and isinstance(self._problem, PathProblem):
+                # Greedy balancing saves many rounds, and serves if the work runs out.
+                batches = self._problem.balance(self._capacity, self._random)
+                spread = blend(self._problem, self._capacity, batches)
+                best = max(best, spread, key=lambda candidate: candidate.rate)
+                master.add(spread.columns)
+                continue
             master.prune(len(packing.columns) + 100)
             if not self._step(master, packing, limit):
                 break
@@ -140,9 +145,9 @@ class Search:
 
     def _flatten(self, packing: Packing) -> Packing:
         """Bisect for the least depth at which the same rate can be found."""
-        too_shallow, goal = self._problem.least_depth, packing.rate
-        if too_shallow is None:
+        if self._problem.least_depth is None:
             return packing
+        too_shallow, goal = self._problem.least_depth - 1, packing.rate
         spare: list[Column] = []
         end = self._work + 2 * DEPTH_WORK
         while packing.depth > too_shallow + 1 and self._work < end:
@@ -164,7 +169,7 @@ class Search:
         per_arc = 1.0 if limit is None else 1 / self._problem.graph.host_count
         goal, end = packing.rate * CLOSE, self._work + TIDY_WORK
         for _ in range(20):
-            solved = master.solve()
+            solved = master.solve(end - self._work)
             if solved is None or solved.rate < goal:
                 return packing
             packing = solved
@@ -187,7 +192,7 @@ class Search:
             if column is None or master.work > end:
                 break
             master.allow(column, False)
-            solved = master.solve()
+            solved = master.solve(end)
             if solved is None or solved.rate < goal:
                 master.allow(column, True)
                 needed.add(column)

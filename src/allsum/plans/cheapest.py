@@ -53,7 +53,7 @@ def cheapest_paths(graph: Graph, prices: Floats, hosts_relay: bool) -> CheapestP
             known = cost[heads]
             last_arc[heads] = np.where(offer < known, arcs[:, None], last_arc[heads])
             cost[heads] = np.minimum(offer, known)
-        if np.array_equal(before, cost):
+        if not (cost < before).any():
             return CheapestPaths(graph, cost.T, last_arc.T)
 
 

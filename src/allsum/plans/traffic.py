@@ -12,7 +12,7 @@ CHUNK_BYTES = 32 * 1024
 
 
 def arcs_of(graph: Graph, route: Route) -> list[int]:
-    """Return the arcs that a route crosses. Raises `KeyError` with the vertices of a missing one."""
+    """Return the arcs that a route crosses. A missing one raises `KeyError` with its ends."""
     steps = itertools.pairwise(graph.vertices[node] for node in route)
     return [graph.arc_between[step] for step in steps if step[0] != step[1]]
 
