@@ -8,7 +8,7 @@ from allsum.network.graph import Graph
 
 
 class Residual:
-    """The room left by a flow. Edge 2a runs along arc a, and edge 2a + 1 takes flow back from it."""
+    """The room left by a flow. Edge 2a runs along arc a, and edge 2a + 1 takes flow back."""
 
     def __init__(self, graph: Graph) -> None:
         self.tails = [end for pair in graph.arc_between for end in pair]

@@ -98,8 +98,9 @@ def lift_trees(
         gateways = [min(ranks, key=busy.__getitem__) for ranks in graph.members]
         if root_rank is not None:
             gateways[tree.root] = root_rank
+        # Turns as a set root are fair already, and would only mislead the greedy choice.
         for rank in gateways:
-            busy[rank] += tree.rate
+            busy[rank] += tree.rate * (rank != root_rank)
         reduce = _edges(graph, table, tree.reduce, gateways, inward=True)
         broadcast = _edges(graph, table, tree.broadcast, gateways, inward=False)
         lifted.append(Tree(tree.rate, gateways[tree.root], reduce, broadcast))
@@ -109,7 +110,7 @@ def lift_trees(
 def _pieces(
     graph: Graph, collective: Collective, root: int | None, trees: Sequence[HostTree]
 ) -> Iterator[tuple[HostTree, int | None]]:
-    """Split trees so that all of a machine's ranks get a turn. Yields the root rank if it is set."""
+    """Split trees so that each rank of a machine gets a turn. Yields the root rank, if set."""
     if root is None and not (collective.inward and collective.outward):
         for host, ranks in enumerate(graph.members):
             own = [(tree.rate, tree) for tree in trees if tree.root == host]

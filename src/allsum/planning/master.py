@@ -13,11 +13,12 @@ from allsum.planning.problems import Problem, Proposals
 _OPTIONS = {
     "output_flag": False,
     "solver": "simplex",
+    # The primal method goes on from the old basis when columns are added, and may stop anywhere.
+    "simplex_strategy": 4,
     "parallel": "off",
     "primal_feasibility_tolerance": 1e-9,
     "dual_feasibility_tolerance": 1e-9,
 }
-_PRIMAL_SIMPLEX = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,18 +131,18 @@ class Master:
     def solve(self, allowance: float) -> Packing | None:
         """Return the best packing of the columns, or None if the solver finds none.
 
-        `allowance` is the value of `work` at which to settle for less. The first solve is let finish.
+        `allowance` is the value of `work` at which to settle for less.
         """
+        if not self.work:
+            self._dense = min(max(len(self.columns) - len(self._worth), 0), len(self._capacity))
         # A pivot passes over the matrix, and over the factors of the basis's dense part.
         pivot_work = 4 * (self._entries + 10 * self._total_row) + 1.3 * self._dense**2
-        pivots = (allowance - self.work) / pivot_work + 100 if self.work else np.inf
+        pivots = (allowance - self.work) / pivot_work
         self._highs.setOptionValue("simplex_iteration_limit", int(np.clip(pivots, 100, 10**6)))
         self._highs.run()
         self.work += (max(self._highs.getInfo().simplex_iteration_count, 0) + 20) * pivot_work
         if self._highs.getModelStatus() not in self._usable:
             return None
-        # Added columns leave the basis feasible, so the primal method goes on from it.
-        self._highs.setOptionValue("simplex_strategy", _PRIMAL_SIMPLEX)
         solution = self._highs.getSolution()
         duals, rows = np.array(solution.row_dual), len(self._capacity)
         self.prices = np.where(duals[:rows] < -1e-11, -duals[:rows], 0.0)
@@ -185,7 +186,7 @@ def fit(problem: Problem, capacity: Floats, columns: Sequence[Column], rates: Fl
     np.minimum.at(mixes, problem.mix_of_group, supported)
     rates = rates * mixes[problem.mix_of_group[groups]] / supported[groups]
     used = np.flatnonzero(rates > 0)
-    return Packing(float(mixes.sum()), [columns[i] for i in used], rates[used], loads())
+    return Packing(float(mixes.sum()), [columns[i] for i in used.tolist()], rates[used], loads())
 
 
 def blend(problem: Problem, capacity: Floats, batches: Sequence[Proposals]) -> Packing:

@@ -114,7 +114,11 @@ def _begin(task: _Task) -> tuple[Problem, Search, set[int]]:
     cut = tightest_cut(graph, collective, root)
     leaving = np.isin(graph.tails, list(cut)) & ~np.isin(graph.heads, list(cut))
     problem = (PathProblem if collective.personal else TreeProblem)(graph, collective, root)
-    return problem, Search(problem, leaving * 1.0, cut_bound(graph, collective, root, cut)), cut
+    return (
+        problem,
+        Search(problem, leaving.astype(np.float64), cut_bound(graph, collective, root, cut)),
+        cut,
+    )
 
 
 def _certificate(task: _Task, search: Search, cut: set[int]) -> Certificate:

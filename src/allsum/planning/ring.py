@@ -159,7 +159,7 @@ def _hamiltonian_cycle(onward: list[list[int]], distance: list[list[float]]) -> 
     """Backtrack, trying near hosts first and of those the ones with the fewest ways on."""
     masks = [sum(1 << host for host in hosts) for hosts in onward]
     closers = sum(1 << host for host, mask in enumerate(masks) if mask & 1)
-    stack = [((0,), (1 << len(onward)) - 2)]
+    stack: list[tuple[Route, int]] = [((0,), (1 << len(onward)) - 2)]
     for _ in range(_BACKTRACKING_STEPS):
         if not stack:
             break

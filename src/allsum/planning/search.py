@@ -19,7 +19,7 @@ from allsum.plans.bounds import price_bound
 CLOSE = 1 - 2e-8  # Two rates this near count as equal.
 SMOOTHING = 0.7
 TOLL = 0.3
-STALLED = 0.8  # A limit on depth is given up when six rounds leave this much of the gap.
+STALLED = 0.6  # A limit on depth is given up when six rounds leave this much of the gap.
 # A unit of work takes about a nanosecond.
 RATE_WORK = 7e9
 DEPTH_WORK = 1e9
@@ -52,14 +52,16 @@ class Search:
         """Return a packing of the highest rate, and find the certificate for it."""
         least = self._problem.least_depth
         limits = [None] if least is None else [least, least + 1, least * 3 // 2 + 3, None]
-        packing = fit(self._problem, self._capacity, [], np.zeros(0))
+        packing = self._first_packing()
         # Shallow columns go first: they often suffice, and a search cut short keeps to them.
         for limit in limits:
-            deeper = self._improve(packing.columns, limit, math.inf, RATE_WORK - self._work)
-            if deeper.rate * CLOSE > packing.rate:
-                packing = deeper
             if self._is_optimal(packing) or self._work > RATE_WORK:
                 break
+            tightest = limit is not None and limit == least
+            allowance = RATE_WORK / 6 if tightest else RATE_WORK - self._work
+            deeper = self._improve(packing.columns, limit, math.inf, allowance)
+            if deeper.rate * CLOSE > packing.rate:
+                packing = deeper
         if packing.rate == 0:
             raise Error("the linear programme for this network could not be solved")
         return packing
@@ -68,6 +70,16 @@ class Search:
         """Return a packing of the same rate with few, shallow columns, in bytes per second."""
         packing = self._without_slivers(self._tidy(self._flatten(packing)))
         return replace(packing, rate=packing.rate * self._unit, rates=packing.rates * self._unit)
+
+    def _first_packing(self) -> Packing:
+        """Route paths greedily, which saves many rounds and serves if the work runs out."""
+        problem, capacity = self._problem, self._capacity
+        if not isinstance(problem, PathProblem):
+            return fit(problem, capacity, [], np.zeros(0))
+        shortest = blend(problem, capacity, problem.propose(1 / capacity, None, self._random))
+        if self._is_optimal(shortest):
+            return shortest
+        return blend(problem, capacity, problem.balance(capacity, self._random))
 
     def _is_optimal(self, packing: Packing) -> bool:
         return packing.rate * self._unit >= self.bound * CLOSE
@@ -112,13 +124,6 @@ class Search:
                 break
             if limit is not None and len(gaps) > 6 and gaps[-1] > STALLED * gaps[-7]:
                 break
-            if len(gaps) == 1 and isinstance(self._problem, PathProblem):
-                # Greedy balancing saves many rounds, and serves if the work runs out.
-                batches = self._problem.balance(self._capacity, self._random)
-                spread = blend(self._problem, self._capacity, batches)
-                best = max(best, spread, key=lambda candidate: candidate.rate)
-                master.add(spread.columns)
-                continue
             master.prune(len(packing.columns) + 100)
             if not self._step(master, packing, limit):
                 break
@@ -164,7 +169,7 @@ class Search:
         """Keep the rate and the depth; lower the mean depth and the load, then the column count."""
         master = Master(self._problem, self._capacity)
         master.add(packing.columns)
-        master.hold(packing.rate * (1 - 1e-11))
+        master.hold(packing.rate)
         limit = None if self._problem.least_depth is None else packing.depth
         per_arc = 1.0 if limit is None else 1 / self._problem.graph.host_count
         goal, end = packing.rate * CLOSE, self._work + TIDY_WORK

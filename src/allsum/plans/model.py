@@ -98,6 +98,11 @@ class Plan:
         return tuple(arc for arc, price in self.certificate.prices.items() if price > 0)
 
     @property
+    def rates(self) -> list[float]:
+        """The rate of each tree or path."""
+        return [tree.rate for tree in self.trees] + [path.rate for path in self.paths]
+
+    @property
     def nominal_rate(self) -> float:
         """What to divide the rate of a tree or path by, to get its share of the buffer."""
         return 1.0 if math.isinf(self.rate) else self.rate

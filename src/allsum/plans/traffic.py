@@ -49,7 +49,7 @@ def estimate_time(plan: Plan, size_bytes: int) -> float:
     """
     graph = plan.graph
     latency = np.array([max(link.latency for link in arc) for arc in plan.network.arcs.values()])
-    largest = max((part.rate for part in plan.trees or plan.paths), default=0.0)
+    largest = max(plan.rates, default=0.0)
     chunk_bytes = min(CHUNK_BYTES, size_bytes * largest / plan.nominal_rate)
     per_arc = latency + chunk_bytes / graph.capacity
     # A link that the plan barely uses never sees a whole chunk.

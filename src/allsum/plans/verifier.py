@@ -116,9 +116,9 @@ def _routes(plan: Plan) -> Iterator[str]:
 
 
 def _rates(plan: Plan) -> Iterator[str]:
-    for index, part in enumerate(plan.trees or plan.paths):
-        if not 0 <= part.rate <= plan.nominal_rate * (1 + TOLERANCE):
-            yield f"trees[{index}]: its rate {part.rate} is not between zero and the plan's rate"
+    for index, rate in enumerate(plan.rates):
+        if not 0 <= rate <= plan.nominal_rate * (1 + TOLERANCE):
+            yield f"trees[{index}]: its rate {rate} is not between zero and the plan's rate"
     for index, path in enumerate(plan.paths):
         if path.route not in range(len(plan.routes)):
             yield f"trees[{index}]: there is no route {path.route}"
