@@ -79,6 +79,15 @@ def test_a_row_has_the_slowest_rank_of_the_best_variant_and_any_wrong_result():
     assert turns[:6] == ["allsum", "gloo", "gloo"] * 2
 
 
+def test_on_one_way_links_a_peer_may_go_round_backwards():
+    def backwards(request):
+        return [Sample(1.0 if request.order == (0, 3, 2, 1) else 3.0, 0)]
+
+    course = survey(load_network("cycle:4"), 4, [])
+    (row,) = race([Contender("gloo", backwards)], course, Settings(sizes=[4]))
+    assert (row.time, row.variant) == (1.0, "reversed ring order")
+
+
 def test_the_course_has_a_ring_of_neighbours_and_the_bound():
     course = survey(load_network("hypercube:3@7MB/s"), 16, ["all-reduce", "barrier"])
     machines = [rank // 2 for rank in course.ring[::2]]

@@ -15,6 +15,7 @@ class Course:
     ranks: int
     ring: tuple[int, ...]
     has_links: bool = False
+    has_one_way_links: bool = False
     bounds: dict[str, float] = field(default_factory=dict)
 
 
@@ -29,7 +30,8 @@ def survey(network: Network | None, ranks: int, collectives: Sequence[str]) -> C
     ring = tuple(name * sharing + i for name in names for i in range(sharing))
     bounds = {collective: _bound(network, collective, sharing) for collective in collectives}
     finite = {collective: bound for collective, bound in bounds.items() if math.isfinite(bound)}
-    return Course(ranks, ring, has_links=True, bounds=finite)
+    one_way = not all(link.duplex for link in network.links)
+    return Course(ranks, ring, has_links=True, has_one_way_links=one_way, bounds=finite)
 
 
 def _bound(network: Network, collective: str, sharing: int) -> float:

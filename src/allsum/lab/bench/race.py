@@ -100,19 +100,28 @@ def race(contenders: Sequence[Contender], course: Course, settings: Settings) ->
 def _entries(contender: Contender, collective: str, course: Course) -> Iterator[_Entry]:
     if contender.library.endswith("-ring") and collective not in RING_COLLECTIVES:
         return
-    orders = {"": tuple(range(course.ranks))}
-    if not contender.library.startswith("allsum") and course.ring != orders[""]:
-        # Trees and butterflies may suit the given order better; a ring never does.
-        orders = {} if contender.library == "mpi-ring" else {"given order": orders[""]}
-        orders["ring order"] = course.ring
     placings = {"": False}
     if contender.library.startswith("mpi") and collective in ("all-reduce", "reduce"):
         # Over links the choice is lost in the time on the wire.
         placings = {"": True} if course.has_links else {"in place": True, "out of place": False}
-    for order_note, order in orders.items():
+    for order_note, order in _orders(contender.library, course).items():
         for placing_note, in_place in placings.items():
             variant = ", ".join(filter(None, (order_note, placing_note, contender.note)))
             yield _Entry(contender, order, in_place, variant)
+
+
+def _orders(library: str, course: Course) -> dict[str, tuple[int, ...]]:
+    """Return the rank orders worth trying, by their notes."""
+    given = tuple(range(course.ranks))
+    if library.startswith("allsum"):
+        return {"": given}
+    notes = {course.ring: "ring order"}
+    if course.has_one_way_links:
+        # Which way round the data goes depends on the library and the collective.
+        notes.setdefault((0, *course.ring[:0:-1]), "reversed ring order")
+    if library != "mpi-ring":
+        notes.setdefault(given, "given order")  # It may suit trees and butterflies better.
+    return {"": given} if set(notes) == {given} else {note: order for order, note in notes.items()}
 
 
 def _row(entries: Sequence[_Entry], collective: str, size_bytes: int, course: Course) -> Row:
