@@ -114,7 +114,7 @@ def test_no_certificate_proves_a_bound_below_the_best_rate(collective):
             arc: rng.choice([0, 1, 10 ** rng.uniform(-300, 300)]) for arc in best.network.arcs
         }
         forged = replace(best.certificate, prices=prices, cut=tuple(rng.sample(range(6), 3)))
-        assert verify(replace(best, certificate=forged)).tree_bound >= best.rate
+        assert verify(replace(best, certificate=forged)).tree_bound >= best.rate * (1 - 1e-12)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from allsum.network.graph import Graph
 
@@ -72,13 +72,14 @@ class Residual:
 
 
 class PathFinder:
-    """Dijkstra's algorithm for one pair of vertices at a time."""
+    """Dijkstra's algorithm for one pair of vertices at a time, over `arcs` or else all arcs."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, arcs: Iterable[int] | None = None) -> None:
         self._tails: list[int] = graph.tails.tolist()
         self._leaving: list[list[tuple[int, int]]] = [[] for _ in range(graph.size)]
-        for (tail, head), arc in graph.arc_between.items():
-            self._leaving[tail].append((arc, head))
+        heads: list[int] = graph.heads.tolist()
+        for arc in range(len(heads)) if arcs is None else arcs:
+            self._leaving[self._tails[arc]].append((arc, heads[arc]))
 
     def cheapest(self, source: int, target: int, cost: Callable[[int], float]) -> list[int]:
         """Return the arcs of the path of least total `cost`; none if every path's is infinite."""

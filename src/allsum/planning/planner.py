@@ -74,7 +74,7 @@ def _pack(task: _Task) -> Plan:
     if graph.host_count > 1:
         problem, search, cut = _begin(task)
         packing = search.simplify(search.best_rate())
-        empty = replace(empty, rate=packing.rate, certificate=_certificate(task, search, cut))
+        empty = _certified(replace(empty, rate=packing.rate), task, search, cut)
         if isinstance(problem, TreeProblem):
             trees = lifting.host_trees(problem, packing)
         elif isinstance(problem, PathProblem):
@@ -92,7 +92,7 @@ def _ring(task: _Task) -> Plan:
         return ring
     _, search, cut = _begin(task)
     search.best_rate()
-    return replace(ring, certificate=_certificate(task, search, cut))
+    return _certified(ring, task, search, cut)
 
 
 def _bare_ring(task: _Task) -> Plan:
@@ -121,15 +121,19 @@ def _begin(task: _Task) -> tuple[Problem, Search, set[int]]:
     )
 
 
-def _certificate(task: _Task, search: Search, cut: set[int]) -> Certificate:
+def _certified(plan: Plan, task: _Task, search: Search, cut: set[int]) -> Plan:
     prices = search.prices
     if task.collective.personal and task.root is None:
         cut = sparsest_cut(task.graph, prices, [cut])
     priced = zip(task.network.arcs, prices.tolist(), strict=True)
-    return Certificate(
+    certificate = Certificate(
         prices={arc: price for arc, price in priced if price > 0},
         cut=tuple(sorted(task.graph.nodes[vertex] for vertex in cut)),
     )
+    plan = replace(plan, certificate=certificate)
+    # Rounding must not leave the rate a hair over its own bound.
+    at_bound = math.isclose(plan.rate, plan.tree_bound, rel_tol=1e-12)
+    return replace(plan, rate=plan.tree_bound) if at_bound else plan
 
 
 ALGORITHMS: dict[str, Callable[[_Task], Plan]] = {"trees": _pack, "ring": _ring}

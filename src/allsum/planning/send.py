@@ -29,10 +29,10 @@ def plan_send(
         return [(math.inf, graph.route(source, [start], target))]
     residual = Residual(graph)
     total = 0.0
-    while edges := _shortest_augmenting_path(residual, start, end, total * NEGLIGIBLE):
-        total += residual.push(edges)
+    while paths := _shortest_augmenting_paths(residual, start, end, total * NEGLIGIBLE):
+        total += sum(map(residual.push, paths))
     flow = residual.room[1::2]
-    finder = PathFinder(graph)
+    finder = PathFinder(graph, (arc for arc, rate in enumerate(flow) if rate > 0))
     routes = []
 
     def cost(arc: int) -> float:
@@ -46,15 +46,23 @@ def plan_send(
     return sorted(routes, key=lambda pair: (-pair[0], len(pair[1]), pair[1]))
 
 
-def _shortest_augmenting_path(residual: Residual, start: int, end: int, floor: float) -> list[int]:
+def _shortest_augmenting_paths(
+    residual: Residual, start: int, end: int, floor: float
+) -> list[list[int]]:
     """Run Bellman-Ford back from `end`. Taking flow off an arc counts as minus one link."""
     length, onward = {end: 0}, {end: -1}
     queue = deque([end])
+    first_edges: dict[int, int] = {}
     while queue:
         vertex = queue.popleft()
         for edge in residual.into[vertex]:
             tail, offer = residual.tails[edge], length[vertex] + (-1 if edge & 1 else 1)
-            if residual.room[edge] > floor and offer < length.get(tail, math.inf):
+            if residual.room[edge] <= floor:
+                continue
+            if tail == start:
+                first_edges[edge] = offer
+            elif offer < length.get(tail, math.inf):
                 length[tail], onward[tail] = offer, edge
                 queue.append(tail)
-    return residual.follow(onward.get(start, -1), onward)
+    least = min(first_edges.values(), default=0)
+    return [residual.follow(edge, onward) for edge, links in first_edges.items() if links == least]
