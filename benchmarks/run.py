@@ -84,7 +84,7 @@ def shares_table(
                 own.collective,
                 format_size(own.size),
                 format_bandwidth(own.tree_bound),
-                *(f"{case[name].share:.2f}" if name in case else "" for name in names),
+                *(f"{case[name].share:.3f}" if name in case else "" for name in names),
                 verdict(own.share, target),
             )
 
