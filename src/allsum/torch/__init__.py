@@ -1,1 +1,8 @@
-"""allsum for PyTorch. Nothing else in the package imports torch."""
+"""allsum for PyTorch. Nothing else in the package imports torch.
+
+`import torch` registers the backend by itself. Importing this does so where autoloading is off.
+"""
+
+import _allsum_torch
+
+_allsum_torch.register()

@@ -1,11 +1,16 @@
 """torch's key-value store as a place to find rank 0."""
 
+import threading
 from typing import Any
 
 import torch.distributed as dist
 
 from allsum.errors import PeerError
 from allsum.runtime.launchers import Address
+
+_LINGER_S = 10.0
+
+_lingering: dict[int, tuple[Any, threading.Timer]] = {}
 
 
 class TorchStore:
@@ -33,3 +38,22 @@ def borrow_store(master: Address) -> TorchStore:
             f"torchrun's store at {master[0]}:{master[1]} failed: {error}", [0]
         ) from error
     return TorchStore(dist.PrefixStore("allsum.init", store))
+
+
+def keep_serving(store: Any) -> None:
+    """Keep a TCP store's server for a moment after its group is destroyed.
+
+    A rank that is quick to initialise again connects to the old server, and would fail when that
+    went away. While it lives, torch gives it to the next group on its port instead of a new one.
+    """
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if not isinstance(store, dist.TCPStore):
+        return
+    timer = threading.Timer(_LINGER_S, _lingering.pop, (store.port, None))
+    timer.name, timer.daemon = "allsum store", True
+    for _, earlier in _lingering.values():
+        earlier.cancel()
+    _lingering.clear()
+    _lingering[store.port] = store, timer
+    timer.start()

@@ -1,0 +1,181 @@
+"""Runs torch's calls on a communicator."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import profiler
+
+from allsum import _core, errors
+from allsum.runtime.communicator import Communicator
+from allsum.torch.completer import Completer
+from allsum.torch.errors import InputError, translate
+from allsum.torch.options import OPS
+from allsum.torch.staging import Staging
+from allsum.torch.tensors import TYPES, Side, locate
+from allsum.torch.work import Epilogue, Work
+
+(
+    ALL_REDUCE,
+    ALL_GATHER,
+    REDUCE_SCATTER,
+    BROADCAST,
+    REDUCE,
+    GATHER,
+    SCATTER,
+    ALL_TO_ALL,
+    BARRIER,
+    SEND,
+    RECV,
+) = range(len(_core.COLLECTIVES))
+
+
+class Request(NamedTuple):
+    """One call of the core. Ranks must agree on its `label`, which errors show."""
+
+    collective: int
+    source: Side
+    target: Side
+    op: int = 0
+    root: int = 0
+    tag: int = 0
+    flags: int = 0
+    label: str = ""
+
+
+class Channel:
+    """One group's communicator. The channel of a job's first group owns the job."""
+
+    def __init__(
+        self,
+        comm: Communicator,
+        admit: Callable[[torch.device], None],
+        completer: Completer | None = None,
+    ) -> None:
+        self.comm, self.admit = comm, admit
+        self._native, self._engine = comm._native, comm._group.job.engine
+        self._owns_job, self._closed = completer is None, False
+        self._completer = completer or Completer(self._engine)
+        # What a blocking call returns. torch's C++ callers would crash on None.
+        self._done = Work(self._native, self._completer, (), [])
+        self._batch: list[Work] | None = None
+
+    def child(self, ranks: Sequence[int], name: str) -> "Channel":
+        """Return the channel of a subgroup, on the same connections."""
+        return Channel(self.comm.subgroup(ranks, name), self.admit, self._completer)
+
+    def try_all_reduce(self, tensor: Tensor, opts: Any) -> Work | None:
+        """Take a short cut for the commonest call, a blocking one on the CPU, or return None."""
+        if getattr(opts, "asyncOp", True) or profiler._is_profiler_enabled:
+            return None
+        op, buffer = OPS.get(hash(opts.reduceOp)), locate(tensor)
+        if op is None or buffer is None:
+            return None
+        code, name = TYPES[tensor.dtype]
+        timeout_s = opts.timeout.total_seconds()
+        try:
+            self._native.run(ALL_REDUCE, code, op, 0, buffer, buffer, name, 0, 0, timeout_s)
+        except errors.Error as error:
+            raise translate(error) from None
+        return self._done
+
+    def submit(
+        self,
+        requests: Sequence[Request],
+        outputs: list[Tensor],
+        opts: Any,
+        then: Callable[[], None] | None = None,
+    ) -> Work:
+        """Make the calls in order, and run `then` after them. Only `opts` can make this block."""
+        try:
+            if requests and profiler._is_profiler_enabled:
+                with profiler.record_function(f"allsum:{_core.COLLECTIVES[requests[0][0]]}"):
+                    return self._submit(requests, outputs, opts, then)
+            return self._submit(requests, outputs, opts, then)
+        except errors.Error as error:
+            raise translate(error) from None
+
+    def begin_batch(self) -> None:
+        """Collect the works of the calls that follow."""
+        self._batch = []
+
+    def end_batch(self) -> Work:
+        """Return one work for all that were collected."""
+        works, self._batch = self._batch or [], None
+        calls = [call for work in works for call in work.calls]
+        outputs = [tensor for work in works for tensor in work.outputs]
+        epilogue = Epilogue(*(work.conclude for work in works))
+        return Work(self._native, self._completer, calls, outputs, epilogue)
+
+    def close(self, *, finish: bool = True) -> None:
+        """Finish pending calls if `finish`, and leave. A forked child leaves all as it is."""
+        if self._closed or self._engine.inherited:
+            return
+        self._closed = True
+        try:
+            self.comm._close(finish=finish)
+        finally:
+            if self._owns_job:
+                self._completer.close()
+
+    def abandon(self) -> None:
+        """Close a group that was never destroyed. After a crash, wait for no call."""
+        self.close(finish=getattr(sys, "last_value", None) is None)
+
+    def _submit(
+        self,
+        requests: Sequence[Request],
+        outputs: list[Tensor],
+        opts: Any,
+        then: Callable[[], None] | None,
+    ) -> Work:
+        staging = Staging(self.admit)
+        timeout_s = (
+            opts.timeout.total_seconds()
+        )  # The core takes the group's unless it is positive.
+        prepared = [_prepare(request, staging, timeout_s) for request in requests]
+        staging.await_inputs()
+        steps = [staging.copy_back] if staging.has_outputs else []
+        if then:
+            steps.append(then)
+        if not getattr(opts, "asyncOp", True):
+            for arguments in prepared:
+                self._native.run(*arguments)
+            for step in steps:
+                step()
+            return self._done
+        calls = [self._native.start(*arguments) for arguments in prepared]
+        epilogue = Epilogue(*steps) if steps else None
+        work = Work(self._native, self._completer, calls, outputs, epilogue)
+        if self._batch is not None:
+            self._batch.append(work)
+        return work
+
+
+def _prepare(request: Request, staging: Staging, timeout_s: float) -> tuple[Any, ...]:
+    """Return the arguments of the core's `run` and `start`."""
+    collective, source, target, op, root, tag, flags, label = request
+    code, name = TYPES[_common_dtype(request)]
+    if source is target:
+        read = written = staging.place(source, read=True, written=collective != BROADCAST)
+    else:
+        read = staging.place(source, read=True, written=False)
+        written = staging.place(target, read=False, written=True)
+    return collective, code, op, root, read, written, label or name, tag, flags, timeout_s
+
+
+def _common_dtype(request: Request) -> torch.dtype:
+    dtypes = set()
+    for side in (request.source, request.target):
+        if isinstance(side, list):
+            dtypes.update([part.dtype for part in side])
+        elif side is not None:
+            dtypes.add(side.dtype)
+    if len(dtypes) > 1:
+        raise InputError(
+            f"{_core.COLLECTIVES[request.collective]}: the tensors must have one dtype, "
+            f"not {' and '.join(sorted(map(str, dtypes)))}"
+        )
+    return dtypes.pop() if dtypes else torch.uint8

@@ -1,0 +1,69 @@
+"""Reads the options of torch's calls."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from allsum import _core
+from allsum.torch.errors import InputError
+from allsum.torch.tensors import Side, require_dense
+
+SUM, AVG = _core.OPS.index("sum"), _core.OPS.index("avg")
+
+_NAMES = {"PRODUCT": "prod"} | {
+    name: name.lower() for name in ("SUM", "AVG", "MIN", "MAX", "BAND", "BOR", "BXOR")
+}
+# By hash, which is the op's number: a `ReduceOp` is not equal to its kind in a dict, and reading
+# its `.op` takes longer than the rest of a small call.
+OPS = {hash(getattr(dist.ReduceOp, name)): _core.OPS.index(ours) for name, ours in _NAMES.items()}
+
+
+class Options:
+    """Stands for torch's options in a short form such as `group.allreduce(tensor, op)`."""
+
+    asyncOp = True
+
+    def __init__(self, timeout: timedelta | None = None, op: Any = None, root: int = 0) -> None:
+        self.timeout = timeout or timedelta(0)
+        self.reduceOp = dist.ReduceOp.SUM if op is None else op
+        self.rootRank = root
+
+
+def complete(given: Any, timeout: timedelta | None = None, op: Any = None, root: int = 0) -> Any:
+    """Return options. `given` is torch's, or else the short form's root, op or time-out."""
+    if hasattr(given, "timeout"):
+        return given
+    if isinstance(given, timedelta):
+        return Options(given, op, root)
+    if isinstance(given, int):
+        return Options(timeout, op, given)
+    return Options(timeout, op if given is None else given, root)
+
+
+def reduction(opts: Any, source: Side) -> tuple[int, Side]:
+    """Return the core's op and what to reduce, which for PREMUL_SUM is a scaled copy."""
+    op = opts.reduceOp
+    if (code := OPS.get(hash(op))) is not None:
+        return code, source
+    kind = getattr(op, "op", op)
+    if kind != dist.ReduceOp.PREMUL_SUM or kind is op:
+        raise InputError(
+            f"unknown op {kind!r}; choose from {', '.join(_NAMES)} and PREMUL_SUM(factor)"
+        )
+    factor = op.__getstate__()[1]
+    if isinstance(source, list):
+        return SUM, [_scaled(part, factor) for part in source]
+    return SUM, _scaled(source, factor)
+
+
+def _scaled(tensor: Tensor, factor: Tensor | float) -> Tensor:
+    require_dense(tensor)
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        raise InputError(f"PREMUL_SUM is not defined for {tensor.dtype}")
+    if isinstance(factor, Tensor):
+        factor = factor.reshape(())
+    with torch.no_grad():
+        return (tensor * factor).to(tensor.dtype).contiguous()

@@ -1,0 +1,109 @@
+"""Describes a tensor's memory to the core, without copying it.
+
+Never call `.numpy()` here: it makes the storage unresizable, and FSDP frees memory by resizing.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from allsum import _core
+from allsum.torch.errors import InputError
+
+Buffer: TypeAlias = tuple[Any, ...]  # One of the forms in csrc/python/buffers.h.
+# One side of a call. Where the call has a part for each rank, a lone tensor is cut evenly.
+Side: TypeAlias = Tensor | list[Tensor] | None
+
+_STRIDED = torch.strided
+_NO_DISPATCH = Tensor.__torch_dispatch__
+
+
+class _Types(dict[torch.dtype, tuple[int, str]]):
+    """The core's code for each dtype, and a name for one that the core sees as plain bytes."""
+
+    def __missing__(self, dtype: torch.dtype) -> tuple[int, str]:
+        name = str(dtype).removeprefix("torch.")
+        self[dtype] = found = (_core.DTYPES.index(name), "") if name in _core.DTYPES else (0, name)
+        return found
+
+
+TYPES = _Types()
+
+
+def locate(tensor: Tensor) -> Buffer | None:
+    """Return where the tensor's values lie, or None unless they lie plainly in host memory."""
+    if (
+        not tensor.is_cpu
+        or tensor.layout is not _STRIDED
+        or tensor.is_conj()
+        or tensor.is_neg()
+        or (type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not _NO_DISPATCH)
+    ):
+        return None
+    # The storage is the owner, since the tensor can be pointed at another while the call runs.
+    storage = tensor.untyped_storage()
+    if not storage.data_ptr() and tensor.numel():
+        raise InputError("a tensor has no memory: its storage was freed, or never allocated")
+    if tensor.is_contiguous():
+        return storage, tensor.data_ptr(), tensor.nbytes
+    item = tensor.itemsize
+    strides = [stride * item for stride in tensor.stride()]
+    return storage, tensor.data_ptr(), item, list(tensor.shape), strides
+
+
+def require_dense(tensor: Tensor) -> None:
+    """Refuse sparse and other layouts."""
+    if tensor.layout is not _STRIDED or tensor.is_nested:
+        raise InputError(
+            f"a {'nested' if tensor.is_nested else tensor.layout} tensor cannot be used here: "
+            "all_reduce takes dense and sparse COO tensors, and the other calls dense ones"
+        )
+
+
+def only(call: str, items: Any) -> Any:
+    """Return the one entry of a list that torch would fill with one for each local device."""
+    if len(items) != 1:
+        raise InputError(f"{call} takes one tensor for each process, not a list of {len(items)}")
+    return items[0]
+
+
+def cut_evenly(call: str, whole: Tensor, part: Tensor, size: int) -> Side:
+    """Return `whole` as `size` parts, each as long as `part`."""
+    require_dense(whole)
+    if whole.numel() != part.numel() * size:
+        raise InputError(
+            f"{call}: with {size} ranks and {part.numel()} elements for each, the whole tensor "
+            f"must have {part.numel() * size}, not {whole.numel()}"
+        )
+    return whole if size == 1 else cut_rows(call, whole, (), size, flat=True)
+
+
+def cut_rows(
+    call: str, whole: Tensor, rows: Sequence[int], size: int, *, flat: bool = False
+) -> Side:
+    """Return `whole` as parts of so many rows, or as equal parts if `rows` is empty.
+
+    With `flat`, equal parts of a contiguous tensor need not be whole rows.
+    """
+    require_dense(whole)
+    length = whole.shape[0] if whole.dim() else 1
+    if not rows:
+        if whole.is_contiguous() and (flat or length % size == 0):
+            return whole
+        if length % size:
+            raise InputError(f"{call}: {length} rows cannot be divided equally among {size} ranks")
+        rows = [length // size] * size
+    if len(rows) != size or sum(rows) != length or min(rows) < 0:
+        raise InputError(
+            f"{call}: the split sizes must be {size} lengths that add up to the tensor's "
+            f"{length} rows, not {list(rows)}"
+        )
+    return list(torch.atleast_1d(whole.detach()).split(list(rows)))
+
+
+def overwrite(tensor: Tensor, values: Tensor, *, non_blocking: bool = False) -> None:
+    """Copy into a user's tensor unseen by autograd, from any thread."""
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        tensor.copy_(values, non_blocking=non_blocking)

@@ -1,0 +1,156 @@
+"""The handle that an asynchronous call returns."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from allsum import _core, errors
+from allsum.torch.completer import Completer
+from allsum.torch.errors import TimeoutError, translate
+
+# This hook makes further collectives in its callbacks. Left to run as calls end, those of one
+# bucket would race with the next bucket's, and ranks would make them in different orders.
+_ORDERED_HOOK = "torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook"
+
+
+class Epilogue:
+    """What remains to do after a call, such as copying to a GPU. It runs once, on any thread."""
+
+    def __init__(self, *steps: Callable[[], object]) -> None:
+        self._steps, self._lock = list(steps), threading.Lock()
+
+    def __call__(self) -> None:
+        with self._lock:
+            while self._steps:
+                self._steps[0]()  # One that raises stays, to raise for every waiter.
+                del self._steps[0]
+
+
+class Work(dist.Work):  # type: ignore[misc]
+    """The core's calls for one torch call. `outputs` is the value of its future."""
+
+    _promise: "_Promise | None" = None
+
+    def __init__(
+        self,
+        group: _core.Group,
+        completer: Completer,
+        calls: Sequence[_core.Call],
+        outputs: list[Tensor],
+        epilogue: Epilogue | None = None,
+    ) -> None:
+        super().__init__()
+        self.group, self._completer = group, completer
+        self.calls, self.outputs, self._epilogue = calls, outputs, epilogue
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """Do the work on this thread. Past a `timeout` it raises, and the call goes on."""
+        try:
+            self.conclude(timeout.total_seconds() if timeout else 0.0)
+        finally:
+            if self._promise and self._promise.has_ended():
+                self._promise.hasten(self._completer)
+        return True
+
+    def conclude(self, timeout_s: float = 0.0) -> None:
+        """Wait until the outputs are ready, leaving the future alone."""
+        deadline = time.monotonic() + timeout_s if timeout_s > 0 else None
+        try:
+            for call in self.calls:
+                if not call.wait(deadline and max(deadline - time.monotonic(), 0.0)):
+                    raise TimeoutError(
+                        f"wait() gave up. Timed out after {timeout_s:g} s, but the call goes on"
+                    )
+        except errors.Error as error:
+            raise translate(error) from None
+        if self._epilogue:
+            self._epilogue()
+
+    def is_completed(self) -> bool:
+        """Return whether the call has ended, well or not. If well, the outputs are ready."""
+        if not all(call.done() for call in self.calls):
+            return False
+        with suppress(errors.Error):
+            self.conclude()
+        return True
+
+    def is_success(self) -> bool:
+        """Return whether the call has not failed so far."""
+        return self.exception() is None
+
+    def exception(self) -> BaseException | None:
+        """Return what `wait` would raise, if the call has failed."""
+        for call in self.calls:
+            if error := call.error():
+                return translate(error) if isinstance(error, errors.Error) else error
+        return None
+
+    def result(self) -> list[Tensor]:
+        """Wait, and return the output tensors."""
+        self.wait()
+        return self.outputs
+
+    def get_future(self) -> Future:
+        """Return a future of the output tensors."""
+        if promise := self._promise:
+            return promise.future
+        caller = sys._getframe().f_back
+        if caller and caller.f_globals.get("__name__") == _ORDERED_HOOK:
+            self.conclude()
+        self._promise = promise = _Promise(
+            Work(self.group, self._completer, self.calls, self.outputs, self._epilogue)
+        )
+        self._completer.add(promise)
+        return promise.future
+
+    def _source_rank(self) -> int:
+        """Return the group's rank that a finished receive heard from."""
+        return self.calls[0].peer
+
+    source_rank = _source_rank
+
+
+class _Promise:
+    """A work's future. It has a `Work` of its own, as a cycle would keep the tensors alive."""
+
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        # With its devices named, torch orders a callback's kernels before those of any waiter.
+        self._devices = list({tensor.device for tensor in work.outputs if tensor.is_cuda})
+        self._trigger = Future(devices=self._devices)
+        # An error must be raised in a callback: DDP would take one from `set_exception` for the
+        # result, and crash.
+        self.future = self._trigger.then(lambda _: work.result())
+
+    def has_ended(self) -> bool:
+        return all(call.done() for call in self._work.calls)
+
+    def fulfil(self) -> None:
+        with torch.cuda.device(self._devices[0]) if self._devices else nullcontext():
+            self._trigger.set_result(None)
+
+    def hasten(self, completer: Completer) -> None:
+        """Return with the future complete, as callers of `wait` expect. The call has ended."""
+        if completer.claim(self):
+            self.fulfil()
+        elif not self.future.done():
+            with suppress(RuntimeError):
+                self.future.wait()
+
+    def attend(self, interrupted: bool) -> None:
+        """Do what a thread that waited in the core would: give up on Ctrl-C, and print warnings."""
+        for call in self._work.calls:
+            if not call.done():
+                if interrupted:
+                    self._work.group.abort("it was interrupted")
+                with suppress(errors.Error):
+                    call.wait(0.0)
+                return
