@@ -14,6 +14,8 @@ from allsum.errors import InputError
 
 MAX_FILE_BYTES = 512 * 2**20
 
+_REMARKS = ("name", "description", "comment", "comments", "note", "notes", "remarks")
+
 FilePath = str | os.PathLike[str]
 
 
@@ -84,7 +86,7 @@ def fields(value: object, known: Collection[str], required: Collection[str] = ()
             raise InputError(f"the key {key!r} appears twice")
         if key in known:
             found[key] = item
-        elif key not in ("comment", "description", "name") and not key.startswith(("_", "$")):
+        elif key not in _REMARKS and not key.startswith(("_", "$")):
             hint = suggest(key, known) or f"; the keys are {_keys(known)}"
             raise InputError(f"unknown key {show(written)}{hint}")
     for key in required:

@@ -115,6 +115,7 @@ class Search:
         allowance += self._work
         best = fit(self._problem, self._capacity, [], np.zeros(0))
         gaps: list[float] = []
+        previous = 0.0
         while (packing := master.solve(allowance - self._work)) is not None:
             best = max(packing, best, key=lambda candidate: candidate.rate)
             gaps.append(min(goal, self.bound / self._unit) - best.rate)
@@ -127,6 +128,10 @@ class Search:
             master.prune(len(packing.columns) + 100)
             if not self._step(master, packing, limit):
                 break
+            if packing.rate * CLOSE <= previous and self._problem.least_depth is not None:
+                # On a plateau many columns are needed together, and the prices find one a round.
+                self._offer(master, self._normalised(self._centre), idle, limit, improving=False)
+            previous = packing.rate
         self._work += master.work
         return best
 
