@@ -18,6 +18,7 @@ class Settings:
     algorithm: str = "trees"
     token: bytes = b""
     interfaces: tuple[str, ...] = ()
+    keep_bbr: bool = False
 
     @classmethod
     def read(cls) -> "Settings":
@@ -30,6 +31,7 @@ class Settings:
             algorithm=get("ALGORITHM").lower() or "trees",
             token=os.fsencode(get("TOKEN")),
             interfaces=tuple(get("INTERFACES").replace(",", " ").split()),
+            keep_bbr=get("KEEP_BBR").lower() not in ("", "0", "false", "no", "off"),
         )
 
 

@@ -1,7 +1,9 @@
 """This rank's engine and connections, from start-up to exit. All its communicators share them."""
 
 import atexit
+import contextlib
 import socket
+import struct
 import sys
 import threading
 from dataclasses import dataclass, field
@@ -10,6 +12,7 @@ from allsum import _core
 from allsum.plans import Plan
 from allsum.runtime.fabric import Fabric
 from allsum.runtime.wiring import Wiring
+from allsum.settings import Settings
 
 ASSUMED_BANDWIDTH = 1.25e9
 
@@ -20,6 +23,8 @@ _BATCH_S = 1e-3
 _BATCH_BYTES = (16 << 10, 512 << 10)
 _RELAY_WINDOW_BYTES = 256 << 10
 _QUEUEING_S = 1e-3  # Added to every round trip that the network states.
+_SHORT_TRIP_US = 2000
+_MIN_RTT_OFFSET = 148  # Of tcpi_min_rtt in Linux's struct tcp_info.
 _SPIN_S, _YIELD_S = 20e-6, 200e-6
 
 _open_jobs: set["Job"] = set()
@@ -40,11 +45,11 @@ class Connections:
 class Job:
     """Owns the engine. `world` is the newest group of all the ranks that go on."""
 
-    def __init__(self, connections: Connections, algorithm: str, plan: Plan | None) -> None:
+    def __init__(self, connections: Connections, settings: Settings, plan: Plan | None) -> None:
         self.rank, self.wiring = connections.rank, connections.wiring
         self.network_given = connections.network_given
-        self.algorithm, self.plan = algorithm, plan
-        self.engine = _start_engine(connections)
+        self.algorithm, self.plan = settings.algorithm, plan
+        self.engine = _start_engine(connections, settings.keep_bbr)
         self.fabric = Fabric(self.wiring, range(len(self.wiring.host_of)))
         self.world: _core.Group | None = None
         self._routes: list[tuple[int, ...]] = [() for _ in self.wiring.host_of]
@@ -77,7 +82,7 @@ class Job:
             _open_jobs.discard(self)
 
 
-def _start_engine(connections: Connections) -> _core.Engine:
+def _start_engine(connections: Connections, keep_bbr: bool) -> _core.Engine:
     rank, wiring = connections.rank, connections.wiring
     here = wiring.host_of[rank]
     local = wiring.ranks_on[here]
@@ -103,6 +108,8 @@ def _start_engine(connections: Connections) -> _core.Engine:
         batch = int(min(max(path.bandwidth * _BATCH_S, _BATCH_BYTES[0]), _BATCH_BYTES[1]))
         product = int(min(path.bandwidth * (2 * path.latency + _QUEUEING_S), 1 << 40))
         spec = wiring.hop(rank, peer, path.way), number, batch, _RELAY_WINDOW_BYTES + product
+        if not keep_bbr:
+            _avoid_bbr(connection)
         engine.add_socket(spec, connection.detach())
     # A rank's messages to itself go in at one end of this pair, and come out at the other.
     for end, connection in enumerate(socket.socketpair()):
@@ -110,14 +117,31 @@ def _start_engine(connections: Connections) -> _core.Engine:
     return engine
 
 
+def _avoid_bbr(connection: socket.socket) -> None:
+    """Use a loss-based congestion control on a short path.
+
+    BBR sizes its window for an idle path's round trip. With data flowing both ways its
+    acknowledgements queue for far longer than that, and it leaves a tenth of the link unused.
+    """
+    option = socket.IPPROTO_TCP, socket.TCP_CONGESTION
+    if not connection.getsockopt(*option, 16).startswith(b"bbr"):
+        return
+    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256).ljust(256, b"\xff")
+    if struct.unpack_from("I", info, _MIN_RTT_OFFSET)[0] < _SHORT_TRIP_US:
+        # An ordinary user may always choose reno, but cubic only where it is allowed.
+        for name in (b"cubic", b"reno"):
+            with contextlib.suppress(OSError):
+                return connection.setsockopt(*option, name)
+
+
 def _close_at_exit(job: Job) -> None:
     _open_jobs.add(job)
     # A child of multiprocessing ends without running atexit, but does run these.
-    if process := sys.modules.get("multiprocessing.process"):
-        if process.parent_process() is not None:
-            from multiprocessing.util import Finalize
+    process = sys.modules.get("multiprocessing.process")
+    if process and process.parent_process():
+        from multiprocessing.util import Finalize
 
-            Finalize(None, _close_all, exitpriority=0)
+        Finalize(None, _close_all, exitpriority=0)
 
 
 @atexit.register

@@ -39,7 +39,7 @@ def join(
         from allsum.runtime.startup import connect
 
         connections = connect(invitation, given, settings, timeout)
-    job = Job(connections, settings.algorithm, saved)
+    job = Job(connections, settings, saved)
     group = Group(job, job.fabric, range(invitation.size), id=make_id(), name=name, timeout=timeout)
     return Communicator(group, owns_job=True)
 

@@ -1,0 +1,152 @@
+"""Runs a test's function as the ranks of a real job, with a deadline, and cleans up.
+
+Ranks are forked from a server that has imported allsum already, so a job starts in milliseconds.
+A network given to local ranks makes them talk over loopback TCP, and relay, as it describes.
+"""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import allsum
+
+DEADLINE_S = 90
+TESTS = str(Path(__file__).parent.parent)
+
+# Each kind of place where a group can run, as (ranks, network).
+SHARED_MEMORY = (4, None)
+RING = (4, "ring:4")
+MACHINES = (4, "star:2")
+
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(
+    ["allsum", "allsum.runtime.startup", "numpy.random", "numpy.testing", "highspy", "pytest"]
+)
+
+
+class Died:
+    """The result of a rank that ended without one."""
+
+    def __init__(self, status):
+        self.status = status
+
+    def __repr__(self):
+        return f"Died({self.status})"
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def caught(function, *arguments, **options):
+    """Return the error that a call must raise, with the time that it did so as `.at`."""
+    try:
+        function(*arguments, **options)
+    except allsum.Error as error:
+        error.at = time.monotonic()
+        return error
+    raise AssertionError("the call did not raise")
+
+
+def _main(function, arguments, variables, pipe):
+    for name in list(os.environ):
+        if name.startswith("ALLSUM_") or name in ("RANK", "WORLD_SIZE"):
+            del os.environ[name]
+    os.environ.update(variables)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        pipe.send((True, function(*arguments)))
+    except BaseException:
+        pipe.send((False, traceback.format_exc()))
+
+
+class Processes:
+    """Processes that are killed, at the latest, when the block ends."""
+
+    def __init__(self):
+        self.processes, self._pipes = [], []
+
+    def start(self, function, *arguments, variables=None):
+        reader, writer = context.Pipe(duplex=False)
+        process = context.Process(target=_main, args=(function, arguments, variables or {}, writer))
+        process.start()
+        writer.close()
+        self.processes.append(process)
+        self._pipes.append(reader)
+        return process
+
+    def results(self, only=None, deadline_s=DEADLINE_S):
+        """Return what each returned. One that raised, or does not end, fails the test."""
+        deadline = time.monotonic() + deadline_s
+        chosen = list(range(len(self.processes)) if only is None else only)
+        waiting, results = {self._pipes[i]: i for i in chosen}, {}
+        while waiting:
+            ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
+            assert ready, f"processes {sorted(waiting.values())} hang"
+            for pipe in ready:
+                index = waiting.pop(pipe)
+                try:
+                    returned, results[index] = pipe.recv()
+                    assert returned, f"process {index} raised:\n{results[index]}"
+                except EOFError:
+                    self.processes[index].join(10)
+                    results[index] = Died(self.processes[index].exitcode)
+        for index in chosen:
+            self.processes[index].join(max(deadline - time.monotonic(), 1))
+            status = self.processes[index].exitcode
+            assert status in (0, -signal.SIGKILL), f"process {index} ended with {status}"
+        return [results[index] for index in chosen]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process, pipe in zip(self.processes, self._pipes, strict=True):
+            process.kill()
+            process.join()
+            pipe.close()
+
+
+def _joined(function, options, arguments):
+    return function(allsum.init(**options), *arguments)
+
+
+def start_job(processes, function, place, *arguments, timeout=60, variables=None, **options):
+    size, network = place
+    options |= {"network": network, "timeout": timeout, "size": size, "address": free_address()}
+    for rank in range(size):
+        processes.start(_joined, function, options | {"rank": rank}, arguments, variables=variables)
+
+
+def run(function, place, *arguments, **options):
+    """Return `function(comm, *arguments)` from each rank. None calls `close()` unless it does."""
+    with Processes() as processes:
+        start_job(processes, function, place, *arguments, **options)
+        return processes.results()
+
+
+def run_emulated(function, network, *arguments, options=()):
+    """Run `function(comm, *arguments)` on emulated machines. It makes its own assertions."""
+    code = (
+        f"import sys; sys.path.insert(0, {TESTS!r})\n"
+        f"import allsum, {function.__module__} as module\n"
+        f"module.{function.__name__}(allsum.init(timeout=60), *{arguments!r})"
+    )
+    command = ["-m", "allsum", "run", "--emulate", str(network), *options, "--", sys.executable]
+    result = subprocess.run(
+        [sys.executable, *command, "-c", code], capture_output=True, text=True, timeout=DEADLINE_S
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result

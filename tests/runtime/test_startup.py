@@ -1,0 +1,256 @@
+import asyncio
+import contextlib
+import os
+import random
+import signal
+import socket
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+from runtime.checks import EVERY, check
+from runtime.ranks import Processes, caught, free_address
+
+import allsum
+from allsum.runtime import handshake, startup
+from allsum.runtime.launchers import find_invitation
+
+
+def joins(rank, size, address, delay=0.0, **options):
+    time.sleep(delay)
+    try:
+        with allsum.init(
+            rank=rank, size=size, address=address, **{"timeout": 30} | options
+        ) as comm:
+            return comm.all_gather(rank).tolist()
+    except allsum.Error as error:
+        return error
+
+
+def joins_with(options, *arguments):
+    return joins(*arguments, **options)
+
+
+def again_and_again(rank, address, network):
+    rng = random.Random(rank)
+    return [joins(rank, 4, address, rng.random() * 0.01, network=network) for _ in range(25)]
+
+
+@pytest.mark.parametrize("network", [None, "ring:4"])
+def test_repeated_starts_on_one_port_in_any_order(network):
+    address = free_address()
+    with Processes() as job:
+        for rank in (2, 0, 3, 1):
+            job.start(again_and_again, rank, address, network)
+        assert job.results() == [[[0, 1, 2, 3]] * 25] * 4
+
+
+@pytest.mark.parametrize(
+    ("ranks", "cause"),
+    [
+        ([(0, 3, None), (1, 3, None), (1, 3, None)], "two processes"),
+        ([(0, 3, None), (0, 3, None), (1, 3, None)], "two processes"),
+        ([(0, 3, None), (1, 3, None), (2, 4, None)], "same size"),
+        ([(0, 3, "ring:3"), (1, 3, None), (2, 3, "star:3")], "different networks"),
+    ],
+)
+def test_disagreement_raises_on_all_sides(ranks, cause):
+    address = free_address()
+    with Processes() as job:
+        for rank, size, network in ranks:
+            job.start(joins_with, {"network": network}, rank, size, address)
+        for error in job.results():
+            assert isinstance(error, allsum.InputError)
+            assert cause in str(error)
+
+
+@pytest.mark.parametrize("absent", [0, 2])
+def test_a_rank_that_does_not_come_is_named(absent):
+    address = free_address()
+    with Processes() as job:
+        for rank in {0, 1, 2} - {absent}:
+            job.start(joins_with, {"timeout": 4 if rank == 0 else 2}, rank, 3, address)
+        for error in job.results():
+            assert isinstance(error, allsum.TimeoutError)
+            assert error.ranks == [absent]
+
+
+def halts_in(stage, signal_number, *arguments):
+    setattr(startup._Startup, stage, lambda *_: os.kill(os.getpid(), signal_number))
+    joins(*arguments)
+
+
+@pytest.mark.parametrize("stage", ["_find_machine", "_connect", "_share_memory"])
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_death_during_start_up_is_named(stage, victim):
+    address = free_address()
+    with Processes() as job:
+        for rank in range(4):
+            fate = (halts_in, stage, signal.SIGKILL) if rank == victim else (joins,)
+            job.start(*fate, rank, 4, address, variables={"ALLSUM_NETWORK": "star:2"})
+        for error in job.results(only={0, 1, 2, 3} - {victim}):
+            assert isinstance(error, allsum.PeerError), error
+            assert error.ranks == [victim], error
+
+
+def test_a_rank_that_stops_during_start_up_is_named():
+    address = free_address()
+    with Processes() as job:
+        job.start(halts_in, "_connect", signal.SIGSTOP, 1, 3, address)
+        for rank in (0, 2):
+            job.start(joins_with, {"timeout": 3}, rank, 3, address)
+        assert [error.ranks for error in job.results(only=[1, 2])] == [[1], [1]]
+
+
+def interrupted_start(rank, address):
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        joins(rank, 2, address)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_ctrl_c_during_start_up(rank):
+    with Processes() as job:
+        job.start(interrupted_start, rank, free_address())
+        job.results(deadline_s=20)
+
+
+def connect_when_open(address):
+    deadline = time.monotonic() + 30
+    while True:
+        try:
+            return socket.create_connection(address, 30)
+        except ConnectionRefusedError:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+
+def test_strangers_at_the_rendezvous_do_no_harm():
+    address, token = free_address(), {"ALLSUM_TOKEN": "ours"}
+    with Processes() as job, contextlib.ExitStack() as strangers:
+        job.start(joins, 0, 2, address, variables=token)
+        newer = (
+            handshake.greet().replace(b"allsum\x01", b"allsum\x02").ljust(handshake.ANSWER_BYTES)
+        )
+        for words in [b""] * 200 + [b"GET / HTTP/1.1\r\n\r\n", os.urandom(5000), newer]:
+            strangers.enter_context(connect_when_open(address)).sendall(words)
+        job.start(joins, 1, 2, address, variables={"ALLSUM_TOKEN": "theirs"})
+        (refused,) = job.results(only=[1])
+        assert isinstance(refused, allsum.InputError)
+        assert "ALLSUM_TOKEN" in str(refused)
+        job.start(joins, 1, 2, address, variables=token)
+        assert job.results(only=[0, 2], deadline_s=15) == [[0, 1]] * 2
+
+
+def listening(pid):
+    sockets = psutil.Process(pid).net_connections("tcp")
+    return [each.laddr for each in sockets if each.status == psutil.CONN_LISTEN]
+
+
+def visited_by_strangers(rank, address):
+    connect, strangers = startup._Startup._connect, []
+
+    async def connect_among_strangers(self):
+        (door,) = listening(os.getpid()) if rank else set(listening(os.getpid())) - {address}
+        assert door.ip == "127.0.0.1"
+        for words in (
+            b"",
+            os.urandom(1000),
+            handshake.answer(b"", handshake.greet(), handshake.Claim(1))[0],
+        ):
+            strangers.append(socket.create_connection(door))
+            strangers[-1].sendall(words)
+        await connect(self)
+
+    startup._Startup._connect = connect_among_strangers
+    comm = allsum.init("line:2", 15, rank=rank, size=2, address=address)
+    check(comm, EVERY, (50_000,))
+    return listening(os.getpid())
+
+
+def test_a_ranks_port_drops_strangers_and_closes_after_start_up():
+    address = free_address()
+    with Processes() as job:
+        for rank in range(2):
+            job.start(visited_by_strangers, rank, address)
+        assert job.results() == [[], []]
+
+
+def test_a_port_that_is_taken():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        error = joins(0, 2, server.getsockname())
+    assert isinstance(error, allsum.InputError)
+    assert "another port" in str(error)
+
+
+def inside_an_event_loop(rank, address):
+    async def main():
+        return joins(rank, 2, f"tcp://localhost:{address[1]}")
+
+    return asyncio.run(main())
+
+
+def test_init_works_inside_an_event_loop():
+    address = free_address()
+    with Processes() as job:
+        for rank in range(2):
+            job.start(inside_an_event_loop, rank, address)
+        assert job.results() == [[0, 1]] * 2
+
+
+@pytest.fixture
+def variables(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("ALLSUM_", "SLURM_", "OMPI_", "MASTER_", "PMI", "RANK", "WORLD_SIZE")):
+            monkeypatch.delenv(name)
+    return lambda values: [monkeypatch.setenv(*pair) for pair in values.items()]
+
+
+def test_alone_it_is_a_job_of_one(variables):
+    variables({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"})  # A batch script, with no srun.
+    with allsum.init() as comm:
+        assert (comm.rank, comm.size) == (0, 1)
+        assert comm.all_reduce(np.arange(3)).tolist() == [0, 1, 2]
+    assert isinstance(caught(comm.barrier), allsum.InputError)
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "cause"),
+    [
+        ({"RANK": "1"}, {}, "WORLD_SIZE"),
+        ({"RANK": "one", "WORLD_SIZE": "2"}, {}, "RANK must be a whole number"),
+        ({"RANK": "2", "WORLD_SIZE": "2"}, {}, "0 to 1"),
+        ({"RANK": "0", "WORLD_SIZE": "2"}, {}, "MASTER_ADDR"),
+        (
+            {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "localhost", "MASTER_PORT": "x"},
+            {},
+            "MASTER_PORT",
+        ),
+        ({}, {"rank": 0, "size": 10**6}, "1 to 4096"),
+        ({}, {"rank": 0, "size": 2, "address": "localhost"}, "a host and a port"),
+        ({}, {"timeout": float("nan")}, "time-out"),
+        ({}, {"network": "ring:3"}, "not a multiple"),
+        ({"ALLSUM_NETWORK": "{"}, {}, "ALLSUM_NETWORK"),
+        ({"ALLSUM_ALGORITHM": "magic"}, {}, "ALLSUM_ALGORITHM"),
+        ({}, {"plan": "missing.json"}, "missing.json"),
+    ],
+)
+def test_bad_settings_are_named(variables, values, options, cause):
+    variables(values)
+    with pytest.raises(allsum.InputError, match=cause):
+        allsum.init(**options)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [("n1,n2", "n1"), ("gpu[07-09,12]-ib,cpu1", "gpu07-ib"), ("r[1-2]n[3,4]", "r1n3")],
+)
+def test_slurms_first_node_is_the_meeting_place(variables, nodes, first):
+    variables({"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NODELIST": nodes})
+    variables({"SLURM_JOB_ID": "17", "SLURM_STEP_ID": "0"})
+    invitation = find_invitation(None, None, None, lambda _: None)
+    assert (invitation.rank, invitation.size, invitation.place[0][0]) == (3, 4, first)
+    variables({"SLURM_STEP_ID": "1"})
+    assert find_invitation(None, None, None, lambda _: None).place != invitation.place

@@ -1,0 +1,112 @@
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from runtime.checks import FOLDS, MOVING, REDUCING, Calls, check, same
+from runtime.ranks import caught, run
+
+import allsum
+
+HALVES = [np.float16, ml_dtypes.bfloat16]
+FLOATS = [*HALVES, np.float32, np.float64, np.longdouble]
+TABLE = [
+    (["?", *(f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8))], set(FOLDS) - {"avg"}),
+    (FLOATS, {"sum", "avg", "prod", "min", "max"}),
+    ([np.complex64, np.complex128, np.clongdouble], {"sum", "avg", "prod"}),
+    (["M8[s]", "S3", ">i4", ml_dtypes.float8_e4m3fn], set()),
+]
+PORTABLE = {"ALLSUM_PORTABLE_KERNELS": "1"}
+
+
+def walk_the_table(comm):
+    for dtypes, ops in TABLE:
+        for dtype, op in itertools.product(dtypes, FOLDS):
+            if op in ops:
+                for count in (3, 23_001):
+                    check(comm, REDUCING, (count,), dtype, op=op, root=1)
+                continue
+            x = np.zeros((comm.size, 2), dtype)
+            for call in (comm.all_reduce, comm.reduce, comm.reduce_scatter):
+                assert isinstance(caught(call, x, op=op), allsum.InputError)
+
+
+@pytest.mark.parametrize("place", [(2, None), (3, None), (3, "line:3")])
+def test_each_cell_is_right_or_refused(place):
+    run(walk_the_table, place)
+
+
+def test_the_portable_kernels():
+    run(walk_the_table, (3, None), variables=PORTABLE)
+
+
+def move_anything(comm):
+    record = np.dtype([("id", "<u2"), ("name", "U2"), ("at", "f4", (2,))])
+    for dtype, count in itertools.product(
+        [record, "M8[s]", "S3", ">i4", "?", ml_dtypes.bfloat16, np.clongdouble], (2, 9001)
+    ):
+        data = np.random.default_rng(0).integers(0, 50, (comm.size, comm.size, count)).astype(dtype)
+        for name in MOVING:
+            getattr(Calls(comm, data), name)()
+
+
+def test_any_plain_type_can_be_moved(place):
+    run(move_anything, place)
+
+
+def bool_bytes(comm):
+    x = np.array([0, 1, 2, 255] * 5000, "u1").view(bool)
+    return set(comm.all_reduce(x).view("u1").tolist())
+
+
+def test_a_bool_sum_leaves_only_zeros_and_ones(place):
+    assert run(bool_bytes, place) == [{0, 1}] * 4
+
+
+def nans(comm):
+    for dtype, op, count in itertools.product(FLOATS, ("min", "max"), (5, 40_000)):
+        data = np.arange(comm.size * count).reshape(comm.size, count) % 100.0
+        data[np.arange(comm.size), np.arange(comm.size)] = np.nan
+        same(comm.all_reduce(data[comm.rank].astype(dtype), op), FOLDS[op].reduce(data))
+
+
+def test_min_and_max_keep_a_nan_from_any_rank(place):
+    run(nans, place)
+
+
+def every_half(comm):
+    """All 65,536 values meet a shuffle of themselves: infinities, NaNs and subnormals too."""
+    for dtype in HALVES:
+        bits = np.arange(1 << 16, dtype="u2")
+        for other in (np.random.default_rng(0).permutation(bits), bits + 1, bits ^ 0x8003):
+            a, b = (each.view(dtype) for each in (bits, other))
+            with np.errstate(all="ignore"):
+                wide = a.astype("f4"), b.astype("f4")
+                results = {
+                    "sum": np.add(*wide),
+                    "avg": np.add(*wide) / 2,
+                    "prod": np.multiply(*wide),
+                }
+                for op, expected in results.items():
+                    same(comm.all_reduce((a, b)[comm.rank].copy(), op), expected)
+
+
+@pytest.mark.parametrize("variables", [{}, PORTABLE])
+def test_halves_are_combined_in_32_bits_and_rounded_once(variables):
+    run(every_half, (2, None), variables=variables)
+
+
+def rounding(comm, roundings):
+    for dtype, count in itertools.product(HALVES, (100, 50_000)):
+        data = np.random.default_rng(1).standard_normal((comm.size, count)).astype(dtype)
+        exact = data.astype("f8")
+        result = comm.all_reduce(data[comm.rank].copy()).astype("f8")
+        unit = float(ml_dtypes.finfo(dtype).eps) / 2
+        bound = 1.01 * roundings * unit * np.abs(exact).sum(0)
+        assert_array_equal(np.abs(result - exact.sum(0)) <= bound, True)
+
+
+@pytest.mark.parametrize(("network", "roundings"), [(None, 1), ("ring:8", 7)])
+def test_the_documented_error_bound(network, roundings):
+    run(rounding, (8, network), roundings)
