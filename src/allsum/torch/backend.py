@@ -1,7 +1,9 @@
 """Makes the process groups that torch asks for."""
 
+import dataclasses
 import functools
 import inspect
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -11,31 +13,44 @@ from _allsum_torch import NAME
 from allsum import errors
 from allsum.runtime.join import join
 from allsum.runtime.launchers import Invitation
+from allsum.settings import Settings
 from allsum.torch.channel import Channel
 from allsum.torch.errors import InputError, translate
 from allsum.torch.group import ProcessGroup
-from allsum.torch.store import TorchStore, keep_serving
+from allsum.torch.store import TorchStore, keep_serving, take_over
 
 
 def create_group(options: Any) -> ProcessGroup:
     """Return a group. torch calls this on its members only."""
-    _refuse_mixture(_requested_backends())
+    backends = _requested_backends()
+    _refuse_mixture(backends)
     ranks, world = list(options.global_ranks_in_group), dist.group.WORLD
     name = f"group {options.group_id}" if ranks else "world"
     timeout_s = options.timeout.total_seconds()
+    hosts_store = not ranks and options.group_rank == 0 and options.group_size > 1
+    if hosts_store:
+        take_over(options.store)
     try:
         if ranks and isinstance(world, ProcessGroup):
             channel = world.channel.child(ranks, name)
             channel.comm.timeout = timeout_s
         else:
-            store = TorchStore(options.store)
-            invitation = Invitation(options.group_rank, options.group_size, store)
-            channel = Channel(join(invitation, timeout_s, name=name), _admit)
+            with closing(TorchStore(options.store)) as store:
+                invitation = Invitation(options.group_rank, options.group_size, store)
+                comm = join(invitation, timeout_s, name=name, settings=_settings(ranks))
+            channel = Channel(comm, _admit if backends else _admit_unless_mixed)
     except errors.Error as error:
         raise translate(error) from None
-    hosts_store = not ranks and options.group_rank == 0 and options.group_size > 1
     on_shutdown = functools.partial(keep_serving, options.store) if hosts_store else None
     return ProcessGroup(channel, options.store, on_shutdown)
+
+
+def _settings(ranks: list[int]) -> Settings:
+    """Return the settings of a new job. A network or a plan describes all the ranks, in order."""
+    settings = Settings.read()
+    if not ranks or ranks == list(range(dist.get_world_size())):
+        return settings
+    return dataclasses.replace(settings, network=None, plan=None)
 
 
 def _requested_backends() -> dict[str, str]:
@@ -61,10 +76,14 @@ def _refuse_mixture(backends: dict[str, str]) -> None:
 
 
 def _admit(device: torch.device) -> None:
-    """Refuse a device whose tensors we cannot stage, or that was promised to another backend."""
+    """Refuse a device whose tensors we cannot stage."""
     if device.type != "cuda":
         raise InputError(f"allsum takes tensors on the CPU or on a CUDA device, not on {device}")
-    # In case a version of torch kept the request from `create_group`.
+
+
+def _admit_unless_mixed(device: torch.device) -> None:
+    """Where `_requested_backends` found nothing, look at what torch has recorded since."""
+    _admit(device)
     for group, config in dist.distributed_c10d._world.pg_backend_config.items():
         if isinstance(group, ProcessGroup):
             _refuse_mixture(dict(pair.split(":") for pair in config.split(",")))

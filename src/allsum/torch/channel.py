@@ -12,7 +12,6 @@ from allsum import _core, errors
 from allsum.runtime.communicator import Communicator
 from allsum.torch.completer import Completer
 from allsum.torch.errors import InputError, translate
-from allsum.torch.options import OPS
 from allsum.torch.staging import Staging
 from allsum.torch.tensors import TYPES, Side, locate
 from allsum.torch.work import Epilogue, Work
@@ -66,17 +65,30 @@ class Channel:
         """Return the channel of a subgroup, on the same connections."""
         return Channel(self.comm.subgroup(ranks, name), self.admit, self._completer)
 
-    def try_all_reduce(self, tensor: Tensor, opts: Any) -> Work | None:
-        """Take a short cut for the commonest call, a blocking one on the CPU, or return None."""
-        if getattr(opts, "asyncOp", True) or profiler._is_profiler_enabled:
-            return None
-        op, buffer = OPS.get(hash(opts.reduceOp)), locate(tensor)
-        if op is None or buffer is None:
-            return None
-        code, name = TYPES[tensor.dtype]
+    def call(
+        self,
+        collective: int,
+        source: Side,
+        target: Side,
+        outputs: list[Tensor],
+        opts: Any,
+        op: int = 0,
+        root: int = 0,
+        tag: int = 0,
+        flags: int = 0,
+    ) -> Work:
+        """`submit` one request, by a short cut where each side is at most one plain tensor."""
+        found = None if profiler._is_profiler_enabled else _locate_both(source, target)
+        if found is None:
+            request = Request(collective, source, target, op, root, tag, flags)
+            return self.submit([request], outputs, opts)
+        read, written, (code, name) = found
         timeout_s = opts.timeout.total_seconds()
+        arguments = collective, code, op, root, read, written, name, tag, flags, timeout_s
         try:
-            self._native.run(ALL_REDUCE, code, op, 0, buffer, buffer, name, 0, 0, timeout_s)
+            if getattr(opts, "asyncOp", True):
+                return self._work([self._native.start(*arguments)], outputs, None)
+            self._native.run(*arguments)
         except errors.Error as error:
             raise translate(error) from None
         return self._done
@@ -147,18 +159,36 @@ class Channel:
                 step()
             return self._done
         calls = [self._native.start(*arguments) for arguments in prepared]
-        epilogue = Epilogue(*steps) if steps else None
+        return self._work(calls, outputs, Epilogue(*steps) if steps else None)
+
+    def _work(
+        self, calls: list[_core.Call], outputs: list[Tensor], epilogue: Epilogue | None
+    ) -> Work:
         work = Work(self._native, self._completer, calls, outputs, epilogue)
         if self._batch is not None:
             self._batch.append(work)
         return work
 
 
+def _locate_both(source: Side, target: Side) -> tuple[Any, Any, tuple[int, str]] | None:
+    """Return the two buffers and their type, unless they need staging or a closer look."""
+    if type(source) is list or type(target) is list:
+        return None
+    first: Any = target if source is None else source
+    if first is None:
+        return None, None, TYPES[torch.uint8]
+    second: Any = first if target is None else target
+    read = written = locate(first)
+    if second is not first:
+        written = locate(second) if second.dtype is first.dtype else None
+    return (read, written, TYPES[first.dtype]) if read and written else None
+
+
 def _prepare(request: Request, staging: Staging, timeout_s: float) -> tuple[Any, ...]:
     """Return the arguments of the core's `run` and `start`."""
     collective, source, target, op, root, tag, flags, label = request
     code, name = TYPES[_common_dtype(request)]
-    if source is target:
+    if source is target:  # A broadcast's root only reads.
         read = written = staging.place(source, read=True, written=collective != BROADCAST)
     else:
         read = staging.place(source, read=True, written=False)

@@ -58,14 +58,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def allreduce(
         self, tensors: Any, opts: Any = None, timeout: Timeout = None, *, op: Any = None
     ) -> Work:
-        tensor = _one("all_reduce", tensors)
-        if work := self.channel.try_all_reduce(tensor, opts):
-            return work
-        opts = complete(opts, timeout, op)
+        tensor, opts = _one("all_reduce", tensors), complete(opts, timeout, op)
         if tensor.is_sparse:
             return composite.all_reduce_sparse(self.channel, tensor, opts)
         code, source = reduction(opts, tensor)
-        return self.channel.submit([Request(ALL_REDUCE, source, tensor, code)], [tensor], opts)
+        return self.channel.call(ALL_REDUCE, source, tensor, [tensor], opts, code)
 
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
         return composite.all_reduce_many(self.channel, list(tensors), complete(opts))
@@ -75,8 +72,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     ) -> Work:
         tensor, opts = _one("broadcast", tensors), complete(opts, timeout, root=root)
         root = opts.rootRank
-        request = Request(BROADCAST, tensor if root == self._rank else None, tensor, root=root)
-        return self.channel.submit([request], [tensor], opts)
+        source = tensor if root == self._rank else None
+        return self.channel.call(BROADCAST, source, tensor, [tensor], opts, root=root)
 
     def reduce(
         self,
@@ -89,23 +86,26 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     ) -> Work:
         tensor, opts = _one("reduce", tensors), complete(opts, timeout, op, root)
         root, (code, source) = opts.rootRank, reduction(opts, tensor)
-        request = Request(REDUCE, source, tensor if root == self._rank else None, code, root)
-        return self.channel.submit([request], [tensor], opts)
+        target = tensor if root == self._rank else None
+        return self.channel.call(REDUCE, source, target, [tensor], opts, code, root)
 
     def allgather(
         self, outputs: Any, inputs: Any, opts: Any = None, timeout: Timeout = None
     ) -> Work:
-        parts = self._parts("all_gather", outputs)
-        request = Request(ALL_GATHER, _one("all_gather", inputs), parts)
-        return self.channel.submit([request], parts, complete(opts, timeout))
+        input, parts = _one("all_gather", inputs), self._parts("all_gather", outputs)
+        return self.channel.call(ALL_GATHER, input, parts, parts, complete(opts, timeout))
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self.channel.submit([self._gathering(output, input)], [output], complete(opts))
+        parts = cut_evenly("all_gather", output, input, self._size)
+        return self.channel.call(ALL_GATHER, input, parts, [output], complete(opts))
 
     def all_gather_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
-        requests = [self._gathering(*pair) for pair in _pairs("all_gather", outputs, inputs)]
+        requests = [
+            Request(ALL_GATHER, input, cut_evenly("all_gather", output, input, self._size))
+            for output, input in _pairs("all_gather", outputs, inputs)
+        ]
         return self.channel.submit(requests, list(outputs), complete(opts))
 
     def allgather_coalesced(
@@ -134,34 +134,35 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     ) -> Work:
         output, opts = _one("reduce_scatter", outputs), complete(opts, timeout, op)
         code, source = reduction(opts, self._parts("reduce_scatter", inputs))
-        return self.channel.submit([Request(REDUCE_SCATTER, source, output, code)], [output], opts)
+        return self.channel.call(REDUCE_SCATTER, source, output, [output], opts, code)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         opts = complete(opts)
-        return self.channel.submit([self._scattering(output, input, opts)], [output], opts)
+        code, source = reduction(opts, cut_evenly("reduce_scatter", input, output, self._size))
+        return self.channel.call(REDUCE_SCATTER, source, output, [output], opts, code)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work:
-        opts, pairs = complete(opts), _pairs("reduce_scatter", outputs, inputs)
-        requests = [self._scattering(output, input, opts) for output, input in pairs]
+        opts, requests = complete(opts), []
+        for output, input in _pairs("reduce_scatter", outputs, inputs):
+            code, source = reduction(opts, cut_evenly("reduce_scatter", input, output, self._size))
+            requests.append(Request(REDUCE_SCATTER, source, output, code))
         return self.channel.submit(requests, list(outputs), opts)
 
     def gather(
         self, outputs: Any, inputs: Any, opts: Any = None, timeout: Timeout = None, *, root: int = 0
     ) -> Work:
-        opts = complete(opts, timeout, root=root)
+        input, opts = _one("gather", inputs), complete(opts, timeout, root=root)
         parts = self._parts("gather", outputs) if opts.rootRank == self._rank else None
-        request = Request(GATHER, _one("gather", inputs), parts, root=opts.rootRank)
-        return self.channel.submit([request], parts or [], opts)
+        return self.channel.call(GATHER, input, parts, parts or [], opts, root=opts.rootRank)
 
     def scatter(
         self, outputs: Any, inputs: Any, opts: Any = None, timeout: Timeout = None, *, root: int = 0
     ) -> Work:
         output, opts = _one("scatter", outputs), complete(opts, timeout, root=root)
         parts = self._parts("scatter", inputs) if opts.rootRank == self._rank else None
-        request = Request(SCATTER, parts, output, root=opts.rootRank)
-        return self.channel.submit([request], [output], opts)
+        return self.channel.call(SCATTER, parts, output, [output], opts, root=opts.rootRank)
 
     def alltoall(
         self, outputs: Any, inputs: Any, opts: Any = None, timeout: Timeout = None
@@ -184,8 +185,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Work:
         tensor = _one("send", tensors)
-        request = Request(SEND, tensor, None, root=dstRank, tag=tag)
-        return self.channel.submit([request], [tensor], _PLAIN)
+        return self.channel.call(SEND, tensor, None, [tensor], _PLAIN, root=dstRank, tag=tag)
 
     def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Work:
         if srcRank < 0:
@@ -196,7 +196,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._receive(_one("recv", tensors), -1, tag)
 
     def barrier(self, opts: Any = None, timeout: Timeout = None) -> Work:
-        return self.channel.submit([Request(BARRIER, None, None)], [], complete(opts, timeout))
+        return self.channel.call(BARRIER, None, None, [], complete(opts, timeout))
 
     def monitored_barrier(self, timeout: Timeout = None, wait_all_ranks: bool = False) -> None:
         """Wait for all ranks. Like any call that times out, it names all that are missing."""
@@ -277,21 +277,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             )
         return parts
 
-    def _gathering(self, output: Tensor, input: Tensor) -> Request:
-        return Request(ALL_GATHER, input, cut_evenly("all_gather", output, input, self._size))
-
-    def _scattering(self, output: Tensor, input: Tensor, opts: Any) -> Request:
-        code, source = reduction(opts, cut_evenly("reduce_scatter", input, output, self._size))
-        return Request(REDUCE_SCATTER, source, output, code)
-
     def _exchange(self, source: Side, target: Side, outputs: list[Tensor], opts: Any) -> Work:
         # Always uneven: a rank whose own parts are equal cannot know that the others' are.
-        request = Request(ALL_TO_ALL, source, target, flags=_core.UNEVEN)
-        return self.channel.submit([request], outputs, opts)
+        return self.channel.call(ALL_TO_ALL, source, target, outputs, opts, flags=_core.UNEVEN)
 
     def _receive(self, tensor: Tensor, source: int, tag: int) -> Work:
-        request = Request(RECV, None, tensor, root=source, tag=tag)
-        return self.channel.submit([request], [tensor], _PLAIN)
+        return self.channel.call(RECV, None, tensor, [tensor], _PLAIN, root=source, tag=tag)
 
 
 def _one(call: str, tensors: Any) -> Tensor:

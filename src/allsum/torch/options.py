@@ -1,5 +1,6 @@
 """Reads the options of torch's calls."""
 
+import operator
 from datetime import timedelta
 from typing import Any
 
@@ -32,15 +33,20 @@ class Options:
         self.rootRank = root
 
 
-def complete(given: Any, timeout: timedelta | None = None, op: Any = None, root: int = 0) -> Any:
-    """Return options. `given` is torch's, or else the short form's root, op or time-out."""
+def complete(
+    given: Any, timeout: timedelta | None = None, op: Any = None, root: int | None = None
+) -> Any:
+    """Return options. `given` is torch's, or else what a short form takes first.
+
+    That is the root where the call has a `root`, and otherwise an op or a time-out.
+    """
     if hasattr(given, "timeout"):
         return given
+    if root is not None:
+        return Options(timeout, op, operator.index(root if given is None else given))
     if isinstance(given, timedelta):
-        return Options(given, op, root)
-    if isinstance(given, int):
-        return Options(timeout, op, given)
-    return Options(timeout, op if given is None else given, root)
+        return Options(given)
+    return Options(timeout, op if given is None else given)
 
 
 def reduction(opts: Any, source: Side) -> tuple[int, Side]:

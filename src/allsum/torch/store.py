@@ -1,4 +1,4 @@
-"""torch's key-value store as a place to find rank 0."""
+"""torch's key-value store: a place to find rank 0, and its life from one group to the next."""
 
 import threading
 from typing import Any
@@ -10,7 +10,7 @@ from allsum.runtime.launchers import Address
 
 _LINGER_S = 10.0
 
-_lingering: dict[int, tuple[Any, threading.Timer]] = {}
+_lingering: list[tuple[Any, threading.Timer]] = []
 
 
 class TorchStore:
@@ -24,6 +24,10 @@ class TorchStore:
 
     def poll(self, key: str) -> bytes | None:
         return bytes(self._store.get(key)) if self._store.check([key]) else None
+
+    def close(self) -> None:
+        """Let go of the store. Start-up's garbage would keep it, and its port, until collected."""
+        self._store = None
 
 
 def borrow_store(master: Address) -> TorchStore:
@@ -41,19 +45,40 @@ def borrow_store(master: Address) -> TorchStore:
 
 
 def keep_serving(store: Any) -> None:
-    """Keep a TCP store's server for a moment after its group is destroyed.
+    """On rank 0, keep a TCP store's server for a moment after the default group is destroyed.
 
     A rank that is quick to initialise again connects to the old server, and would fail when that
     went away. While it lives, torch gives it to the next group on its port instead of a new one.
     """
+    if server := _tcp_store_under(store):
+        stop_serving()
+        timer = threading.Timer(_LINGER_S, _lingering.clear)
+        timer.name, timer.daemon = "allsum store", True
+        _lingering.append((server, timer))
+        timer.start()
+
+
+def take_over(store: Any) -> None:
+    """On rank 0, before a new default group meets, drop what the last one left in a kept server.
+
+    Names of groups start afresh, and a Gloo subgroup would read its predecessor's addresses.
+    """
+    server, ports = _tcp_store_under(store), [kept.port for kept, _ in list(_lingering)]
+    if server and server.port in ports and hasattr(server, "list_keys"):
+        for key in server.list_keys():
+            if key.lstrip("/").startswith("default_pg/"):
+                server.delete_key(key.lstrip("/"))
+    stop_serving()
+
+
+def stop_serving() -> None:
+    """Let go of a kept server, which frees its port unless something else uses it."""
+    for _, timer in list(_lingering):
+        timer.cancel()
+    _lingering.clear()
+
+
+def _tcp_store_under(store: Any) -> Any:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    if not isinstance(store, dist.TCPStore):
-        return
-    timer = threading.Timer(_LINGER_S, _lingering.pop, (store.port, None))
-    timer.name, timer.daemon = "allsum store", True
-    for _, earlier in _lingering.values():
-        earlier.cancel()
-    _lingering.clear()
-    _lingering[store.port] = store, timer
-    timer.start()
+    return store if isinstance(store, dist.TCPStore) else None

@@ -37,7 +37,8 @@ def locate(tensor: Tensor) -> Buffer | None:
     if (
         not tensor.is_cpu
         or tensor.layout is not _STRIDED
-        or tensor.is_conj()
+        or tensor.is_nested
+        or (tensor.dtype.is_complex and tensor.is_conj())
         or tensor.is_neg()
         or (type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not _NO_DISPATCH)
     ):
@@ -77,23 +78,18 @@ def cut_evenly(call: str, whole: Tensor, part: Tensor, size: int) -> Side:
             f"{call}: with {size} ranks and {part.numel()} elements for each, the whole tensor "
             f"must have {part.numel() * size}, not {whole.numel()}"
         )
-    return whole if size == 1 else cut_rows(call, whole, (), size, flat=True)
+    return whole if whole.is_contiguous() else cut_rows(call, whole, (), size)
 
 
-def cut_rows(
-    call: str, whole: Tensor, rows: Sequence[int], size: int, *, flat: bool = False
-) -> Side:
-    """Return `whole` as parts of so many rows, or as equal parts if `rows` is empty.
-
-    With `flat`, equal parts of a contiguous tensor need not be whole rows.
-    """
+def cut_rows(call: str, whole: Tensor, rows: Sequence[int], size: int) -> Side:
+    """Return `whole` as parts of so many rows, or as equal parts if `rows` is empty."""
     require_dense(whole)
     length = whole.shape[0] if whole.dim() else 1
     if not rows:
-        if whole.is_contiguous() and (flat or length % size == 0):
-            return whole
         if length % size:
             raise InputError(f"{call}: {length} rows cannot be divided equally among {size} ranks")
+        if whole.is_contiguous():
+            return whole
         rows = [length // size] * size
     if len(rows) != size or sum(rows) != length or min(rows) < 0:
         raise InputError(

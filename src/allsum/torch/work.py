@@ -19,6 +19,8 @@ from allsum.torch.errors import TimeoutError, translate
 # This hook makes further collectives in its callbacks. Left to run as calls end, those of one
 # bucket would race with the next bucket's, and ranks would make them in different orders.
 _ORDERED_HOOK = "torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook"
+# A small call ends within this, and then its future needs no other thread.
+_HEAD_START_S = 100e-6
 
 
 class Epilogue:
@@ -105,10 +107,14 @@ class Work(dist.Work):  # type: ignore[misc]
         caller = sys._getframe().f_back
         if caller and caller.f_globals.get("__name__") == _ORDERED_HOOK:
             self.conclude()
-        self._promise = promise = _Promise(
+        elif self.calls:
+            with suppress(errors.Error):
+                self.calls[-1].wait(_HEAD_START_S)
+        promise = _Promise(
             Work(self.group, self._completer, self.calls, self.outputs, self._epilogue)
         )
         self._completer.add(promise)
+        self._promise = promise
         return promise.future
 
     def _source_rank(self) -> int:
