@@ -1,0 +1,212 @@
+"""Installing the backend, making and destroying groups, forking and exiting."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+from torch_backend.nursery import DEADLINE_S, environment
+
+import allsum
+
+torch = pytest.importorskip("torch")
+dist = torch.distributed
+
+
+def python(code, **variables):
+    result = subprocess.run(
+        [sys.executable, "-c", code],
+        capture_output=True,
+        text=True,
+        timeout=DEADLINE_S,
+        env=environment(**variables),
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout.split()
+
+
+def total(group=None):
+    dist.all_reduce(
+        x := torch.tensor([dist.get_rank() + 1]), group=group, async_op=True
+    ).get_future().wait()
+    return x.item()
+
+
+def test_importing_torch_registers_the_name_and_changes_nothing_else():
+    code = """
+import sys, _allsum_torch, torch.distributed as dist
+print("allsum" in sys.modules)
+for backend in (None, "cpu:gloo", "cpu:allsum", "allsum"):
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    print(dist.group.WORLD.name())
+    dist.destroy_process_group()
+"""
+    assert python(code) == ["False", "gloo", "gloo", "allsum", "allsum"]
+
+
+def test_importing_allsum_torch_does_where_autoloading_is_off():
+    show = "print(torch.distributed.is_backend_available('allsum'))"
+    code = f"import torch; {show}; import allsum.torch; {show}"
+    assert python(code, TORCH_DEVICE_BACKEND_AUTOLOAD="0") == ["False", "True"]
+
+
+@pytest.mark.parametrize(
+    "distributed",
+    [
+        "raise ImportError",
+        "def is_available(): return False",
+        "def is_available(): return True\n"
+        "class Backend:\n"
+        "    backend_list = []\n"
+        "    def register_backend(name, func): pass",
+    ],
+)
+def test_the_hook_is_silent_on_a_torch_that_it_does_not_fit(tmp_path, distributed):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").write_text("import _allsum_torch; _allsum_torch.autoload()")
+    (tmp_path / "torch/distributed.py").write_text(distributed)
+    assert python("import torch; print(torch.__path__[0])", PYTHONPATH=str(tmp_path)) == [
+        str(tmp_path / "torch")
+    ]
+
+
+def mixtures():
+    for wish in ("cpu:allsum,cuda:nccl", "cpu:allsum,cuda:gloo", "cpu:gloo,cuda:allsum"):
+        with pytest.raises(allsum.InputError, match="would lose") as caught:
+            dist.init_process_group(wish, store=dist.HashStore(), rank=0, world_size=1)
+        assert "new_group" in str(caught.value)
+    dist.init_process_group("cpu:allsum,cuda:allsum", store=dist.HashStore(), rank=0, world_size=1)
+    return total()
+
+
+def test_a_mixture_of_backends_is_refused_with_the_way_round(ranks):
+    assert ranks(mixtures, 1, backend=None) == [1]
+
+
+def beside(other):
+    pair, whole = dist.new_group([0, 2], backend=other), dist.new_group(backend=other)
+    return whole.name(), total(), total(whole), dist.get_rank() == 1 or total(pair)
+
+
+@pytest.mark.parametrize(("default", "other"), [("gloo", "allsum"), ("allsum", "gloo")])
+def test_groups_of_two_backends_work_side_by_side(ranks, default, other):
+    results = ranks(beside, 3, other, backend=default, network="line:3")
+    assert results == [(other, 6, 6, 4), (other, 6, 6, True), (other, 6, 6, 4)]
+
+
+def sockets():
+    return len(psutil.Process().net_connections("all"))
+
+
+def subgroups():
+    dist.barrier()
+    before = sockets()
+    groups = [dist.new_group(group_desc="extra") for _ in range(20)]
+    assert [total(group) for group in groups] == [6] * 20 and sockets() <= before
+    assert (groups[0].group_name, groups[0].group_desc) == ("1", "extra")
+    groups[0].get_group_store().set(f"key {dist.get_rank()}", "value")
+    assert groups[0].get_group_store().get("key 0") == b"value"
+    dist.destroy_process_group(groups[0])
+    with pytest.raises(allsum.InputError, match="closed"):
+        groups[0].barrier().wait()
+    return total(groups[1])
+
+
+def test_subgroups_use_the_connections_of_the_default_group(ranks):
+    assert ranks(subgroups, 3, network="ring:3") == [6, 6, 6]
+
+
+def again_and_again():
+    held = []
+    for attempt in range(6):
+        dist.init_process_group("allsum")
+        assert total() == total(dist.new_group()) == total(dist.new_group(backend="gloo")) == 6
+        if attempt % 2:
+            with pytest.raises(allsum.MismatchError):
+                dist.all_reduce(torch.ones(1 + dist.get_rank()))
+        time.sleep(0.1 * (dist.get_rank() == attempt % 3))  # The others hurry on to the next.
+        dist.destroy_process_group()
+        gc.collect(1)
+        names = [thread.name for thread in threading.enumerate()]
+        assert "allsum futures" not in names
+        held.append(psutil.Process().num_fds())
+    assert signal.set_wakeup_fd(-1) == -1
+    return held
+
+
+@pytest.mark.parametrize("network", [None, "line:3"])
+def test_the_default_group_can_be_made_again_and_nothing_piles_up(ranks, network):
+    for held in ranks(again_and_again, 3, backend=None, network=network)[1:]:
+        assert held[-1] <= held[1]
+
+
+def numpy_afterwards():
+    dist.barrier()
+    dist.destroy_process_group()
+    with allsum.init(timeout=30) as comm:
+        return comm.all_gather(comm.rank).tolist()
+
+
+def test_init_gets_the_port_of_a_destroyed_group(ranks):
+    assert ranks(numpy_afterwards, 2) == [[0, 1]] * 2
+
+
+def survival():
+    if dist.get_rank() == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(allsum.PeerError):
+        dist.barrier()
+    dist.destroy_process_group()
+    dist.init_process_group("allsum", world_size=2)
+    return total()
+
+
+def test_survivors_make_a_smaller_group(ranks):
+    assert ranks(survival, 3, killed=[2]) == [3, 3, None]
+
+
+def loading():
+    pending = dist.irecv(word := torch.zeros(1), 1 - dist.get_rank()).get_future()
+    sums = []
+    for _ in range(2):
+        loader = torch.utils.data.DataLoader(
+            range(4), num_workers=2, multiprocessing_context="fork"
+        )
+        for batch in loader:
+            dist.all_reduce(batch)
+            sums.append(batch.item())
+    if not (child := os.fork()):
+        with pytest.raises(allsum.InputError, match="forked"):
+            dist.barrier()
+        with pytest.raises(KeyboardInterrupt):
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(10)
+        dist.destroy_process_group()
+        sys.exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    time.sleep(0.3)
+    dist.send(torch.ones(1), 1 - dist.get_rank())
+    return sums, pending.wait()[0] is word and word.item()
+
+
+def test_forked_children_do_no_harm(ranks):
+    assert ranks(loading, 2, finalize=True) == [([0, 2, 4, 6] * 2, 1)] * 2
+
+
+def hasty_exit():
+    group = dist.new_group()
+    dist.irecv(torch.ones(1), group=group).get_future()
+    dist.barrier()
+    future = dist.all_reduce(torch.ones(1_000_000), async_op=True).get_future()
+    future.then(lambda _: time.sleep(0.3))
+    return dist.get_rank() == 0 and future.wait()[0][-1].item()
+
+
+@pytest.mark.parametrize("network", [None, "line:3"])
+def test_exit_without_destroying_finishes_pending_calls(ranks, network):
+    assert ranks(hasty_exit, 3, finalize=True, network=network) == [3, False, False]

@@ -1,0 +1,115 @@
+"""Handles, futures and the memory that a call borrows."""
+
+import gc
+import threading
+import time
+import weakref
+from datetime import timedelta
+
+import pytest
+
+import allsum
+
+torch = pytest.importorskip("torch")
+dist = torch.distributed
+
+
+def handle():
+    side, x = dist.new_group(), torch.full((3,), dist.get_rank() + 1.0)
+    if dist.get_rank() == 1:
+        dist.barrier(side)
+    work = dist.all_reduce(x, async_op=True)
+    future = work.get_future()
+    if dist.get_rank() == 0:
+        assert not work.is_completed() and not future.done()
+        with pytest.raises(allsum.TimeoutError, match=" Timed out "):
+            work.wait(timedelta(milliseconds=20))
+        dist.barrier(side)
+    assert work.wait() and work.is_completed() and work.is_success()
+    assert work.exception() is None and work.get_future() is future
+    assert future.value()[0] is x is work.result()[0] and x.tolist() == [3, 3, 3]
+
+    work = dist.all_reduce(x, async_op=True)
+    while not work.is_completed():  # Nobody waits, so the core's own thread does the work.
+        time.sleep(0.001)
+    assert x.tolist() == [6, 6, 6]
+    assert dist.group.WORLD._get_sequence_number_for_group() == 2
+
+
+def test_a_handle_tells_how_its_call_stands(ranks):
+    ranks(handle, 2)
+
+
+def nested_callbacks():
+    def descend(depth):
+        time.sleep(0.01 * ((dist.get_rank() + depth) % 2))
+        future = dist.all_reduce(torch.tensor([depth]), async_op=True).get_future()
+        return future.then(lambda f: f.value()[0].item() + (depth and descend(depth - 1))).wait()
+
+    total = descend(6)
+    futures = [dist.all_reduce(torch.tensor([i]), async_op=True).get_future() for i in range(300)]
+    return total, [each[0].item() for each in torch.futures.wait_all(futures)]
+
+
+def test_a_callback_may_wait_for_another_future(ranks):
+    assert ranks(nested_callbacks, 2) == [(42, list(range(0, 600, 2)))] * 2
+
+
+def threads():
+    def add(group, sums):
+        for step in range(100):
+            x = torch.full((1 + step * 300,), float(step))
+            work = dist.all_reduce(x, group=group, async_op=True)
+            (work.get_future() if step % 2 else work).wait()
+            sums.append(x[-1].item())
+
+    jobs = [(dist.new_group(), []) for _ in range(3)]
+    workers = [threading.Thread(target=add, args=job) for job in jobs]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    return [sums for _, sums in jobs]
+
+
+@pytest.mark.parametrize("network", [None, "ring:3"])
+def test_threads_use_groups_at_once(ranks, network):
+    assert ranks(threads, 3, network=network) == [[list(range(0, 300, 3))] * 3] * 3
+
+
+def memory():
+    gc.disable()
+    x = torch.nn.Parameter(torch.ones(10, dtype=torch.bfloat16))
+    dist.all_reduce(x)
+    assert x.tolist() == [2] * 10
+    x.untyped_storage().resize_(0)  # As FSDP does.
+
+    dist.all_reduce(x := torch.ones(10), async_op=True).get_future().wait()
+    alive = weakref.ref(x.untyped_storage())
+    del x
+    while alive():  # The thread that completed the future may hold it a moment longer.
+        time.sleep(0.001)
+
+    # The sender keeps neither the handle nor the tensor's memory.
+    if dist.get_rank() == 0:
+        dist.isend(x := torch.arange(1e6), 1)
+        x.set_(torch.zeros(1_000_000))
+    dist.barrier()
+    if dist.get_rank() == 1:
+        dist.recv(x := torch.zeros(1_000_000), 0)
+        assert x.equal(torch.arange(1e6))
+
+
+def test_memory_is_held_as_long_as_the_call_and_no_longer(ranks):
+    ranks(memory, 2)
+
+
+def profiled():
+    with torch.profiler.profile() as profile:
+        dist.all_reduce(torch.ones(2))
+        dist.barrier()
+    return [event.name for event in profile.events() if event.name.startswith("allsum")]
+
+
+def test_the_profiler_shows_calls(ranks):
+    assert ranks(profiled, 1) == [["allsum:all_reduce", "allsum:barrier"]]
