@@ -21,7 +21,7 @@ from allsum.errors import InputError
 from allsum.lab.bench.mpirun import require_open_mpi
 
 FIRST, SECOND = "198.19.0.1", "198.19.0.2"
-INTERFACE = "routed"
+LINKS = "198.18.0.0/16"
 DEADLINE_S = 60
 JOB = [sys.executable, "-P", str(Path(__file__).with_name("job.py"))]
 RSH = [sys.executable, "-P", "-m", "allsum.lab.rsh"]
@@ -106,7 +106,8 @@ def open_mpi(hosts):
     """Return an mpirun that reaches the second host."""
     settings = {
         "plm_rsh_agent": hosts.ssh,
-        "oob_tcp_if_include": INTERFACE,
+        "oob_tcp_if_include": LINKS,
+        "prte_if_include": LINKS,
         # The daemons would map one machine's topology to the same address, and can crash.
         "rtc_hwloc_vmhole": "none",
         "odls_base_sigkill_timeout": 0,

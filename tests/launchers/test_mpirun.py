@@ -54,17 +54,16 @@ def test_one_script_runs_anywhere(hosts, places, variables):
     ],
 )
 def test_jobs_side_by_side_do_not_meet(hosts, company, places, variables):
-    # Two names give the same port once in 9,000 times, so these two are fixed.
-    jobs = [
-        [*mpirun(hosts, places, **variables), *(named(mark) if places == TWO else []), *JOB, mark]
-        for mark in (1, 2)
-    ]
-    for mark, ended in enumerate(hosts.run_together([[*job, company] for job in jobs]), 1):
+    def job(mark):
+        # Random names would give the same port once in 9,000 times, so these are fixed.
+        name = f"PMIX_NAMESPACE=prterun-{FIRST}-{mark}@1"
+        fixed = (
+            ["env", "-u", "OMPI_MCA_orte_precondition_transports", name] if places == TWO else []
+        )
+        return [*mpirun(hosts, places, **variables), *fixed, *JOB, mark, company]
+
+    for mark, ended in enumerate(hosts.run_together([job(1), job(2)]), 1):
         ended.assert_job(places, mark)
-
-
-def named(mark):
-    return ["env", f"PMIX_NAMESPACE={mark}", "OMPI_MCA_orte_precondition_transports="]
 
 
 @needs_open_mpi
