@@ -12,6 +12,7 @@ Kernel find_kernel(DType dtype, Op op);
 namespace avx2 {
 Kernel find_kernel(DType dtype, Op op);
 void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes);
+void stream_bytes(std::byte* to, const std::byte* from, std::size_t bytes);
 }  // namespace avx2
 
 namespace {
@@ -53,6 +54,13 @@ Kernel find_kernel(DType dtype, Op op) {
 void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
 #ifdef ALLSUM_HAVE_AVX2
   if (use_avx2 && bytes >= 1024) return avx2::copy_bytes(to, from, bytes);
+#endif
+  std::memcpy(to, from, bytes);
+}
+
+void stream_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
+#ifdef ALLSUM_HAVE_AVX2
+  if (use_avx2 && bytes >= 1024) return avx2::stream_bytes(to, from, bytes);
 #endif
   std::memcpy(to, from, bytes);
 }

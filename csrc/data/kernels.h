@@ -50,6 +50,9 @@ Kernel find_kernel(DType dtype, Op op);
 // Like memcpy, for data that another core has just written or will read next.
 void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes);
 
+// The same for data too large to stay in the cache: it is written past it, and so never fetched.
+void stream_bytes(std::byte* to, const std::byte* from, std::size_t bytes);
+
 std::size_t size_of(DType dtype);
 const char* name_of(DType dtype);
 const char* name_of(Op op);

@@ -249,17 +249,30 @@ Kernel find_kernel(DType dtype, Op op) {
 }
 
 #ifdef __AVX2__
-// glibc copies these sizes with `rep movsb`, which is slow on lines that another core holds.
-void copy_bytes(byte* to, const byte* from, size_t bytes) {
+namespace {
+
+// For at least 128 bytes.
+template <class Store>
+void copy_with(Store put, byte* to, const byte* from, size_t bytes) {
   size_t at = -reinterpret_cast<std::uintptr_t>(to) % 64;
   __builtin_memcpy(to, from, 64);
   for (; at + 128 <= bytes; at += 128) {
-    for (size_t i = 0; i < 4; ++i) {
-      _mm256_store_si256(reinterpret_cast<__m256i*>(to + at) + i,
-                         _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at) + i));
-    }
+    for (size_t i = 0; i < 4; ++i)
+      put(reinterpret_cast<__m256i*>(to + at) + i, load<__m256i>(from + at, i));
   }
   __builtin_memcpy(to + bytes - 128, from + bytes - 128, 128);
+}
+
+}  // namespace
+
+// glibc copies these sizes with `rep movsb`, which is slow on lines that another core holds.
+void copy_bytes(byte* to, const byte* from, size_t bytes) {
+  copy_with([](__m256i* at, __m256i value) { _mm256_store_si256(at, value); }, to, from, bytes);
+}
+
+void stream_bytes(byte* to, const byte* from, size_t bytes) {
+  copy_with([](__m256i* at, __m256i value) { _mm256_stream_si256(at, value); }, to, from, bytes);
+  _mm_sfence();  // A later release does not order these stores.
 }
 #endif
 

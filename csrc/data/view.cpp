@@ -77,7 +77,7 @@ void View::read(std::size_t offset, std::size_t bytes, std::byte* to) const {
 
 void View::write(std::size_t offset, std::size_t bytes, const std::byte* from) const {
   if (bytes == 0) return;
-  if (axes_.empty()) return copy_bytes(data_ + offset, from, bytes);
+  if (axes_.empty()) return (streamed_ ? stream_bytes : copy_bytes)(data_ + offset, from, bytes);
   walk(offset, bytes,
        [from](std::byte* run, std::size_t done, std::size_t n) { copy_run(run, from + done, n); });
 }

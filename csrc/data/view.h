@@ -22,6 +22,9 @@ class View {
   // The address of byte `offset` if the view is contiguous, else null.
   std::byte* direct(std::size_t offset) const { return axes_.empty() ? data_ + offset : nullptr; }
 
+  // Makes writes bypass the cache.
+  void stream() { streamed_ = true; }
+
   void read(std::size_t offset, std::size_t bytes, std::byte* to) const;
   void write(std::size_t offset, std::size_t bytes, const std::byte* from) const;
   void copy_to(const View& other, std::size_t offset, std::size_t bytes) const;
@@ -33,7 +36,9 @@ class View {
   std::pair<const std::byte*, const std::byte*> extent() const;
 
   bool overlaps_itself() const;
-  bool operator==(const View&) const = default;
+  bool operator==(const View& other) const {
+    return data_ == other.data_ && bytes_ == other.bytes_ && axes_ == other.axes_;
+  }
 
  private:
   struct Axis {
@@ -47,6 +52,7 @@ class View {
 
   std::byte* data_ = nullptr;
   std::size_t bytes_ = 0;
+  bool streamed_ = false;
   std::size_t run_ = 0;     // The view is made of contiguous runs of this many bytes.
   std::vector<Axis> axes_;  // How runs repeat, the fastest axis first.
 };

@@ -13,7 +13,7 @@ struct GroupStatus {
   std::uint64_t made = 0;       // How many collectives the rank has called.
   std::uint64_t awaited = 0;    // The one that it is in, if any...
   std::vector<Rank> members{};  // ...and who must make it too.
-  std::vector<Rank> peers{};    // Others that it waits for: ends of messages, the planner.
+  std::vector<Rank> peers{};    // Those that have yet to match one of its messages.
 };
 
 using Status = std::vector<GroupStatus>;

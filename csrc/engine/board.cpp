@@ -8,11 +8,11 @@ namespace {
 using enum Collective;
 
 constexpr std::size_t kSmallBytes = 2048;
-double tune(const char* name, double usual) { return getenv(name) ? atof(getenv(name)) : usual; }
-const std::uint64_t kSlots = tune("T_SLOTS", 4);
+constexpr std::uint64_t kSlots = 4;
+constexpr std::size_t kShortestRound = 16 << 10;
 
 std::size_t slot_bytes_for(std::size_t members) {
-  return std::max<std::size_t>(tune("T_SLOT", 256 << 10), members * (8 << 10));
+  return std::max<std::size_t>(256 << 10, members * (8 << 10));
 }
 
 std::size_t divide_up(std::size_t a, std::size_t b) { return (a + b - 1) / b; }
@@ -112,8 +112,7 @@ void Board::begin(const Call& call) {
     }
     // Where bytes only flow one way, the receiver idles until the first round is staged.
     if (collective >= kBroadcast && collective <= kScatter) {
-      cell_bytes_ =
-          std::min(cell_bytes_, std::max<std::size_t>(tune("T_MIN", 16384), longest / 4 / 64 * 64));
+      cell_bytes_ = std::min(cell_bytes_, std::max(kShortestRound, longest / 4 / 64 * 64));
     }
     last_ = first_ + divide_up(longest, cell_bytes_);
     mine.large = {call.balance, last_};
@@ -169,8 +168,12 @@ bool Board::stage() {
   for (std::uint32_t step = 1; step < (to_all_ ? std::min(2u, members_) : members_); ++step) {
     const std::uint32_t receiver = (self_ + step) % members_;
     Range out = piece(share(call_->inputs, receiver), round);
-    if (out.bytes && !keeps_all)
+    if (out.bytes == 0 || keeps_all) continue;
+    if (const std::byte* direct = out.view->direct(out.offset)) {
+      courier_.copy(cell(self_, round, receiver), direct, out.bytes);
+    } else {
       out.view->read(out.offset, out.bytes, cell(self_, round, receiver));
+    }
   }
   seat(self_).staged.store(++staged_, std::memory_order_release);
   if (!call_->kernel && !call_->outputs.empty()) {

@@ -10,6 +10,7 @@
 // then. A small reduction needs no rounds: its input is posted with the signature.
 #pragma once
 
+#include "data/courier.h"
 #include "engine/context.h"
 
 namespace allsum {
@@ -54,6 +55,7 @@ class Board {
   std::size_t slot_bytes_;
   std::uint64_t free_rounds_;  // Every round before this one is known to have a free slot.
   std::vector<const std::byte*> operands_;
+  Courier courier_;
   bool asleep_ = false;
 
   // The current call.

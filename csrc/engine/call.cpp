@@ -8,6 +8,8 @@ namespace {
 
 using enum Collective;
 
+constexpr std::size_t kStreamBytes = 8 << 20;  // An output this large would not stay in the cache.
+
 constexpr const char* kNames[kCollectives] = {
     "all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "gather",
     "scatter",    "all_to_all", "barrier",        "send",      "recv"};
@@ -101,7 +103,7 @@ PartCounts part_counts(Collective collective, bool is_root, std::size_t members)
     case kAllReduce: return {1, 1};
     case kAllGather: return {1, members};
     case kReduceScatter: return {members, 1};
-    case kBroadcast: return {at_root, 1};
+    case kBroadcast: return {at_root, 1 - at_root};
     case kReduce: return {1, at_root};
     case kGather: return {1, at_root * members};
     case kScatter: return {at_root * members, 1};
@@ -129,10 +131,12 @@ void Call::prepare(std::uint32_t member, std::uint32_t members) {
       if (part.bytes() % size_of(signature.dtype)) refuse(*this, "a part splits an element");
     }
   }
-  if (std::ranges::any_of(outputs, &View::overlaps_itself)) {
-    refuse(*this, "elements of the output share memory with each other");
-  }
   sign_lengths(*this, member);
+  // A sum is written over an input that has just been read, and so is in the cache already.
+
+  if (!kernel && !outputs.empty() && outputs[0].bytes() * outputs.size() >= kStreamBytes) {
+    for (View& output : outputs) output.stream();
+  }
 }
 
 void Call::protect_inputs(std::uint32_t member) {
@@ -163,9 +167,8 @@ void Call::protect_inputs(std::uint32_t member) {
   }
 }
 
-std::string describe_elements(const Signature& signature, std::uint64_t bytes,
-                              const std::string& type_name) {
-  return std::to_string(bytes / size_of(signature.dtype)) + " " + name_of(signature.dtype) +
+std::string describe_elements(DType dtype, std::uint64_t bytes, const std::string& type_name) {
+  return std::to_string(bytes / size_of(dtype)) + " " + name_of(dtype) +
          (type_name.empty() ? "" : " of " + type_name);
 }
 
@@ -185,7 +188,7 @@ std::string Call::describe() const {
   if (!(signature.flags & Signature::kUneven)) {
     const bool cut =
         collective() == kReduceScatter || collective() == kScatter || collective() == kAllToAll;
-    return text + " of " + describe_elements(signature, signature.bytes, type_name) +
+    return text + " of " + describe_elements(signature.dtype, signature.bytes, type_name) +
            (cut ? " for each rank" : "");
   }
   const std::size_t item = size_of(signature.dtype);

@@ -77,6 +77,7 @@ struct Call {
   // Guarded by the engine's lock.
   enum class Patience { kWaiting, kAskedToWarn, kWarned, kAskedToFail };
   std::uint64_t number = 0;
+  bool matched = false;       // A message whose bytes may flow.
   std::optional<Time> since;  // When its time-out began to run.
   Patience patience = Patience::kWaiting;
   Time asked;
@@ -96,7 +97,6 @@ struct Call {
   std::string describe() const;
 };
 
-std::string describe_elements(const Signature& signature, std::uint64_t bytes,
-                              const std::string& type_name);
+std::string describe_elements(DType dtype, std::uint64_t bytes, const std::string& type_name);
 
 }  // namespace allsum

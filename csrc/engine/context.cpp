@@ -20,6 +20,7 @@ Context::Context(Rank rank, Rank size, std::size_t credit_bytes, Mesh::Listener&
 
 void Context::finish(Call& call, std::shared_ptr<const Fault> fault) {
   call.fault = std::move(fault);
+  call.snapshot = std::vector<std::byte>();
   call.done.store(true, std::memory_order_release);
   ++finished;
   changed.notify_all();
@@ -31,6 +32,10 @@ bool Context::spend_allowance(Rank peer, std::size_t bytes) {
   return true;
 }
 
+void Context::unspend_allowance(Rank peer, std::size_t bytes) {
+  spent_[peer] -= std::min(spent_[peer], bytes + kFrameCost);
+}
+
 void Context::regain_allowance(Rank peer, std::size_t bytes) {
   require(bytes <= spent_[peer], "a refund of more than was spent");
   spent_[peer] -= bytes;
@@ -39,7 +44,7 @@ void Context::regain_allowance(Rank peer, std::size_t bytes) {
 void Context::refund(const Header& header) {
   if (!(header.flags & kEager)) return;
   std::size_t& owed = owed_[header.source] += header.length + kFrameCost;
-  if (owed < allowance_ / 2) return;
+  if (owed < allowance_ / 4) return;
   tell(header.source, {.kind = Kind::kRefund, .offset = std::exchange(owed, 0)});
 }
 

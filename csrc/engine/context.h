@@ -31,6 +31,7 @@ class Context {
 
   // Each peer lets us have so many bytes with it that no call has asked for.
   bool spend_allowance(Rank peer, std::size_t bytes);
+  void unspend_allowance(Rank peer, std::size_t bytes);  // For a frame that never left.
   void regain_allowance(Rank peer, std::size_t bytes);
   void refund(const Header& header);  // For each frame that stops waiting for its call.
 

@@ -8,6 +8,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration kTick = 50ms;
+constexpr Duration kGlance = 2ms;
 constexpr Duration kTimeToSayBye = 2s;  // Only a stopped or unreachable peer takes that long.
 
 }  // namespace
@@ -42,6 +43,7 @@ void Engine::let_others_in(Lock& lock) {
 }
 
 void Engine::rouse() {
+  if (!driving_) unpark();
   if (dozing_) core_.context.mesh.interrupt();
 }
 
@@ -120,16 +122,25 @@ void Engine::park() {
   core_.context.mesh.set_asleep(false);
 }
 
-void Engine::hand_back() {
+void Engine::unpark() {
+  if (!std::exchange(parked_, false)) return;
   Mesh& mesh = core_.context.mesh;
-  bool unfinished = core_.busy();
-  if (std::exchange(parked_, false)) {
-    outer_.change(mesh.poller().fd(), nullptr, true, false);
-    mesh.set_asleep(true);
-    store_load_fence();
-    unfinished = unfinished || mesh.has_ring_work();
-  }
-  if (unfinished || mesh.has_unwritten()) mesh.interrupt();
+  outer_.change(mesh.poller().fd(), nullptr, true, false);
+  mesh.set_asleep(true);
+  store_load_fence();
+  if (mesh.has_ring_work()) mesh.interrupt();
+}
+
+void Engine::hand_back() {
+  const bool unfinished = core_.busy() || core_.context.mesh.has_unwritten();
+  if (unfinished || !watchful_) unpark();
+  if (unfinished) core_.context.mesh.interrupt();
+}
+
+void Engine::tick(Time now) {
+  if (now < next_tick_) return;
+  next_tick_ = now + kTick;
+  core_.tick(now);
 }
 
 void Engine::drive(Lock& lock, const Call& call, bool needs_descriptors, Duration limit) {
@@ -151,15 +162,25 @@ void Engine::drive(Lock& lock, const Call& call, bool needs_descriptors, Duratio
       worked = work(parked_);
       if (call.done) break;
       now = Clock::now();
-      if (now >= next_tick_) {
-        next_tick_ = now + kTick;
-        core_.tick(now);
-      }
+      tick(now);
     }
   }
   driving_ = false;
+  just_used_ |= needs_descriptors && call.done;
   hand_back();
   core_.context.changed.notify_all();
+}
+
+void Engine::stand_by(Lock& lock, bool watchful) {
+  park();
+  watchful_ = watchful;
+  std::array<Poller::Event, 1> ignored;
+  ++dozing_;
+  lock.unlock();
+  outer_.wait(ignored, watchful ? kGlance : kTick);
+  lock = enter();
+  --dozing_;
+  watchful_ = false;
 }
 
 // The background thread.
@@ -168,22 +189,19 @@ void Engine::serve() {
   Lock lock = enter();
   Time active = Clock::now();
   while (!stopping_) {
+    const bool in_use = std::exchange(just_used_, false) && !core_.watch.relaying && !closing_;
     if (driving_) {
-      park();
-      std::array<Poller::Event, 1> ignored;
-      ++dozing_;
-      lock.unlock();
-      outer_.wait(ignored, kTick);
-      lock = enter();
-      --dozing_;
+      stand_by(lock, in_use);
       continue;
     }
     const bool worked = work(true);
     const Time now = Clock::now();
-    if (now >= next_tick_) {
-      next_tick_ = now + kTick;
-      core_.tick(now);
+    tick(now);
+    if (in_use && !core_.busy() && !core_.context.mesh.has_unwritten()) {
+      stand_by(lock, true);
+      continue;
     }
+    unpark();
     if (closing_) core_.context.changed.notify_all();
     if (worked) {
       active = now;
@@ -200,7 +218,7 @@ void Engine::close(bool say_bye) {
   Mesh& mesh = core_.context.mesh;
   core_.close_all();
   if (say_bye) mesh.say_bye();
-  mesh.interrupt();
+  rouse();
   // Closing a socket with bytes unread would reset it, and lose what the peer has yet to get.
   const Time until = Clock::now() + kTimeToSayBye;
   while (thread_.joinable() && (say_bye ? mesh.connected() : !mesh.drained()) &&

@@ -4,7 +4,8 @@
 // work on its own thread; further callers sleep. With no driver, the background thread does it.
 // The background thread sleeps on an outer poller that watches the mesh's own. To take the
 // descriptors over, a driver "parks" it by switching that watch off. A quick call on one machine
-// touches no descriptor, and so makes no system call.
+// touches no descriptor, and so makes no system call. While calls follow each other closely, and no
+// peer needs us as a relay, the thread stays parked between them and only looks in now and then.
 #pragma once
 
 #include <mutex>
@@ -79,6 +80,9 @@ class Engine {
   void let_others_in(Lock& lock);
   void doze(Lock& lock, Poller& poller, Duration limit);
   void park();
+  void unpark();
+  void stand_by(Lock& lock, bool watchful);
+  void tick(Time now);
   void hand_back();
 
   Options options_;
@@ -90,6 +94,8 @@ class Engine {
   Waker stopper_;
   std::thread thread_;
   bool driving_ = false, parked_ = false, closing_ = false, stopping_ = false;
+  bool just_used_ = false;  // A driver has had the descriptors since the thread last looked.
+  bool watchful_ = false;   // The parked thread will look again very soon.
   int dozing_ = 0;
   Time next_tick_;
 };

@@ -9,8 +9,6 @@ namespace {
 constexpr std::size_t kMinChunk = 2 << 10;
 constexpr std::size_t kCopyBytes = 256 << 10;
 
-double tune(const char* name, double usual) { return getenv(name) ? atof(getenv(name)) : usual; }
-
 std::size_t share_of(std::size_t count, std::uint64_t share) {
   return static_cast<std::size_t>(static_cast<unsigned __int128>(count) * share / Program::kWhole);
 }
@@ -28,7 +26,7 @@ std::size_t size_of(const Call& call) {
 std::size_t chunk_for(const Program& program, std::size_t bytes) {
   double ideal = std::sqrt(2.0 * double(bytes) * double(program.chunk_scale));
   ideal = std::min(std::max(ideal, double(kMinChunk)), double(program.max_chunk));
-  if (getenv("T_CHUNK")) return tune("T_CHUNK", 0);
+
   return std::bit_floor(static_cast<std::size_t>(ideal));
 }
 
@@ -39,8 +37,7 @@ Forest::Forest(Context& context, const Program& program, const Call& call, const
       call_(call),
       stamp_(stamp),
       eager_(!call.is_message()),
-      chunk_(chunk_for(program, size_of(call))),
-      stage_lag_(tune("T_LAG", 8) * double(chunk_) / double(size_of(call))) {
+      chunk_(chunk_for(program, size_of(call))) {
   for (const Program::Node& node : program.nodes) add(node);
   open_streams();
   for (std::uint32_t i = 0; i < outflows_.size(); ++i) pump(i);
@@ -48,6 +45,10 @@ Forest::Forest(Context& context, const Program& program, const Call& call, const
 
 Forest::~Forest() {
   if (!done()) context_.mesh.forget(this);
+  for (const Outflow& out : outflows_) {
+    if (out.queued && out.queued_eager)
+      context_.unspend_allowance(rank_of(out.edge->route.back()), out.queued_eager);
+  }
   context_.pool.repay_credit(borrowed_);
 }
 
@@ -263,20 +264,18 @@ void Forest::pump(std::uint32_t index) {
   header.length = bytes;
   if (!may_send(out, header)) return;
 
-  // Early stages run a little ahead, so that late ones have work in hand when the early ones end.
-  double due = double(out.next - slice.begin) / double(slice.end - slice.begin);
-  header.due = std::min((due + stage_lag_ * out.edge->stage) * 0x1p24, double(UINT32_MAX));
+  header.due = double(out.next - slice.begin) / double(slice.end - slice.begin) * 0x1p31;
   if (!out.view) {
     frame.hold(std::move(out.partials.front()));
     out.partials.pop_front();
   } else {
-    if (!out.view->direct(0)) frame.block = context_.pool.take(bytes);
-    frame.payload = out.view->contiguous(out.next, bytes, frame.block.get());
+    frame.lend(context_.pool, *out.view, out.next, bytes);
   }
   frame.client = this;
   frame.token = index;
   out.next += bytes;
   out.queued = true;
+  out.queued_eager = header.flags & kEager ? bytes : 0;
   context_.mesh.send(out.edge->route, std::move(frame));
 }
 

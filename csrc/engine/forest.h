@@ -46,7 +46,8 @@ class Forest final : Client {
     std::size_t next, ready;
     std::list<Block> partials{};
     std::size_t credit = 0;
-    bool queued = false;  // Only one frame at a time waits in the mesh.
+    bool queued = false;             // Only one frame at a time waits in the mesh.
+    std::uint32_t queued_eager = 0;  // Its length, if it is on the eager allowance.
     bool asked = false;
   };
   struct Slice {
@@ -79,7 +80,7 @@ class Forest final : Client {
   Header stamp_;
   bool eager_;  // A message's stream has no eager start: its receiver may not have matched it.
   std::size_t chunk_;
-  double stage_lag_;
+
   std::size_t borrowed_ = 0;
   std::size_t remaining_ = 0;  // Bytes to receive, write and copy.
   std::vector<Slice> slices_;

@@ -177,6 +177,7 @@ void Group::discard_early() {
 }
 
 void Group::hand_out(std::uint32_t member, std::uint32_t key, Bytes program) {
+  if (fault_ && !running_) return;
   if (member == member_) {
     programs_.try_emplace(key, Program::read(program, context_.size));
     return start_forest();

@@ -10,9 +10,6 @@ using namespace std::chrono_literals;
 using Cause = Fault::Cause;
 using Patience = Call::Patience;
 
-// A rank may end right after a call whose last bytes are still on their way to us.
-constexpr Duration kGrace = 500ms;
-
 constexpr Duration kTimeToStateSides = 800ms;
 constexpr Duration kTimeToAnswer = 700ms;
 constexpr Duration kLatestWarning = 30s;
@@ -32,6 +29,8 @@ void Group::raise(Fault fault, const Call* call) {
 }
 
 void Group::abort(const std::string& reason) {
+  // Not every fault is announced by the group's name, and the relays need to hear that.
+  if (fault_ && fault_->cause != Cause::kClosed) watch_.report_failure(spec_.id, *fault_);
   raise({.cause = Cause::kAborted, .ranks = {context_.rank}, .reason = reason}, current());
   end_calls();  // With no grace: the caller is about to take its memory back.
 }
@@ -129,6 +128,8 @@ GroupStatus Group::status_of(const Call& call) const {
   if (!call.is_message()) {
     status.awaited = call.number;
     status.members = spec_.members;
+  } else if (call.matched) {
+    status.members = {spec_.members[call.peer]};  // To blame only if it falls silent.
   } else if (call.peer != kAnyMember) {
     status.peers = {spec_.members[call.peer]};
   } else {
@@ -155,6 +156,12 @@ void Group::tick(Time now) {
     return;
   }
   judge(now);
+  for (Rank rank : watch_.closing()) {
+    auto found = member_of_.find(rank);
+    if (found == member_of_.end() || !watch_.closed_without(rank, spec_.id)) continue;
+    left_after_.try_emplace(found->second, 0);
+    left_messages_.try_emplace(found->second, 0);
+  }
   if (running_ && !disputed_since_) {
     // Taken here and not at the start, so that a quick call never reads the clock.
     if (!current()->since) current()->since = now;

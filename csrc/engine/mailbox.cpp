@@ -5,11 +5,11 @@
 namespace allsum {
 namespace {
 
-// The signature of both ends of a message.
-Signature as_sent(const Call& call) {
+// The hash of a message's signature, which is the same at both its ends.
+std::uint32_t check_of(const Call& call) {
   Signature signature = call.signature;
   signature.collective = Collective::kSend;
-  return signature;
+  return signature.hash();
 }
 
 }  // namespace
@@ -22,7 +22,7 @@ Mailbox::~Mailbox() {
 }
 
 Header Mailbox::stamp(const Call& call) const {
-  return {.flags = kMessage, .group = group_, .call = call.number, .check = as_sent(call).hash()};
+  return {.flags = kMessage, .group = group_, .call = call.number, .check = check_of(call)};
 }
 
 void Mailbox::send(std::shared_ptr<Call> call, const Program* program) {
@@ -34,40 +34,57 @@ void Mailbox::send(std::shared_ptr<Call> call, const Program* program) {
 
   Frame frame{stamp(*call)};
   frame.header.kind = Kind::kEnvelope;
+  frame.header.stream = static_cast<std::uint32_t>(call->signature.dtype);
   frame.header.offset = call->tag;
-  const bool small = input.bytes() <= kEagerBytes &&
-                     context_.spend_allowance(receiver, sizeof(Signature) + input.bytes());
-  frame.header.flags |= small ? kEager : 0;
-  frame.header.length = sizeof(Signature) + (small ? input.bytes() : 0);
-  frame.hold(context_.pool.take(frame.header.length));
-  std::memcpy(frame.block.get(), &call->signature, sizeof(Signature));
-  if (small) input.read(0, input.bytes(), frame.block.get() + sizeof(Signature));
   frame.client = &transfer;
+  const std::uint64_t bytes = input.bytes();
+  if (bytes <= kEagerBytes && context_.spend_allowance(receiver, bytes)) {
+    frame.header.flags |= kEager;
+    frame.lend(context_.pool, input, 0, bytes);
+    return context_.mesh.send(context_.routes[receiver], std::move(frame));
+  }
+  frame.header.length = sizeof bytes;
+  frame.hold(context_.pool.copy(std::as_bytes(std::span(&bytes, 1))));
   context_.mesh.send(context_.routes[receiver], std::move(frame));
-  if (small) return;
   if (!program || !program->fits(*call)) {
-    transfer.direct.nodes = {{.input = 0, .followers = {{context_.routes[receiver], 0, 0}}}};
+    transfer.direct.nodes = {{.input = 0, .followers = {{context_.routes[receiver], 0}}}};
     program = &transfer.direct;
   }
   transfer.forest.emplace(context_, *program, *call, stamp(*call));
 }
 
-bool Mailbox::matches(const Call& call, const Envelope& envelope) {
-  return call.tag == envelope.frame.header.offset &&
-         (call.peer == kAnyMember || call.peer == envelope.member);
+bool Mailbox::matches(const Call& call, std::uint32_t member, const Header& header) {
+  return call.tag == header.offset && (call.peer == kAnyMember || call.peer == member);
+}
+
+bool Mailbox::agrees(const Call& call, const Header& header, std::uint64_t bytes) {
+  return bytes == call.signature.bytes && header.check == check_of(call) &&
+         header.stream == static_cast<std::uint32_t>(call.signature.dtype);
+}
+
+auto Mailbox::unmatched_for(const Call& call) -> std::list<Envelope>::iterator {
+  return std::ranges::find_if(unmatched_, [&](auto& envelope) {
+    return matches(call, envelope.member, envelope.frame.header);
+  });
+}
+
+auto Mailbox::posted_for(std::uint32_t member, const Header& header)
+    -> std::list<std::shared_ptr<Call>>::iterator {
+  if (mismatch_) return posted_.end();  // The receive that differed must not take the next message.
+  return std::ranges::find_if(posted_, [&](auto& call) { return matches(*call, member, header); });
 }
 
 void Mailbox::post_receive(std::shared_ptr<Call> call) {
-  auto found = std::ranges::find_if(unmatched_, [&](auto& each) { return matches(*call, each); });
-  if (found == unmatched_.end()) return posted_.push_back(std::move(call));
+  auto found = unmatched_for(*call);
+  if (found == unmatched_.end() || mismatch_) return posted_.push_back(std::move(call));
   open(std::move(call), std::move(*found));
   unmatched_.erase(found);
 }
 
 bool Mailbox::take_delivered(const std::shared_ptr<Call>& call) {
-  auto found = std::ranges::find_if(unmatched_, [&](auto& each) { return matches(*call, each); });
-  if (found == unmatched_.end() || !(found->frame.header.flags & kEager) ||
-      found->signature != as_sent(*call)) {
+  auto found = unmatched_for(*call);
+  if (found == unmatched_.end() || mismatch_ || !(found->frame.header.flags & kEager) ||
+      !agrees(*call, found->frame.header, found->bytes)) {
     return false;
   }
   post_receive(call);
@@ -75,7 +92,7 @@ bool Mailbox::take_delivered(const std::shared_ptr<Call>& call) {
 }
 
 void Mailbox::sort(Envelope envelope) {
-  auto found = std::ranges::find_if(posted_, [&](auto& call) { return matches(*call, envelope); });
+  auto found = posted_for(envelope.member, envelope.frame.header);
   if (found == posted_.end()) return unmatched_.push_back(std::move(envelope));
   auto call = std::move(*found);
   posted_.erase(found);
@@ -87,60 +104,79 @@ void Mailbox::open(std::shared_ptr<Call> call, Envelope envelope) {
   context_.refund(header);
   call->peer = envelope.member;
   call->number = header.call;
-  if (envelope.signature != as_sent(*call)) {
-    const Signature& sent = envelope.signature;
-    const bool opaque = sent.dtype == DType::kBytes;
-    const char* type = sent.detail == call->signature.detail ? "the same type" : "another type";
+  call->matched = true;
+  if (!agrees(*call, header, envelope.bytes)) {
+    const auto dtype = static_cast<DType>(header.stream);
+    const char* type = dtype == DType::kBytes ? "its own type" : "";
     mismatch_ = {
         .cause = Fault::Cause::kMismatch,
         .ranks = {header.source, context_.rank},
-        .sides = {"send of " + describe_elements(sent, sent.bytes, opaque ? type : ""),
-                  call->describe()},
+        .sides = {"send of " + describe_elements(dtype, envelope.bytes, type), call->describe()},
         .during = "a message",
     };
     posted_.push_back(std::move(call));  // To fail with the rest.
   } else if (header.flags & kEager) {
-    call->outputs[0].write(0, call->signature.bytes, envelope.frame.payload + sizeof(Signature));
+    call->outputs[0].write(0, envelope.bytes, envelope.frame.payload);
     context_.finish(*call);
   } else {
     Transfer& transfer = transfers_.emplace_back();
     transfer.call = call;
-    transfer.written = true;
+    transfer.passed = true;
     transfer.direct.nodes = {{.output = 0, .feeder = header.source}};
     transfer.forest.emplace(context_, transfer.direct, *call, stamp(*call));
   }
 }
 
-Forest* Mailbox::forest_for(std::uint32_t member, const Header& header) {
-  const Collective side = header.kind == Kind::kData ? Collective::kRecv : Collective::kSend;
-  for (Transfer& transfer : transfers_) {
+Mailbox::Transfer* Mailbox::transfer_for(std::uint32_t member, const Header& header) {
+  const Collective side = header.kind == Kind::kCredit ? Collective::kSend : Collective::kRecv;
+  auto found = std::ranges::find_if(transfers_, [&](const Transfer& transfer) {
     const Call& call = *transfer.call;
-    if (call.number == header.call && call.peer == member && call.collective() == side) {
-      return transfer.forest ? &*transfer.forest : nullptr;
-    }
-  }
-  return nullptr;
+    return call.number == header.call && call.peer == member && call.collective() == side;
+  });
+  return found == transfers_.end() ? nullptr : &*found;
 }
 
 Placement Mailbox::place(std::uint32_t member, const Header& header) {
-  Forest* forest = forest_for(member, header);
-  return forest ? forest->place(header) : Placement{};
+  if (header.kind == Kind::kEnvelope) return place_envelope(member, header);
+  Transfer* transfer = transfer_for(member, header);
+  return transfer && transfer->forest ? transfer->forest->place(header) : Placement{};
+}
+
+// A small message whose receive is waiting is matched by its header, and read straight into place.
+Placement Mailbox::place_envelope(std::uint32_t member, const Header& header) {
+  Correspondent& sender = correspondents_[member];
+  if (!(header.flags & kEager) || !header.length || header.call != sender.received + 1) return {};
+  auto found = posted_for(member, header);
+  if (found == posted_.end() || !agrees(**found, header, header.length)) return {};
+  std::byte* address = (*found)->outputs[0].direct(0);
+  if (!address) return {};
+  Transfer& transfer = transfers_.emplace_back();
+  transfer.call = std::move(*found);
+  posted_.erase(found);
+  transfer.call->peer = member;
+  transfer.call->matched = true;
+  transfer.call->number = ++sender.received;
+  return {address, &transfer};
 }
 
 void Mailbox::receive(std::uint32_t member, Frame frame) {
   const Header header = frame.header;
   if (header.kind != Kind::kEnvelope) {
-    if (Forest* forest = forest_for(member, header)) forest->receive(std::move(frame));
-    return;
+    Transfer* transfer = transfer_for(member, header);
+    if (!transfer || !transfer->forest) return;
+    transfer->call->matched = true;
+    return transfer->forest->receive(std::move(frame));
   }
-  Signature signature;
-  require(header.length >= sizeof signature, "an envelope cut short");
-  std::memcpy(&signature, frame.payload, sizeof signature);
-  require(static_cast<int>(signature.dtype) < kDTypes, "an unknown type");
-  require(header.length - sizeof signature == (header.flags & kEager ? signature.bytes : 0),
-          "an envelope of the wrong length");
   Correspondent& sender = correspondents_[member];
-  sender.early.try_emplace(header.call, member, signature, std::move(frame));
+  if (header.length && !frame.payload) {
+    transfer_for(member, header)->passed = true;
+    context_.refund(header);
+  } else {
+    require(header.stream < kDTypes, "an unknown type");
+    const std::uint64_t bytes =
+        header.flags & kEager ? header.length : Reader(frame.bytes()).word();
+    sender.early.try_emplace(header.call, Envelope{member, bytes, std::move(frame)});
+  }
   while (auto next = sender.early.extract(sender.received + 1)) {
     ++sender.received;
     sort(std::move(next.mapped()));
@@ -149,7 +185,7 @@ void Mailbox::receive(std::uint32_t member, Frame frame) {
 
 bool Mailbox::advance() {
   return 0 < transfers_.remove_if([&](const Transfer& transfer) {
-    const bool done = transfer.written && (!transfer.forest || transfer.forest->done());
+    const bool done = transfer.passed && (!transfer.forest || transfer.forest->done());
     if (done) context_.finish(*transfer.call);
     return done;
   });
@@ -174,7 +210,7 @@ std::uint64_t Mailbox::sent_to(std::uint32_t member) const {
 
 bool Mailbox::stranded(const Call& call, const std::map<std::uint32_t, std::uint64_t>& left) const {
   if (call.collective() == Collective::kSend) return left.contains(call.peer);
-  if (call.number != 0) return false;  // Matched: a member finishes its sends before it leaves.
+  if (call.matched) return false;  // A member finishes its sends before it leaves.
   auto exhausted = [&](const auto& departure) {
     auto found = correspondents_.find(departure.first);
     return (found == correspondents_.end() ? 0 : found->second.received) >= departure.second;
@@ -188,7 +224,7 @@ bool Mailbox::stranded(const Call& call, const std::map<std::uint32_t, std::uint
 void Mailbox::fail(const std::shared_ptr<const Fault>& fault) {
   for (Transfer& transfer : transfers_) {
     transfer.forest.reset();
-    if (!transfer.written) context_.mesh.forget(&transfer);
+    if (!transfer.passed) context_.mesh.forget(&transfer);
     context_.finish(*transfer.call, fault);
   }
   for (const auto& call : posted_) context_.finish(*call, fault);

@@ -1,7 +1,8 @@
 // A group's messages between two members.
 //
 // Each message is announced by an envelope. Envelopes are matched to receives by sender and tag,
-// in the order sent. A small message travels in its envelope; any other waits for its receive.
+// in the order sent. A small message is its envelope's payload. Any other puts its length there,
+// and waits for its receive.
 #pragma once
 
 #include <list>
@@ -38,24 +39,28 @@ class Mailbox {
  private:
   struct Envelope {
     std::uint32_t member;
-    Signature signature;
+    std::uint64_t bytes;  // Of the message.
     Frame frame;
   };
   struct Transfer final : Client {
     std::shared_ptr<Call> call;
     Program direct;
     std::optional<Forest> forest;
-    bool written = false;  // Its envelope.
-    void frame_written(std::uint32_t, const Header&) override { written = true; }
+    bool passed = false;  // Its envelope has been written, or read.
+    void frame_written(std::uint32_t, const Header&) override { passed = true; }
   };
   struct Correspondent {
     std::uint64_t sent = 0, received = 0;
     std::map<std::uint64_t, Envelope> early;  // Envelopes that overtook others on another lane.
   };
 
-  static bool matches(const Call& call, const Envelope& envelope);
+  static bool matches(const Call& call, std::uint32_t member, const Header& header);
+  static bool agrees(const Call& call, const Header& header, std::uint64_t bytes);
+  std::list<Envelope>::iterator unmatched_for(const Call& call);
+  std::list<std::shared_ptr<Call>>::iterator posted_for(std::uint32_t member, const Header& header);
   Header stamp(const Call& call) const;
-  Forest* forest_for(std::uint32_t member, const Header& header);
+  Transfer* transfer_for(std::uint32_t member, const Header& header);
+  Placement place_envelope(std::uint32_t member, const Header& header);
   void sort(Envelope envelope);
   void open(std::shared_ptr<Call> call, Envelope envelope);
 

@@ -12,7 +12,7 @@ std::optional<std::uint32_t> read_optional(Reader& in, Rank size) {
 }
 
 Program::Edge read_edge(Reader& in, Rank size) {
-  return {read_route(in, size), in.below(UINT32_MAX), in.below(UINT32_MAX)};
+  return {read_route(in, size), in.below(UINT32_MAX)};
 }
 
 Program::Node read_node(Reader& in, Rank size) {

@@ -13,7 +13,6 @@ struct Program {
   struct Edge {
     Route route;
     std::uint32_t stream;  // The receiver numbers its streams: node by node, children, then feeder.
-    std::uint32_t stage;   // How many edges the slice has crossed before, at most.
   };
 
   // This member's place in one tree. It adds its children's chunks to its input and passes them

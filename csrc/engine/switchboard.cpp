@@ -4,6 +4,12 @@
 
 namespace allsum {
 
+namespace {
+
+constexpr std::size_t kRemembered = 4096;
+
+}  // namespace
+
 Switchboard::Switchboard(Rank rank, Rank size, std::size_t credit_bytes)
     : context(rank, size, credit_bytes, *this), watch(context, *this) {}
 
@@ -45,7 +51,12 @@ void Switchboard::close(Group& group) {
   const std::uint64_t id = group.spec().id;
   if (find(id) != &group) return;
   group.leave();
-  if (std::size_t staying = group.size() - 1 - group.departed().size()) closed_[id] = staying;
+  closed_.insert(id);
+  closed_order_.push_back(id);
+  if (closed_order_.size() > kRemembered) {
+    closed_.erase(closed_order_.front());
+    closed_order_.pop_front();
+  }
   std::erase(busy_, &group);
   groups_.erase(id);
 }
@@ -53,6 +64,11 @@ void Switchboard::close(Group& group) {
 void Switchboard::close_all() {
   while (!groups_.empty()) close(*groups_.begin()->second);
   backlogs_.clear();
+}
+
+void Switchboard::announce_closing() {
+  close_all();
+  watch.report_closing(closed_);
 }
 
 void Switchboard::enlist(Group& group) {
@@ -68,7 +84,7 @@ bool Switchboard::advance() {
 
 void Switchboard::tick(Time now) {
   for (Group* group : busy_) group->tick(now);
-  watch.tick();
+  watch.tick(now);
   if (now < next_lane_check_) return;
   next_lane_check_ = now + std::chrono::milliseconds(500);
   context.mesh.check_lanes();
@@ -79,7 +95,8 @@ void Switchboard::set_groups_asleep(bool asleep) {
 }
 
 Placement Switchboard::place(const Header& header) {
-  Group* group = header.kind == Kind::kData ? find(header.group) : nullptr;
+  const bool is_message = header.kind == Kind::kEnvelope && (header.flags & kMessage);
+  Group* group = header.kind == Kind::kData || is_message ? find(header.group) : nullptr;
   return group ? group->place(header) : Placement{};
 }
 
@@ -88,10 +105,8 @@ void Switchboard::receive(Frame frame) {
   if (header.kind >= Kind::kDead) return watch.receive(frame);
   if (header.kind == Kind::kRefund) return context.regain_allowance(header.source, header.offset);
   if (Group* group = find(header.group)) return group->receive(std::move(frame));
-  auto closed = closed_.find(header.group);
-  if (closed == closed_.end()) return backlogs_[header.group].frames.push_back(std::move(frame));
-  context.refund(header);
-  if (header.kind == Kind::kLeft && --closed->second == 0) closed_.erase(closed);
+  if (closed_.contains(header.group)) return context.refund(header);
+  backlogs_[header.group].frames.push_back(std::move(frame));
 }
 
 void Switchboard::receive_memory(std::uint64_t name, Fd memory) {

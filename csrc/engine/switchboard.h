@@ -17,6 +17,7 @@ class Switchboard final : Mesh::Listener, Watch::Listener {
   std::shared_ptr<Group> open(GroupSpec spec);
   void close(Group& group);
   void close_all();
+  void announce_closing();
   void enlist(Group& group);  // After anything that may have given it work.
 
   bool advance();  // Everything that needs no poll of the descriptors; returns whether it worked.
@@ -46,7 +47,8 @@ class Switchboard final : Mesh::Listener, Watch::Listener {
   std::unordered_map<std::uint64_t, std::shared_ptr<Group>> groups_;
   std::vector<Group*> busy_;
   std::unordered_map<std::uint64_t, Backlog> backlogs_;
-  std::unordered_map<std::uint64_t, std::size_t> closed_;  // How many members have yet to leave.
+  std::set<std::uint64_t> closed_;  // The most recent: frames for them may still come.
+  std::deque<std::uint64_t> closed_order_;
   Time next_lane_check_;
 };
 

@@ -4,6 +4,13 @@
 
 namespace allsum {
 
+namespace {
+
+// A gap between ticks this long means that the process was suspended.
+constexpr Duration kSuspension = std::chrono::seconds(2);
+
+}  // namespace
+
 Watch::Watch(Context& context, Listener& listener)
     : context_(context), listener_(listener), queries_(context.size), answers_(context.size) {}
 
@@ -22,8 +29,18 @@ void Watch::note_news() {
   context_.changed.notify_all();
 }
 
+bool Watch::just_resumed(Time now) {
+  if (now - last_tick_ > kSuspension) drowsy_until_ = now + kSuspension;
+  return now < drowsy_until_;
+}
+
+void Watch::note_end(Rank rank) {
+  if (!gone(rank) && just_resumed(Clock::now())) unwitnessed_.insert(rank);
+}
+
 void Watch::report_death(Rank rank) {
   if (rank == context_.rank || std::ranges::count(dead_, rank)) return;
+  note_end(rank);
   dead_.push_back(rank);
   announce({.kind = Kind::kDead, .stream = rank});
   listener_.job_fault({.cause = Fault::Cause::kDied, .ranks = {rank}});
@@ -47,16 +64,21 @@ void Watch::report_failure(std::uint64_t group, const Fault& fault) {
   Writer out;
   fault.write(out);
   announce({.kind = Kind::kFailed, .group = group}, out.bytes());
+  cooling_.emplace_back(Clock::now() + 2 * kGrace, group);
   listener_.group_fault(group, fault);
   note_news();
 }
 
-void Watch::report_closing() {
-  announce({.kind = Kind::kClosing});
+void Watch::report_closing(const std::set<std::uint64_t>& groups) {
+  Writer out;
+  out.word(groups.size());
+  for (std::uint64_t group : groups) out.word(group);
+  announce({.kind = Kind::kClosing}, out.bytes());
   note_closed(context_.rank);
 }
 
 void Watch::note_closed(Rank rank) {
+  note_end(rank);
   if (closing_.insert(rank).second) note_news();
 }
 
@@ -84,7 +106,10 @@ void Watch::receive(const Frame& frame) {
     case Kind::kFailed:
       return report_failure(header.group, Fault::read(in, context_.size));
     case Kind::kClosing:
-      if (!closing_.contains(header.source)) pass_on(frame);
+      if (auto [entry, fresh] = groups_left_.try_emplace(header.source); fresh) {
+        for (std::size_t left = in.count(); left > 0; --left) entry->second.insert(in.word());
+        if (header.source != context_.rank) pass_on(frame);
+      }
       return note_closed(header.source);
     case Kind::kQuery:
       must_answer_ |= is_new(queries_[header.source]);
@@ -105,7 +130,12 @@ void Watch::receive(const Frame& frame) {
 
 void Watch::inquire() { must_ask_ = true; }
 
-void Watch::tick() {
+void Watch::tick(Time now) {
+  just_resumed(now);
+  last_tick_ = now;
+  for (; !cooling_.empty() && cooling_.front().first <= now; cooling_.pop_front()) {
+    context_.mesh.stop_relaying(cooling_.front().second);
+  }
   if (std::exchange(must_ask_, false)) announce({.kind = Kind::kQuery, .call = ++serial_});
   if (std::exchange(must_answer_, false)) {
     Writer out;
@@ -116,6 +146,11 @@ void Watch::tick() {
 
 bool Watch::gone(Rank rank) const {
   return closing_.contains(rank) || std::ranges::count(dead_, rank);
+}
+
+bool Watch::closed_without(Rank rank, std::uint64_t group) const {
+  auto found = groups_left_.find(rank);
+  return found != groups_left_.end() && !found->second.contains(group);
 }
 
 bool Watch::answered(Time since) const {

@@ -14,6 +14,9 @@ namespace allsum {
 
 using LaneId = std::tuple<Rank, Rank, std::uint32_t>;  // The lower rank, the higher, the number.
 
+// A rank may end right after a call whose last bytes are still on their way to us.
+inline constexpr Duration kGrace = std::chrono::milliseconds(500);
+
 class Watch {
  public:
   class Listener {
@@ -31,12 +34,12 @@ class Watch {
   bool relaying = false;  // Some ranks can reach each other only through others.
 
   void receive(const Frame& frame);
-  void tick();
+  void tick(Time now);
 
   void report_death(Rank rank);
   void report_lost(LaneId lane, const std::string& reason);
   void report_failure(std::uint64_t group, const Fault& fault);
-  void report_closing();
+  void report_closing(const std::set<std::uint64_t>& groups);  // Those that it has left.
   void note_closed(Rank rank);
   void propose(std::uint64_t recovery, Bytes proposal);
 
@@ -46,12 +49,15 @@ class Watch {
   Fault blame(const GroupStatus& waiter, std::span<const Rank> relays, Time since);
 
   const std::vector<Rank>& dead() const { return dead_; }  // In the order heard.
+  // Ranks that ended while this process was suspended: they may have gone on without it first.
+  const std::set<Rank>& unwitnessed() const { return unwitnessed_; }
   const std::set<Rank>& closing() const { return closing_; }
   const std::map<LaneId, Fault>& lost() const { return lost_; }
-  bool gone(Rank rank) const;  // Dead or closing.
+  bool gone(Rank rank) const;                                 // Dead or closing.
+  bool closed_without(Rank rank, std::uint64_t group) const;  // It will never say that it left.
   const Fault* failure_of(std::uint64_t group) const;
   std::map<Rank, std::string> proposals(std::uint64_t recovery) const;
-  std::size_t fault_count() const { return dead_.size() + lost_.size() + failures_.size(); }
+
   std::uint64_t version() const { return version_; }  // Grows with all of the above.
 
  private:
@@ -64,12 +70,17 @@ class Watch {
   void announce(Header header, Bytes payload = {});
   void pass_on(const Frame& frame);
   void note_news();
+  void note_end(Rank rank);
+  bool just_resumed(Time now);
 
   Context& context_;
   Listener& listener_;
   std::uint64_t serial_ = 0, version_ = 0;
   std::vector<Rank> dead_;
-  std::set<Rank> closing_;
+  std::set<Rank> closing_, unwitnessed_;
+  Time last_tick_ = Clock::now(), drowsy_until_;
+  std::map<Rank, std::set<std::uint64_t>> groups_left_;
+  std::deque<std::pair<Time, std::uint64_t>> cooling_;  // Failed groups whose data we still relay.
   std::map<LaneId, Fault> lost_;
   std::map<std::uint64_t, Fault> failures_;
   std::map<std::pair<std::uint64_t, Rank>, std::pair<std::uint64_t, std::string>> proposals_;

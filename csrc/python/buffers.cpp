@@ -10,9 +10,12 @@ namespace {
 using Sizes = std::span<const std::ptrdiff_t>;
 
 void cut(std::byte* data, std::size_t item_bytes, Sizes shape, Sizes strides, std::size_t count,
-         std::vector<View>& parts) {
+         bool writable, std::vector<View>& parts) {
   if (shape.size() != strides.size() || shape.size() > View::kMaxAxes) {
     throw BadCall("an array has more than 64 axes, or not one stride for each");
+  }
+  if (writable && View(data, item_bytes, shape, strides).overlaps_itself()) {
+    throw BadCall("elements of the output share memory with each other");
   }
   if (count == 1) return void(parts.emplace_back(data, item_bytes, shape, strides));
   if (shape.empty() || std::size_t(shape[0]) != count) {
@@ -24,12 +27,13 @@ void cut(std::byte* data, std::size_t item_bytes, Sizes shape, Sizes strides, st
   }
 }
 
-void cut_memory(nb::handle tuple, std::size_t count, std::vector<View>& parts) {
+void cut_memory(nb::handle tuple, std::size_t count, bool writable, std::vector<View>& parts) {
   auto* data = reinterpret_cast<std::byte*>(nb::cast<std::uintptr_t>(tuple[1]));
   const auto bytes = nb::cast<std::size_t>(tuple[2]);
   if (nb::len(tuple) > 3) {
     using List = std::vector<std::ptrdiff_t>;
-    return cut(data, bytes, nb::cast<List>(tuple[3]), nb::cast<List>(tuple[4]), count, parts);
+    return cut(data, bytes, nb::cast<List>(tuple[3]), nb::cast<List>(tuple[4]), count, writable,
+               parts);
   }
   if (bytes % count != 0) {
     throw BadCall(std::to_string(bytes) + " bytes cannot be cut into " + std::to_string(count) +
@@ -56,7 +60,7 @@ void PinnedCall::pin(nb::handle source, std::size_t count, bool writable,
     for (nb::handle item : source) pin(item, 1, writable, parts);
   } else if (PyTuple_Check(source.ptr())) {
     owners_.push_back(nb::borrow(source));
-    cut_memory(source, count, parts);
+    cut_memory(source, count, writable, parts);
   } else {
     Py_buffer& buffer = buffers_.emplace_front();
     if (PyObject_GetBuffer(source.ptr(), &buffer, PyBUF_STRIDES) != 0) {
@@ -70,7 +74,7 @@ void PinnedCall::pin(nb::handle source, std::size_t count, bool writable,
     }
     const auto axes = static_cast<std::size_t>(buffer.ndim);
     cut(static_cast<std::byte*>(buffer.buf), buffer.itemsize, {buffer.shape, axes},
-        {buffer.strides, axes}, count, parts);
+        {buffer.strides, axes}, count, writable, parts);
   }
 }
 

@@ -94,19 +94,9 @@ void GroupHandle::plan(const Call& call) {
   const std::uint32_t key = program_key(call);
   if (!engine().look([&](const Switchboard&) { return group_->claim_program(key); })) return;
   try {
-    for (nb::handle item : hooks_.attr("plan")(name_of(call.collective()), key >> 8)) {
-      auto member = nb::cast<std::uint32_t>(item[0]);
-      auto program = nb::cast<nb::bytes>(item[1]);
-      engine().act([&](Switchboard&) {
-        group_->hand_out(member, key,
-                         {static_cast<const std::byte*>(program.data()), program.size()});
-      });
-    }
+    hooks_.attr("plan")(nb::find(*this), name_of(call.collective()), key >> 8, key);
   } catch (const nb::python_error& error) {
     abort("while planning, " + why(error));
-    throw;
-  } catch (const std::exception& error) {
-    abort(std::string("planning gave ") + error.what());
     throw;
   }
 }

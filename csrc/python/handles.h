@@ -21,7 +21,7 @@ class EngineHandle {
 
 class GroupHandle {
  public:
-  // `hooks` has plan(collective, root), error(fault) and warn(fault), and must not hold this.
+  // `hooks` is described in _core.pyi. It must not hold this, or neither would ever be freed.
   GroupHandle(EngineHandle engine, GroupSpec spec, nanobind::object hooks, double timeout_s);
   GroupHandle(const GroupHandle&) = delete;
   ~GroupHandle();

@@ -125,7 +125,14 @@ void bind_group(nb::module_& module) {
           },
           "engine"_a, "id"_a, "members"_a, "needed"_a, "avoided"_a, "pattern"_a.none(), "hooks"_a,
           "timeout"_a)
+      .def_prop_ro("id", [](const GroupHandle& self) { return self.group().spec().id; })
       .def_rw("timeout", &GroupHandle::timeout_s)
+      .def(
+          "hand_out",
+          [](GroupHandle& self, std::uint32_t member, std::uint32_t key, const nb::bytes& program) {
+            self.engine().act(
+                [&](Switchboard&) { self.group().hand_out(member, key, view_of(program)); });
+          })
       .def("abort", &GroupHandle::abort)
       .def("close", &GroupHandle::close)
       .def("completed", look([](const Group& group) { return group.completed(); }))
@@ -176,17 +183,35 @@ bool await(const EngineHandle& handle, double timeout, Ready ready) {
 }
 
 nb::tuple news(const EngineHandle& self, std::uint64_t recovery) {
-  auto [version, dead, closing, lost, proposals] = self.get().look([&](const Switchboard& core) {
-    const Watch& watch = core.watch;
-    std::set<LaneId> lanes;
-    for (const auto& [lane, fault] : watch.lost()) lanes.insert(lane);
-    return std::tuple(watch.version(), watch.dead(), watch.closing(), lanes,
-                      watch.proposals(recovery));
-  });
+  auto [version, gone, unwitnessed, lost, proposals] =
+      self.get().look([&](const Switchboard& core) {
+        const Watch& watch = core.watch;
+        std::set<LaneId> lanes;
+        for (const auto& [lane, fault] : watch.lost()) lanes.insert(lane);
+        std::set<Rank> ended = watch.closing();
+        ended.insert(watch.dead().begin(), watch.dead().end());
+        return std::tuple(watch.version(), ended, watch.unwitnessed(), lanes,
+                          watch.proposals(recovery));
+      });
   nb::dict by_rank;
   for (const auto& [rank, text] : proposals)
     by_rank[nb::int_(rank)] = nb::bytes(text.data(), text.size());
-  return nb::make_tuple(version, dead, closing, lost, by_rank);
+  return nb::make_tuple(version, gone, unwitnessed, lost, by_rank);
+}
+
+bool leave(const EngineHandle& self, std::uint64_t world, const std::vector<Rank>& served,
+           double timeout) {
+  auto losses = [](const Watch& watch) { return watch.dead().size() + watch.lost().size(); };
+  const std::size_t known = self.get().act([&](Switchboard& core) {
+    core.announce_closing();
+    return losses(core.watch);
+  });
+  bool unneeded = false;
+  await(self, timeout, [&](const Switchboard& core) {
+    unneeded = std::ranges::all_of(served, [&](Rank rank) { return core.watch.gone(rank); });
+    return unneeded || losses(core.watch) != known || core.watch.failure_of(world);
+  });
+  return unneeded;
 }
 
 void bind_engine(nb::module_& module) {
@@ -220,20 +245,7 @@ void bind_engine(nb::module_& module) {
              self.get().act(
                  [&](Switchboard& core) { core.watch.propose(recovery, view_of(proposal)); });
            })
-      .def("leave",
-           [](const EngineHandle& self, const std::vector<Rank>& served, double timeout) {
-             const std::size_t faults = self.get().act([](Switchboard& core) {
-               core.close_all();
-               core.watch.report_closing();
-               return core.watch.fault_count();
-             });
-             bool unneeded = false;
-             await(self, timeout, [&](const Switchboard& core) {
-               unneeded = std::ranges::all_of(served, [&](Rank r) { return core.watch.gone(r); });
-               return unneeded || core.watch.fault_count() != faults;
-             });
-             return unneeded;
-           })
+      .def("leave", &leave)
       .def("close", [](const EngineHandle& self, bool say_bye) {
         Engine& engine = self.get();
         WithoutGil released;

@@ -6,6 +6,7 @@
 
 #include "base/codec.h"
 #include "base/pool.h"
+#include "data/view.h"
 
 namespace allsum {
 
@@ -22,7 +23,7 @@ enum class Kind : std::uint8_t {
   kCredit,    // The sender of `stream` may go up to `offset`.
   kWant,      // The sender of a short `stream` has no eager allowance left.
   kVerdict,   // A step of the signature check, with any tiny payload. `offset` is the balance.
-  kEnvelope,  // Announces a message with tag `offset`, and holds it if it is small.
+  kEnvelope,  // Announces a message of type `stream` with tag `offset`.
   kDispute,   // The sender's call in words, once ranks are known to differ.
   // About one group.
   kProgram,  // A piece, at `offset`, of the `call` bytes of program `stream`.
@@ -94,6 +95,12 @@ struct Frame {
   void hold(Block owned) {
     block = std::move(owned);
     payload = block.get();
+  }
+  // Takes the payload from a caller's array: where it lies, or packed if it is scattered.
+  void lend(Pool& pool, const View& view, std::size_t offset, std::size_t bytes) {
+    if (!view.direct(0)) block = pool.take(bytes);
+    payload = view.contiguous(offset, bytes, block.get());
+    header.length = static_cast<std::uint32_t>(bytes);
   }
 };
 

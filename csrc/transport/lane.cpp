@@ -6,8 +6,8 @@
 namespace allsum {
 namespace {
 
-// Each read asks for this much beyond the current payload: enough for many control frames in one
-// system call, and little enough that a large payload is hardly copied twice.
+// Each read from a socket asks for this much beyond the current payload: enough for many control
+// frames in one system call, and little enough that a large payload is hardly copied twice.
 constexpr std::size_t kReadAhead = 4096;
 
 // One lane may not keep the others, or the engine's lock, waiting for longer than this takes.
@@ -30,10 +30,13 @@ void Lane::expect(Phase phase, void* address, std::size_t bytes) {
 
 Moved Lane::read() {
   std::array<std::byte, kReadAhead> ahead;
+  const std::size_t beyond = pipe_->reads_are_free() ? 0 : ahead.size();
   std::size_t total = 0;
   while (total < kTurnBytes) {
     const std::size_t asked = missing_;
-    const iovec parts[] = {{target_, asked}, {ahead.data(), ahead.size()}};
+    // After a message, stop if we can: given a moment, the caller may post a receive for the next.
+    const bool last = !beyond && placed_by_ && reading_.header.kind == Kind::kEnvelope;
+    const iovec parts[] = {{target_, asked}, {ahead.data(), beyond}};
     Moved moved = pipe_->read(parts);
     if (moved.ended) return {total, true, moved.error ? moved.error : write_error_};
     total += moved.bytes;
@@ -41,7 +44,7 @@ Moved Lane::read() {
     target_ += direct;
     missing_ -= direct;
     consume({ahead.data(), moved.bytes - direct});
-    if (moved.bytes < asked + ahead.size()) break;
+    if (moved.bytes < asked + beyond || last) break;
   }
   return {total};
 }

@@ -51,6 +51,7 @@ class Lane {
   // Writes a bounded amount, and returns whether any byte left.
   bool write();
   bool blocked() const { return blocked_; }
+  std::deque<Frame>& begun() { return writing_; }
   bool drained() const { return writing_.empty() && control_.empty(); }
 
   // Stops using the client's memory. Frames that have begun are still finished, to keep framing.

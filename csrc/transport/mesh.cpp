@@ -60,7 +60,8 @@ void Mesh::send(const Route& route, Frame frame) {
 void Mesh::enqueue(Hop hop, Frame frame) {
   frame.header.hops = static_cast<std::uint16_t>(frame.route.size());
   auto found = links_.find(hop);
-  if (found == links_.end() || found->second.ports.empty() || leaving_) {
+  if (found == links_.end() || found->second.ports.empty() || leaving_ ||
+      (frame.came_by && unrelayed_.contains(frame.header.group))) {
     return release_window(frame);
   }
   Link& link = found->second;
@@ -100,6 +101,22 @@ void Mesh::forget(const Client* client) {
   }
 }
 
+void Mesh::stop_relaying(std::uint64_t group) {
+  unrelayed_.insert(group);
+  auto release = [&](Frame& frame) {
+    const bool relayed = frame.came_by && frame.header.group == group;
+    if (relayed) release_window(frame);
+    return relayed;
+  };
+  for (auto& port : ports_) std::ranges::for_each(port->begun(), release);
+  for (auto& [hop, link] : links_) {
+    for (auto& queue : link.data) {
+      for (auto it = queue.begin(); it != queue.end();)
+        it = release(it->second) ? queue.erase(it) : ++it;
+    }
+  }
+}
+
 std::optional<Frame> Mesh::next_data(Lane& lane) {
   std::multimap<std::uint32_t, Frame>* best = nullptr;
   auto& queues = static_cast<Port&>(lane).link->data;
@@ -120,8 +137,8 @@ void Mesh::written(Frame& frame) {
   if (frame.client) frame.client->frame_written(frame.token, frame.header);
 }
 
-void Mesh::release_window(const Frame& frame) {
-  auto* port = static_cast<Port*>(frame.came_by);
+void Mesh::release_window(Frame& frame) {
+  auto* port = static_cast<Port*>(std::exchange(frame.came_by, nullptr));
   if (!port || !port->open) return;
   const std::uint32_t hops = frame.header.hops + 1;
   std::size_t& owed = entry(port->owed, hops) += frame.header.length;

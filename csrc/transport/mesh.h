@@ -11,6 +11,7 @@
 #include <map>
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "transport/lane.h"
 #include "transport/ring_pipe.h"
@@ -42,6 +43,9 @@ class Mesh : Lane::Handler {
   void send(const Route& route, Frame frame);
   void flood(const Header& header, Bytes payload);  // On every lane, so it precedes our death.
   void forget(const Client* client);
+
+  // A failed group's data may be bound for a stopped rank, and would hold relay windows for ever.
+  void stop_relaying(std::uint64_t group);
 
   void wake(Rank local_peer);
   void share(Rank local_peer, std::uint64_t name, std::shared_ptr<Fd> memory);
@@ -90,7 +94,7 @@ class Mesh : Lane::Handler {
 
   Port& add(const Lane::Spec& spec, std::unique_ptr<Pipe> pipe);
   void enqueue(Hop hop, Frame frame);
-  void release_window(const Frame& frame);
+  void release_window(Frame& frame);
   void touch(Port& port);
   bool read(Port& port);
   void lose(Port& port, const std::string& reason);
@@ -108,6 +112,7 @@ class Mesh : Lane::Handler {
   std::vector<Port*> rings_, dirty_, flushing_;
   std::unordered_map<Rank, Port*> ring_to_;
   std::unordered_map<Hop, Link> links_;
+  std::unordered_set<std::uint64_t> unrelayed_;
 };
 
 }  // namespace allsum

@@ -12,6 +12,7 @@ class Pipe {
 
   int fd() const { return socket_.get(); }
   void close() { socket_ = {}; }
+  virtual bool reads_are_free() const { return false; }
   virtual Moved read(std::span<const iovec> parts) { return socket_read(fd(), parts); }
   virtual Moved write(std::span<const iovec> parts) { return socket_write(fd(), parts); }
 

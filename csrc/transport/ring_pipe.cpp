@@ -99,7 +99,7 @@ Moved RingPipe::write(std::span<const iovec> parts) {
   }
   std::size_t bytes = transfer(
       parts, room(), capacity_, written_, out_.written,
-      [&](std::size_t at, std::byte* from, auto n) { copy_bytes(out_data_ + at, from, n); });
+      [&](std::size_t at, std::byte* from, auto n) { courier_.copy(out_data_ + at, from, n); });
   store_load_fence();
   wake_if_asleep();
   return {.bytes = bytes};

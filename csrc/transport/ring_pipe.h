@@ -9,6 +9,7 @@
 #include <functional>
 #include <memory>
 
+#include "data/courier.h"
 #include "transport/pipe.h"
 
 namespace allsum {
@@ -44,6 +45,7 @@ class RingPipe : public Pipe {
   // `self` and `peer` count the ranks of this machine.
   RingPipe(Fd socket, const MachineMemory& memory, std::size_t self, std::size_t peer);
 
+  bool reads_are_free() const override { return true; }
   Moved read(std::span<const iovec> parts) override;
   Moved write(std::span<const iovec> parts) override;
   bool readable() const { return ended_ || in_.written.load(std::memory_order_relaxed) != taken_; }
@@ -65,6 +67,7 @@ class RingPipe : public Pipe {
   std::size_t capacity_;
   std::atomic<std::uint32_t>& peer_asleep_;
   std::uint64_t taken_ = 0, written_ = 0, peer_taken_ = 0;
+  Courier courier_;
   bool ended_ = false;
   std::deque<std::pair<std::uint64_t, std::shared_ptr<Fd>>> shares_;
 };

@@ -1,6 +1,6 @@
 """The native core. Ranks are the whole job's; `root` and `peer` count a group's members."""
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Sequence, Set
 from typing import Any, Protocol, TypeAlias
 
 COLLECTIVES: list[str]
@@ -28,7 +28,8 @@ class Fault:
     def sides(self) -> list[str]: ...
 
 class _Hooks(Protocol):
-    def plan(self, collective: str, root: int, /) -> Iterable[tuple[int, bytes]]: ...
+    def plan(self, group: Group, collective: str, root: int, key: int, /) -> None:
+        """Hand out the programs, sooner or later; for a message, before returning."""
     def error(self, fault: Fault, /) -> BaseException: ...
     def warn(self, fault: Fault, /) -> None: ...
 
@@ -49,8 +50,9 @@ class Engine:
 
     def news(
         self, recovery: int, /
-    ) -> tuple[int, list[int], set[int], set[_LaneId], dict[int, bytes]]:
-        """Return a version, the dead, the closing, the lost lanes and each rank's proposal."""
+    ) -> tuple[int, set[int], set[int], set[_LaneId], dict[int, bytes]]:
+        """Return a version, the ranks that have ended, those of them that ended while this process
+        was suspended, the lost lanes, and each rank's proposal."""
 
     def await_news(self, version: int, timeout: float, /) -> None: ...
     def propose(self, recovery: int, proposal: bytes, /) -> None: ...
@@ -60,8 +62,11 @@ class Engine:
     def settle(self, group: Group | None, timeout: float) -> bool:
         """Wait until only receives are pending, in one group or in all."""
 
-    def leave(self, served: Sequence[int], timeout: float, /) -> bool:
-        """Close all groups, and relay until `served` have left too. False after any new fault."""
+    def leave(self, world: int, served: Sequence[int], timeout: float, /) -> bool:
+        """Close all groups, and relay until `served` have left too.
+
+        Return False if the time passes first, the group `world` fails, or a rank or link is lost.
+        """
 
     def close(self, say_bye: bool, /) -> None: ...
 
@@ -117,8 +122,11 @@ class Group:
         flags: int = 0,
         timeout: float = 0.0,
     ) -> Call: ...
+    def hand_out(self, member: int, key: int, program: bytes, /) -> None: ...
     def abort(self, reason: str, /) -> None: ...
     def close(self) -> None: ...
+    @property
+    def id(self) -> int: ...
     def completed(self) -> int: ...
     def departed(self) -> list[int]: ...
     def fault(self) -> Fault | None: ...

@@ -38,6 +38,9 @@ def _borrow_store(master: Address) -> Store | None:
         distributed is not None and distributed.is_available() and distributed.is_initialized()
     )
     if not initialised and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        # The backend keeps torch's server on that port for a while after its group is destroyed.
+        if store := sys.modules.get("allsum.torch.store"):
+            store.stop_serving()
         return None
     from allsum.torch.store import borrow_store
 

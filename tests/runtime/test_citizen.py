@@ -52,7 +52,7 @@ def forks(comm):
     die()
 
 
-@pytest.mark.forks
+@pytest.mark.unsanitized
 def test_a_forked_child_does_no_harm(place):
     with Processes() as job:
         start_job(job, forks, place)
@@ -76,7 +76,9 @@ def many_groups(rank, address, network):
                 if index % 2:
                     group.close()
                 del group
+                comm.subgroup([0, 1]).close()  # Before its memory has arrived.
             comm.barrier()
+            time.sleep(0.2)
             assert all(now <= then + 1 for now, then in zip(holdings(), before, strict=True))
 
     one_job(1)

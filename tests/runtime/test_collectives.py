@@ -1,5 +1,6 @@
 import hashlib
 import itertools
+import mmap
 import random
 import resource
 import threading
@@ -8,6 +9,7 @@ import time
 import numpy as np
 import psutil
 import pytest
+from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
 from runtime.checks import EVERY, check, make
 from runtime.ranks import RING, caught, run
@@ -122,11 +124,12 @@ def test_the_output_may_overlap_the_input(place):
 def refusals(comm):
     x, frozen = np.ones(4), np.ones(4)
     frozen.flags.writeable = False
-    repeated = np.lib.stride_tricks.as_strided(x, (2, 3), (8, 8))
+    repeated = as_strided(x, (2, 3), (8, 8))
     for cause, function, arguments, options in [
         ("read-only", comm.all_reduce, [frozen], {}),
         ("read-only", comm.recv, [frozen, 0], {}),
         ("share memory", comm.all_reduce, [repeated], {}),
+        ("share memory", comm.all_gather, [x], {"out": as_strided(x, (4, 4), (0, 8))}),
         ("not list", comm.all_reduce, [[1, 2]], {}),
         ("unknown op 'mean'", comm.all_reduce, [x, "mean"], {}),
         ("Python objects", comm.all_gather, [np.array([None])], {}),
@@ -319,7 +322,7 @@ def scratch(comm):
     return peak() - before
 
 
-@pytest.mark.large
+@pytest.mark.unsanitized
 def test_scratch_memory_is_bounded(place):
     assert max(run(scratch, place)) < 64 << 20
 
@@ -344,9 +347,20 @@ def over_4_gib(comm):
         assert all(np.array_equal(row, expected[: len(row)]) for row in rows(x))
 
 
-@pytest.mark.large
+@pytest.mark.unsanitized
 @pytest.mark.parametrize("network", [None, "line:2@100Gbit/s"])
 def test_buffers_over_4_gib(network):
     if psutil.virtual_memory().available < 11 << 30:
         pytest.skip("needs 11 GiB of free memory")
     run(over_4_gib, (2, network))
+
+
+def broadcasts_from_read_only_memory(comm):
+    for count in (8, 200_000):
+        frozen = np.frombuffer(mmap.mmap(-1, count, prot=mmap.PROT_READ), "u1")
+        for source in (frozen, np.broadcast_to(frozen[0], count)):
+            assert not comm.broadcast(source if comm.rank == 1 else np.ones(count, "u1"), 1).any()
+
+
+def test_a_broadcast_never_writes_to_its_root(place):
+    run(broadcasts_from_read_only_memory, place)

@@ -145,22 +145,37 @@ def zeros(count, dtype="f4"):
 
 # What rank 0 calls, what the others call, and what the message must show of each.
 MISMATCHES = [
-    (lambda c: c.all_reduce(zeros(409_600)), lambda c: c.all_reduce(zeros(409_598)), "409600", "409598"),
+    (
+        lambda c: c.all_reduce(zeros(409_600)),
+        lambda c: c.all_reduce(zeros(409_598)),
+        "409600",
+        "409598",
+    ),
     (lambda c: c.all_reduce(zeros(2)), lambda c: c.all_reduce(zeros(900_000)), "of 2 ", "900000"),
     (lambda c: c.all_reduce(zeros(900_000)), lambda c: c.all_reduce(zeros(0)), "900000", "of 0 "),
     (lambda c: c.all_reduce(zeros(9, "i4")), lambda c: c.all_reduce(zeros(9)), "int32", "float32"),
-    (lambda c: c.all_reduce(zeros(90_000), "max"), lambda c: c.all_reduce(zeros(90_000)), "max", "sum"),
+    (
+        lambda c: c.all_reduce(zeros(90_000), "max"),
+        lambda c: c.all_reduce(zeros(90_000)),
+        "max",
+        "sum",
+    ),
     (lambda c: c.broadcast(zeros(9), 0), lambda c: c.broadcast(zeros(9), 1), "root=0", "root=1"),
     (lambda c: c.broadcast(zeros(90_000)), lambda c: c.broadcast(zeros(90_001)), "90000", "90001"),
     (lambda c: c.barrier(), lambda c: c.all_gather(zeros(90_000)), "barrier", "all_gather"),
-    (lambda c: c.all_gather(zeros(2, "M8[s]")), lambda c: c.all_gather(zeros(2, "S8")), "datetime", "S8"),
+    (
+        lambda c: c.all_gather(zeros(2, "M8[s]")),
+        lambda c: c.all_gather(zeros(2, "S8")),
+        "datetime",
+        "S8",
+    ),
     (
         lambda c: c.all_to_all([zeros(3)] * 4, out=[zeros(3), zeros(3), zeros(2), zeros(3)]),
         lambda c: c.all_to_all([zeros(3)] * 4),
         "receiving [3, 3, 2, 3]",
         "receiving [3, 3, 3, 3]",
     ),
-]  # fmt: skip
+]
 
 
 def mismatches(comm):
@@ -332,3 +347,56 @@ def test_abort_from_another_thread(place):
     errors = run(aborts, place)
     assert_blames(errors, allsum.PeerError, [1])
     assert all("the disk is full" in str(error) for error in errors)
+
+
+def skips_a_message(comm):
+    if comm.rank == 0:
+        comm.recv(zeros(1), 1)
+        for count in (3, 4):
+            comm.send(zeros(count), 1, wait=False)
+        return caught(comm.barrier)
+    future = comm.recv(zeros(4), 0, wait=False)
+    comm.send(zeros(1), 0)
+    return caught(future.result)
+
+
+@pytest.mark.parametrize("network", [None, "line:2"])
+def test_a_mismatched_receive_does_not_take_the_next_message(network):
+    for error in run(skips_a_message, (2, network)):
+        assert isinstance(error, allsum.MismatchError)
+
+
+def leaves_before_the_subgroup(comm):
+    return None if comm.rank % 2 else caught(comm.subgroup([1, comm.rank]).all_reduce, zeros(9))
+
+
+def test_a_rank_that_exits_before_making_a_subgroup_is_named(place):
+    assert_blames(run(leaves_before_the_subgroup, place)[::2], allsum.PeerError, [0])
+
+
+def relays_after_closing(comm):
+    if comm.rank % 2 == 0:
+        doomed, healthy = comm.subgroup([0, 2]), comm.subgroup([0, 2])
+        time.sleep(0.5)
+        doomed.abort()
+        time.sleep(0.5)
+        check(healthy, EVERY, (50_000,))
+
+
+def test_a_closed_rank_goes_on_relaying_when_some_subgroup_fails():
+    run(relays_after_closing, RING)
+
+
+def dies_while_the_first_rank_plans(comm):
+    planning = threading.Event()
+    allsum.planning.plan = lambda *_, **__: planning.wait()
+    comm.barrier()
+    if comm.rank == 1:
+        die()
+    error = caught(comm.all_reduce, zeros(100_000))
+    planning.set()
+    return error
+
+
+def test_a_rank_that_is_planning_hears_of_faults():
+    assert_blames(run(dies_while_the_first_rank_plans, (2, "line:2"))[:1], allsum.PeerError, [1])

@@ -1,5 +1,6 @@
 import itertools
 import os
+import resource
 import signal
 import threading
 import time
@@ -129,3 +130,82 @@ def test_a_stopped_rank_is_left_behind_and_cannot_go_on_alone(place):
         assert job.results(only=[1, 2, 3]) == [(1, 2, 3)] * 3
         os.kill(job.processes[0].pid, signal.SIGCONT)
         assert isinstance(job.results(only=[0])[0], allsum.PeerError)
+
+
+def rows_and_columns(comm):
+    row, column = comm.split(comm.rank // 2), comm.split(comm.rank % 2)
+    if comm.rank == 2:
+        time.sleep(0.3)
+        die()
+    # Rank 0 fails in its column, while rank 1 waits for it in their row, which is healthy.
+    caught((column if comm.rank == 0 else row).barrier)
+    return comm.recover().job_ranks
+
+
+def test_recovery_frees_survivors_that_wait_in_a_subgroup():
+    with Processes() as job:
+        start_job(job, rows_and_columns, (4, None))
+        assert job.results(only=[0, 1, 3], deadline_s=30) == [(0, 1, 3)] * 3
+
+
+def stops_behind_a_relay(comm):
+    x = np.ones(8_000_000)
+    comm.barrier()
+    comm.timeout = 1
+    if comm.rank == 3:
+        comm.recv(x, 1, wait=False)
+        while x[0]:
+            time.sleep(0.0001)
+        os.kill(os.getpid(), signal.SIGSTOP)
+    if comm.rank == 1:
+        comm.send(x * 0, 3, wait=False)
+    caught(comm.barrier)
+    comm.timeout = 30
+    comm = comm.recover()
+    check(comm, EVERY, (300_000,))
+    return comm.job_ranks
+
+
+def test_data_for_a_stopped_rank_does_not_clog_a_relay():
+    links = [{"between": ["hub", leaf], "bandwidth": "1 Gbit/s"} for leaf in "abc"]
+    with Processes() as job:
+        start_job(job, stops_behind_a_relay, (4, {"ranks": ["hub", *"abc"], "links": links}))
+        assert job.results(only=[0, 1, 2]) == [(0, 1, 2)] * 3
+
+
+def out_of_files(comm):
+    comm.barrier()
+    comm.barrier()
+    if comm.rank == 1:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (3, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+        )
+    return str(caught(comm.recover))
+
+
+@pytest.mark.unsanitized
+def test_recovery_gives_up_when_its_group_cannot_form():
+    assert "too many open files" in run(out_of_files, (2, None))[1]
+
+
+def wakes_after_the_end(comm):
+    x = np.ones(4_000_000)
+    comm.all_reduce(x)
+    comm.timeout = 1
+    if comm.rank == 2:
+        comm.all_reduce(x, wait=False)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        caught(comm.barrier)
+        return caught(comm.recover)
+    caught(comm.all_reduce, x)
+    comm.timeout = 30
+    comm.recover().barrier()
+    die()
+
+
+def test_a_rank_that_wakes_to_find_all_dead_does_not_redo_the_job():
+    with Processes() as job:
+        start_job(job, wakes_after_the_end, (3, "complete:3"))
+        job.results(only=[0, 1])
+        os.kill(job.processes[2].pid, signal.SIGCONT)
+        assert isinstance(job.results(only=[2])[0], allsum.PeerError)

@@ -1,6 +1,7 @@
 """Checks the arrays and options of a call, before anything is sent."""
 
 import ast
+import functools
 import operator
 from typing import Any
 
@@ -17,7 +18,7 @@ OPS = {name: code for code, name in enumerate(_core.OPS)}
 _NAMED = {name: code for code, name in enumerate(_core.DTYPES)}
 for _name in ("longdouble", "clongdouble"):
     _NAMED.setdefault(np.dtype(_name).name, _NAMED[_name])
-LAYOUT_BYTES = 1024
+LAYOUT_BYTES = 512
 
 
 class _Types(dict[np.dtype[Any], tuple[int, str]]):
@@ -93,14 +94,6 @@ def check_output(call: str, out: Any) -> None:
     """Refuse early what the core would, for a call that first exchanges shapes."""
     if not isinstance(out, np.ndarray) or not out.flags.writeable or out.dtype.hasobject:
         raise InputError(f"{call}: out must be a writable NumPy array of plain data")
-    if (
-        any(
-            stride == 0 and length > 1
-            for stride, length in zip(out.strides, out.shape, strict=True)
-        )
-        and out.size
-    ):
-        raise InputError(f"{call}: elements of the output share memory with each other")
 
 
 def check_parts(name: str, parts: Any, size: int, like: list[Array]) -> None:
@@ -122,13 +115,14 @@ def _refuse_objects(dtype: np.dtype[Any]) -> InputError:
     return InputError(f"arrays of {dtype} hold Python objects, which cannot be sent")
 
 
-def write_layout(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
+@functools.lru_cache(64)
+def write_layout(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytearray:
     """Describe an array in LAYOUT_BYTES, for a rank that has to allocate one like it."""
     text = repr((shape, dtype.name if dtype.isbuiltin == 2 else npy.dtype_to_descr(dtype))).encode()
-    return (text if len(text) <= LAYOUT_BYTES else b"None").ljust(LAYOUT_BYTES)
+    return bytearray(text if len(text) <= LAYOUT_BYTES else b"None").ljust(LAYOUT_BYTES)
 
 
-def read_layout(text: bytes) -> Array:
+def read_layout(text: bytearray) -> Array:
     """Return a new array as described. Raises `TypeError` if this rank cannot name its type."""
     shape, description = ast.literal_eval(text.decode().strip())
     return np.empty(shape, npy.descr_to_dtype(description))

@@ -1,6 +1,5 @@
 """The `Communicator`: collectives and messages on NumPy arrays."""
 
-import functools
 import math
 from collections.abc import Sequence
 from types import TracebackType
@@ -33,7 +32,6 @@ from allsum.runtime.recovery import Recovery
     _RECV,
 ) = range(len(_core.COLLECTIVES))
 _BYTES = np.dtype(np.uint8)
-_layout = functools.lru_cache(64)(arrays.write_layout)
 
 
 class Communicator:
@@ -104,11 +102,7 @@ class Communicator:
         """Replace `x` by the root's, and return it. The root's may be read-only."""
         if not isinstance(x, ndarray):
             raise arrays.refuse_target("broadcast", x)
-        target = x
-        if not x.flags.writeable and root == self._rank:
-            address = x.__array_interface__["data"][0]
-            target = (x, address, x.itemsize, x.shape, x.strides)  # type: ignore[assignment]
-        return self._call(_BROADCAST, x.dtype, "sum", root, target, target, x, wait)
+        return self._call(_BROADCAST, x.dtype, "sum", root, x, x, x, wait)
 
     def reduce(self, x: Array, root: int = 0, op: str = "sum", *, wait: bool = True) -> Any:
         """Replace the root's `x` by the reduction of every rank's. Return `x`."""
@@ -152,17 +146,18 @@ class Communicator:
         Off the root `x` is ignored. A rank with no `out` waits for the root to tell it the shape
         and type, even with `wait=False`.
         """
-        layout: bytes | bytearray = bytearray(arrays.LAYOUT_BYTES)
         if root == self._rank:
             x = arrays.parted("scatter", x, self._size)
             out = arrays.output("scatter", out, x.shape[1:], x.dtype)
-            layout = bytearray(_layout(out.shape, out.dtype))
+            layout = arrays.write_layout(out.shape, out.dtype)
+        else:
+            layout = bytearray(arrays.LAYOUT_BYTES)
         if out is not None:
             arrays.check_output("scatter", out)
         self._prelude(_BROADCAST, "scatter's shape", root, layout, layout, wait or out is None)
         if out is None:
             try:
-                out = arrays.read_layout(bytes(layout))
+                out = arrays.read_layout(layout)
             except TypeError:
                 self.abort("it needs out= to take part in a scatter of this type")
                 return self.barrier()
@@ -235,10 +230,11 @@ class Communicator:
         """Agree with the other survivors on who is left, and return their communicator.
 
         They keep their order, and are numbered afresh; `job_ranks` tells who they were, and
-        `completed_calls` where to resume. Raises `PeerError` on a rank that may not go on, since
-        others might be going on without it.
+        `completed_calls` where to resume. Subgroups fail too: split them again. Raises `PeerError`
+        on a rank that may not go on, since others might be going on without it.
         """
-        self.abort("it began to recover")
+        # A survivor that waits for us in a healthy subgroup would never come to recover.
+        self._group.abort_family("it began to recover")
         if (fault := self._native.fault()) and fault.cause == "closed":
             raise self._group.wording.error(fault)
         self._successor = Communicator(Recovery(self._group).run(), owns_job=self._owns_job)
@@ -322,6 +318,10 @@ class Communicator:
             arrays.check_parts("out", out, self._size, parts)
             for part in out:
                 arrays.check_output("all_to_all", part)
+            if len(out[self._rank]) != len(parts[self._rank]):
+                raise InputError(
+                    "all_to_all: a rank's own part of out must be as long as that of x"
+                )
         dtype, row = parts[0].dtype, parts[0].shape[1:]
         lengths = np.empty(self._size, np.int64)
         sent = np.array([len(part) for part in parts], np.int64)

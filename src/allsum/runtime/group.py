@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,12 +47,27 @@ class _Hooks:
     def lowering(self) -> Lowering:
         return Lowering(self._fabric, self._members)
 
-    def plan(self, collective: str, root: int) -> list[tuple[int, bytes]]:
+    def plan(self, group: _core.Group, collective: str, root: int, key: int) -> None:
         if collective == "send":
             member = self._members.index(self._rank)
             routes = planning.plan_send(self.lowering.network, member, root)
-            return [(member, self.lowering.message_program(routes))]
-        return list(enumerate(self.lowering.programs(self._choose(collective, root))))
+            return group.hand_out(member, key, self.lowering.message_program(routes))
+
+        def plan_and_hand_out() -> None:
+            try:
+                programs = self.lowering.programs(self._choose(collective, root))
+                for member, program in enumerate(programs):
+                    group.hand_out(member, key, program)
+            except Exception as error:
+                _log.debug("planning failed", exc_info=True)
+                group.abort(f"it could not plan {collective}: {error}"[:500])
+
+        # Planning may take seconds, in which the caller must still hear of faults and Ctrl-C.
+        # Not a daemon: the solver must not be running while the interpreter is taken apart.
+        try:
+            threading.Thread(target=plan_and_hand_out, name="allsum planner", daemon=False).start()
+        except RuntimeError:  # At exit, no thread can start.
+            plan_and_hand_out()
 
     def _choose(self, collective: str, root: int) -> Plan:
         kind, saved, network = find_collective(collective), self._saved, self.lowering.network
@@ -97,6 +113,8 @@ class Group:
         )
         self._children: Counter[tuple[int, ...]] = Counter()
         self._lock = threading.Lock()
+        self._ancestors: list[weakref.WeakSet[Group]] = []
+        self._descendants: weakref.WeakSet[Group] = weakref.WeakSet()
 
     def child(self, ranks: Sequence[int], name: str | None = None) -> "Group":
         """Return a group of these members. Each of them must make its groups in the same order."""
@@ -105,4 +123,13 @@ class Group:
             self._children[members] += 1
             id = make_id(self.id, members, self._children[members])
         name = name or f"{self.name}/{id % 0x10000:04x}"
-        return Group(self.job, self.fabric, members, id=id, name=name, timeout=self.native.timeout)
+        child = Group(self.job, self.fabric, members, id=id, name=name, timeout=self.native.timeout)
+        child._ancestors = [*self._ancestors, self._descendants]
+        for descendants in child._ancestors:
+            descendants.add(child)
+        return child
+
+    def abort_family(self, reason: str) -> None:
+        """Abort this group and all that were made from it."""
+        for group in (self, *self._descendants):
+            group.native.abort(reason)

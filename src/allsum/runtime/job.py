@@ -60,9 +60,10 @@ class Job:
 
     def reroute(self, fabric: Fabric) -> None:
         """Send control frames over what is left."""
-        for rank in fabric.ranks:
-            self._routes[rank] = fabric.route(self.rank, rank, data=False)
-        self.engine.set_routes(self._routes, fabric.can_relay)
+        left = Fabric(self.wiring, fabric.ranks & self.fabric.ranks, fabric.lost | self.fabric.lost)
+        for rank in left.ranks:
+            self._routes[rank] = left.route(self.rank, rank, data=False) or self._routes[rank]
+        self.engine.set_routes(self._routes, left.can_relay)
 
     def close(self, *, finish: bool = True) -> None:
         """Finish pending calls if `finish`, relay for as long as others may need it, and leave."""
@@ -70,12 +71,13 @@ class Job:
             return
         unneeded = False
         try:
-            timeout = self.world.timeout if self.world else 0.0
-            if finish:
-                self.engine.settle(None, timeout)
-            fault = self.world.fault() if self.world else None
-            served = sorted(self.fabric.ranks) if self.fabric.can_relay else []
-            unneeded = self.engine.leave(served, 0.0 if fault else timeout)
+            if world := self.world:
+                if finish:
+                    self.engine.settle(None, world.timeout)
+                served = sorted(self.fabric.ranks) if self.fabric.can_relay else []
+                unneeded = self.engine.leave(
+                    world.id, served, 0.0 if world.fault() else world.timeout
+                )
         finally:
             # Leaving unannounced makes whoever still relies on us as a relay raise, not hang.
             self.engine.close(unneeded)

@@ -22,9 +22,10 @@ def join(
     network: NetworkSource | None = None,
     plan: PlanSource | None = None,
     name: str = "world",
+    settings: Settings | None = None,
 ) -> Communicator:
     """Connect to the other ranks. What is not given comes from the settings."""
-    settings, timeout = Settings.read(), check_timeout(timeout)
+    settings, timeout = settings or Settings.read(), check_timeout(timeout)
     if settings.algorithm not in ALGORITHMS:
         raise InputError(
             f"ALLSUM_ALGORITHM: unknown algorithm {settings.algorithm!r}; "

@@ -25,7 +25,6 @@ _RESERVE_BYTES = 16 << 20
 class _Edge:
     route: Route
     stream: int
-    stage: int
 
 
 @dataclass(slots=True)
@@ -63,7 +62,7 @@ class Lowering:
         rates = [rate for rate, _ in routes] if len(routes) > 1 else [1.0]
         hops = [self._hops(route) for _, route in routes]
         nodes = [
-            _Node(span, input=0, followers=[_Edge(route, 0, 0)])
+            _Node(span, input=0, followers=[_Edge(route, 0)])
             for span, route in zip(_spans(rates), hops, strict=True)
         ]
         relays = max(map(len, hops)) - 1
@@ -94,31 +93,26 @@ class _Builder:
 
     def _add_tree(self, tree: Tree, span: tuple[int, int], part: int) -> None:
         nodes = [_Node(span) for _ in self._members]
-        routes, stage = self._plan.routes, 0
+        routes = self._plan.routes
         if tree.reduce is None:
             nodes[tree.root].input = 0
         else:
-            ups = tree.reduce.tolist()
-            parents = [routes[up][-1] if up >= 0 else -1 for up in ups]
-            stages = _heights(parents, lambda member: len(self._hops(ups[member])))
-            stage = stages[tree.root]
-            for member, parent in enumerate(parents):
+            for member, up in enumerate(tree.reduce.tolist()):
                 nodes[member].input = part
-                if parent >= 0:
+                if up >= 0:
+                    parent = routes[up][-1]
                     nodes[parent].children.append(self._members[member])
-                    nodes[member].parent = self._edge(ups[member], parent, stages[member])
+                    nodes[member].parent = self._edge(up, parent)
         if tree.broadcast is None:
             nodes[tree.root].output = 0
         else:
-            downs = tree.broadcast.tolist()
-            feeders = [routes[down][0] if down >= 0 else -1 for down in downs]
-            stages = _depths(feeders, lambda member: len(self._hops(downs[member])))
-            for member, feeder in enumerate(feeders):
-                nodes[member].output = part
-                if feeder >= 0:
+            for member, down in enumerate(tree.broadcast.tolist()):
+                if down >= 0 or self._plan.collective != "broadcast":
+                    nodes[member].output = part
+                if down >= 0:
+                    feeder = routes[down][0]
                     nodes[member].feeder = self._members[feeder]
-                    edge = self._edge(downs[member], member, stage + stages[feeder])
-                    nodes[feeder].followers.append(edge)
+                    nodes[feeder].followers.append(self._edge(down, member))
         for own, node in zip(self.nodes, nodes, strict=True):
             own.append(node)
 
@@ -140,13 +134,13 @@ class _Builder:
             self.nodes[target].append(_Node(output=part_out, feeder=self._members[source]))
             stream = self._new_stream(target)
             for path, span in zip(paths, _spans([path.rate for path in paths]), strict=True):
-                edge = _Edge(self._hops(path.route), stream, 0)
+                edge = _Edge(self._hops(path.route), stream)
                 self.nodes[source].append(_Node(span, input=part_in, followers=[edge]))
         for member in range(len(self._members)) if plan.root is None else [plan.root]:
             self.nodes[member].append(_Node((0, WHOLE), *parts(member, member)))
 
-    def _edge(self, route: int, receiver: int, stage: int) -> _Edge:
-        return _Edge(self._hops(route), self._new_stream(receiver), stage)
+    def _edge(self, route: int, receiver: int) -> _Edge:
+        return _Edge(self._hops(route), self._new_stream(receiver))
 
     def _new_stream(self, receiver: int) -> int:
         self._streams[receiver] += 1
@@ -156,32 +150,6 @@ class _Builder:
 def _spans(rates: Sequence[float]) -> Iterable[tuple[int, int]]:
     sums = list(accumulate(rates, initial=0.0))
     return pairwise(round(WHOLE * (each / sums[-1])) for each in sums)
-
-
-def _from_root(parents: Sequence[int]) -> list[int]:
-    """Return the members other than the root, each after its parent."""
-    below = defaultdict(list)
-    for member, parent in enumerate(parents):
-        below[parent].append(member)
-    order = list(below[-1])
-    for member in order:
-        order.extend(below[member])
-    return order[1:]
-
-
-def _depths(parents: Sequence[int], length: Callable[[int], int]) -> list[int]:
-    depths = [0] * len(parents)
-    for member in _from_root(parents):
-        depths[member] = depths[parents[member]] + length(member)
-    return depths
-
-
-def _heights(parents: Sequence[int], length: Callable[[int], int]) -> list[int]:
-    heights = [0] * len(parents)
-    for member in reversed(_from_root(parents)):
-        parent = parents[member]
-        heights[parent] = max(heights[parent], heights[member] + length(member))
-    return heights
 
 
 def _chunk_scale(network: Network, rate: float, hops: int) -> int:
@@ -198,7 +166,7 @@ def _encode(chunk_scale: int, max_chunk: int, nodes: Sequence[_Node]) -> bytes:
         words.add(len(edges))
         for edge in edges:
             words.add_list(edge.route)
-            words.add(edge.stream, edge.stage)
+            words.add(edge.stream)
 
     for node in nodes:
         words.add_optional(node.input)

@@ -8,6 +8,7 @@ on in its next round. There is no leader, and no need of the rendezvous.
 
 import json
 import time
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from allsum import _core, errors
@@ -18,6 +19,8 @@ from allsum.runtime.group import Group, Lineage, make_id
 _SUSPECTS_S = 2.0
 # The lanes of one cable are found lost within this time of each other.
 _SETTLING_S = 3.0
+# If the same survivors fail this often to form their group, nobody's absence is the cause.
+_ATTEMPTS = 4
 _POLL_S = 0.05
 _BARRIER = _core.COLLECTIVES.index("barrier")
 
@@ -75,6 +78,7 @@ class Recovery:
         self._proposed: View | None = None
         self._views: dict[int, tuple[View, int]] = {}
         self._changed = self._settled = time.monotonic()
+        self._failures: Counter[View] = Counter()
         self._suspects: set[int] = set()
         self._suspect(failed)
 
@@ -99,16 +103,18 @@ class Recovery:
             self._suspects = set(fault.ranks)
 
     def _listen(self) -> int:
-        version, dead, closing, lost, proposals = self._engine.news(self._failed.lineage.id)
+        version, ended, unwitnessed, lost, proposals = self._engine.news(self._failed.lineage.id)
         self._views = {rank: _decode(proposal) for rank, proposal in proposals.items()}
         view = self._view
-        gone = frozenset((*dead, *closing))
+        gone = frozenset(ended)
         # Whom we have counted out has no say.
         for rank, (theirs, _) in self._views.items():
             if rank not in self._view.out:
                 view = view.merge(theirs)
         gone |= frozenset(self._failed.native.departed()) - self._views.keys()
-        view = replace(view, out=view.out | gone, dead=view.dead | gone, lost=view.lost | lost)
+        # Those that ended while we were suspended may have finished the job without us.
+        dead = view.dead | (gone - unwitnessed)
+        view = replace(view, out=view.out | gone, dead=dead, lost=view.lost | lost)
         if view.lost != self._view.lost:
             self._settled = time.monotonic() + _SETTLING_S
         self._view = view
@@ -146,7 +152,7 @@ class Recovery:
             culprits = set((view.base & view.out) - view.dead)
             cause = (
                 f"this side has only {wording.who(view.survivors)}, and {wording.who(culprits)} "
-                "may be alive and going on without it"
+                "may have gone on without it"
             )
         else:
             return
@@ -174,6 +180,9 @@ class Recovery:
                 if any(_decode(proposals[rank])[0] != view for rank in others):
                     group.native.abort("it learnt of another fault while recovering")
         except errors.Error:
+            self._failures[replace(view, round=0)] += 1
+            if self._failures[replace(view, round=0)] == _ATTEMPTS:
+                raise
             self._suspect(group)
             self._view = replace(view, round=view.round + 1)
             return None

@@ -252,7 +252,7 @@ class _Startup:
         self._lanes[peer, number] = self._on_failure.enter_context(connection)
 
     def _prepare(self, peer: int, number: int) -> tuple[socket.socket, Any]:
-        """Return a socket that is bound to its end of the path, and the address of the other end."""
+        """Return a socket bound to its end of the path, and the address of the other end."""
         here, there = self._wiring.host_of[self._rank], self._wiring.host_of[peer]
         if here == there:
             address = sockets.local_address(self._cards[peer]["socket"])
@@ -284,7 +284,7 @@ class _Startup:
         raise ConnectionError("its machine has shown no address but loopback")
 
     async def _share_memory(self) -> int | None:
-        """Return the descriptor of the memory that this machine's ranks share, if it has several."""
+        """Return the memory that this machine's ranks share, if it has several."""
         first, *rest = self._wiring.ranks_on[self._wiring.host_of[self._rank]]
         if not rest:
             return None

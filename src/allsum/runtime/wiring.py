@@ -132,7 +132,7 @@ def fit_to_job(network: Network, size: int) -> Network:
     named = len(network.ranks)
     if size % named:
         raise InputError(
-            f"the network has {named} ranks, but the job has {size}, which is not a multiple of that"
+            f"the network has {named} ranks, and the job's {size} are not a multiple of that"
         )
     share = size // named
     if share == 1:

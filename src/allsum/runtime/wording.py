@@ -86,7 +86,7 @@ class Wording:
     def _lateness(self, fault: _core.Fault) -> str:
         states = self._by_side(fault).items()
         told = "; ".join(f"{self.who(ranks)} {_STATES.get(state)}" for state, ranks in states)
-        return told or "every rank is in the call, but it needs longer than that"
+        return told or "every rank is in the call, but it, or its planning, needs longer than that"
 
     def _mismatch(self, fault: _core.Fault) -> str:
         rows = [(self.who(ranks), side) for side, ranks in self._by_side(fault).items()]
