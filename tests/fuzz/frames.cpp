@@ -1,0 +1,111 @@
+// Feeds arbitrary bytes to a rank, as if from an authenticated peer, while it is in the middle of
+// an all-reduce, a send and two receives and can relay. Run it with `make fuzz`.
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "engine/switchboard.h"
+
+namespace {
+
+using namespace allsum;
+
+constexpr std::uint64_t kGroup = 1;
+constexpr Hop kPeer = 1 << 8, kOther = 2 << 8;
+
+std::shared_ptr<Call> make_call(Collective collective, std::vector<std::byte>& memory) {
+  auto call = std::make_shared<Call>();
+  call->signature = {collective, DType::kInt32};
+  call->peer = 1;
+  call->timeout = std::chrono::seconds(1);
+  auto [inputs, outputs] = part_counts(collective, true, 3);
+  call->inputs.assign(inputs, View(memory.data(), memory.size()));
+  call->outputs.assign(outputs, View(memory.data(), memory.size()));
+  call->prepare(0, 3);
+  return call;
+}
+
+// Two trees: this rank is the root of one, and in the middle of the other.
+Writer program() {
+  const std::uint64_t half = Program::kWhole / 2;
+  const std::array<Rank, 1> peer = {1}, to_peer = {kPeer}, to_other = {kOther};
+  Writer out;
+  out.word(1).word(64).word(2);
+  out.word(1).word(1).word(0).word(half).numbers(peer).word(0).word(0);
+  out.word(1).numbers(to_peer).word(0);
+  out.word(1).word(1).word(half).word(2 * half).numbers(peer);
+  out.word(1).numbers(to_other).word(0).word(2);
+  out.word(1).numbers(to_other).word(1);
+  return out;
+}
+
+// Random headers would almost never name a live call, so most are bent towards one.
+void bend(std::vector<std::byte>& stream, std::uint32_t call_check, std::uint32_t message_check) {
+  for (std::size_t at = 0; at + sizeof(Header) <= stream.size();) {
+    Header header;
+    std::memcpy(&header, &stream[at], sizeof header);
+    if (header.due % 8 != 7) {
+      header.kind = Kind(static_cast<int>(header.kind) % (static_cast<int>(Kind::kProposal) + 1));
+      header.hops = header.hops % 16 == 15;
+      header.length %= 512;
+      header.source %= 3;
+      header.stream %= header.kind == Kind::kProgram ? 2 : 8;
+      header.group = kGroup + (header.group % 16 == 15);
+      header.call %= 3;
+      header.offset %= 512;
+      header.check = header.flags & kMessage ? message_check : call_check;
+      std::memcpy(&stream[at], &header, sizeof header);
+    }
+    at += sizeof header + header.hops * sizeof(Hop) + header.length;
+  }
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  if (size == 0) return 0;
+  std::vector<std::byte> summed(512), sent(128), first(128), second(128);
+  Switchboard core(0, 3, 256);
+  std::array<Fd, 2> far_ends;
+  for (Hop hop : {kPeer, kOther}) {
+    int pair[2];
+    if (::socketpair(AF_UNIX, SOCK_STREAM, 0, pair) != 0) std::abort();
+    core.context.mesh.add_socket({hop, 0, 1024, 1024}, Fd(pair[0]));
+    far_ends[rank_of(hop) - 1] = Fd(pair[1]);
+  }
+  core.set_routes({{}, {kPeer}, {kOther}}, true);
+  const Pattern pattern{{{{{kPeer}}, {0, 1}, true}}, data[0] & 1 ? 1024u : 0u};
+  auto group = core.open({kGroup, {0, 1, 2}, {0, 1, 2}, {}, pattern});
+  if (data[0] & 2) group->hand_out(0, 0, program().bytes());
+  const auto sum = make_call(Collective::kAllReduce, summed);
+  const auto message = make_call(Collective::kSend, sent);
+  for (const auto& call :
+       {sum, message, make_call(Collective::kRecv, first), make_call(Collective::kRecv, second)}) {
+    group->submit(call);
+  }
+  core.enlist(*group);
+
+  const auto* bytes = reinterpret_cast<const std::byte*>(data);
+  std::vector<std::byte> stream(bytes + 1, bytes + size);
+  bend(stream, sum->signature.hash(), message->signature.hash());
+  auto settle = [&] {
+    std::array<Poller::Event, 4> events;
+    Mesh& mesh = core.context.mesh;
+    while (core.advance() || mesh.serve(mesh.poller().wait(events, {}))) continue;
+  };
+  const std::size_t piece = 16u << (data[0] >> 2 & 7);
+  for (std::size_t at = 0; at < stream.size(); at += piece) {
+    settle();
+    const iovec part{&stream[at], std::min(piece, stream.size() - at)};
+    socket_write(far_ends[0].get(), {&part, 1});
+  }
+  settle();
+  for (int seconds = 0; seconds < data[0] >> 5; ++seconds) {
+    core.tick(Clock::now() + std::chrono::seconds(seconds));
+    settle();
+  }
+  core.close_all();
+  core.context.mesh.close();
+  return 0;
+}
