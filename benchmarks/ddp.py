@@ -4,6 +4,7 @@
 
 Prints a Markdown table for each. The script starts itself as the ranks. Both backends run in the
 same processes and take turns, sample by sample; a figure is the median of the slowest rank's times.
+A sample of calls is their mean, so the stalls that Gloo has now and then count.
 """
 
 import argparse
