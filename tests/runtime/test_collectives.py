@@ -348,11 +348,11 @@ def over_4_gib(comm):
 
 
 @pytest.mark.unsanitized
-@pytest.mark.parametrize("network", [None, "line:2@100Gbit/s"])
-def test_buffers_over_4_gib(network):
+def test_buffers_over_4_gib():
     if psutil.virtual_memory().available < 11 << 30:
         pytest.skip("needs 11 GiB of free memory")
-    run(over_4_gib, (2, network))
+    for network in (None, "line:2@100Gbit/s"):  # In turn, so that only one holds that much.
+        run(over_4_gib, (2, network))
 
 
 def broadcasts_from_read_only_memory(comm):

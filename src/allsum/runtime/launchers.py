@@ -39,11 +39,15 @@ class Store(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Invitation:
-    """`place` is rank 0's addresses, the name of a socket on this machine, or a store."""
+    """`place` is rank 0's addresses, the name of a socket on this machine, or a store.
+
+    `job` is the launcher's name for the job. It keeps apart two jobs that meet on one port.
+    """
 
     rank: int
     size: int
     place: tuple[Address, ...] | str | Store = ()
+    job: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +94,8 @@ def find_invitation(
     # Whoever sets all three may have made jobs of its own inside the launcher's.
     complete = has_rank and has_size and "MASTER_ADDR" in env
     if launcher and env[launcher.size] == str(size) and not complete:
-        return Invitation(rank, size, _launchers_place(launcher, env, borrowed_store))
+        place = _launchers_place(launcher, env, borrowed_store)
+        return Invitation(rank, size, place, "/".join(launcher.job))
     return Invitation(rank, size, _masters_place(size, env, borrowed_store))
 
 

@@ -32,7 +32,7 @@ class Venue:
 
     def __init__(self, invitation: Invitation, settings: Settings) -> None:
         self._invitation, self._place, self._settings = invitation, invitation.place, settings
-        self._secret = settings.token
+        self._secret = settings.token + invitation.job.encode()
         self._asked_for = ""
         self.trouble = "it has not answered"
 
