@@ -1,5 +1,9 @@
 #include "data/kernels.h"
 
+#ifdef ALLSUM_HAVE_AVX2
+#include <cpuid.h>
+#endif
+
 #include <cstdlib>
 #include <cstring>
 
@@ -37,8 +41,9 @@ constexpr const char* kOpNames[kOps] = {"sum", "avg", "prod", "min", "max", "ban
 // The variable lets tests run the portable loops on a processor that has better ones.
 const bool use_avx2 = [] {
   __builtin_cpu_init();
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c") &&
-         !std::getenv("ALLSUM_PORTABLE_KERNELS");
+  unsigned eax, ebx, ecx, edx;  // Older Clangs have no name for F16C.
+  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  return __builtin_cpu_supports("avx2") && f16c && !std::getenv("ALLSUM_PORTABLE_KERNELS");
 }();
 #endif
 

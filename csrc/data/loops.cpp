@@ -11,6 +11,7 @@
 #include "data/kernels.h"
 
 #ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed"  // No processor has vectors of long double.
 #define ALLSUM_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
 #else
 #define ALLSUM_INDEPENDENT _Pragma("GCC ivdep") _Pragma("GCC unroll 4")
@@ -51,8 +52,8 @@ using Wrapping = std::conditional_t<std::is_integral_v<T> && sizeof(T) < 4, unsi
 // clang-format off
 struct Add { template <class T> static T of(T a, T b) { return T(a + b); } };
 struct Multiply { template <class T> static T of(T a, T b) { return T(Wrapping<T>(a) * b); } };
-struct Min { template <class T> static T of(T a, T b) { return (b < a) | (b != b) ? b : a; } };
-struct Max { template <class T> static T of(T a, T b) { return (b > a) | (b != b) ? b : a; } };
+struct Min { template <class T> static T of(T a, T b) { return ((b < a) | (b != b)) ? b : a; } };
+struct Max { template <class T> static T of(T a, T b) { return ((b > a) | (b != b)) ? b : a; } };
 struct And { template <class T> static T of(T a, T b) { return T(a & b); } };
 struct Or { template <class T> static T of(T a, T b) { return T(a | b); } };
 struct Xor { template <class T> static T of(T a, T b) { return T(a ^ b); } };

@@ -162,8 +162,11 @@ bool Watch::answered(Time since) const {
 
 Fault Watch::blame(const GroupStatus& waiter, std::span<const Rank> relays, Time since) {
   const Status own = listener_.status();
+  // A rank that has closed answers no more, and had it missed the call, we would have heard.
+  const Status finished = {{waiter.id, UINT64_MAX}};
   std::vector<const Status*> statuses(context_.size);
   for (Rank rank = 0; rank < context_.size; ++rank) {
+    if (closing_.contains(rank)) statuses[rank] = &finished;
     if (answers_[rank].heard >= since) statuses[rank] = &answers_[rank].status;
   }
   statuses[context_.rank] = &own;

@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import groupby
 
 from allsum.errors import InputError
 from allsum.network import Machine, Network
@@ -66,6 +67,7 @@ class Fabric:
         """Return the hops for a planned route, given as the hosts and switches that it visits."""
         hops: list[int] = []
         at, switches = source, []
+        nodes = [node for node, _ in groupby(nodes)]  # A rank and its machine are one host.
         for index, node in enumerate(nodes[1:], 2):
             if node not in self.wiring.ranks_on:
                 switches.append(node)

@@ -83,7 +83,7 @@ class Meeting:
         raise NotImplementedError
 
     async def _find_the_late(self) -> None:
-        """End with the failure set."""
+        """See to it that the failure is set."""
         raise NotImplementedError
 
     async def _spread(self, error: errors.Error) -> None:
@@ -142,6 +142,7 @@ class _Host(Meeting):
         self._guests: dict[int, _Connection] = {}
         self._items: dict[int, Any] = {}
         self._present: set[int] = set()
+        self._calling_roll = False
         self._expected, self._told = self.size - 1, 0
         self._news = asyncio.Event()
         self._door = self._spawn(self._venue.host(self._admit))
@@ -205,6 +206,10 @@ class _Host(Meeting):
         return items
 
     async def _find_the_late(self) -> None:
+        # Several ranks may time out at once, and a second roll call would wipe the first's answers.
+        if self._calling_roll:
+            return
+        self._calling_roll = True
         if missing := [rank for rank in range(1, self.size) if rank not in self._guests]:
             return self._late(missing, f"did not come to {self._venue}")
         self._present.clear()
