@@ -10,6 +10,8 @@ using enum Collective;
 
 constexpr std::size_t kStreamBytes = 8 << 20;  // An output this large would not stay in the cache.
 
+constexpr std::size_t kShownLetters = 150;
+
 constexpr const char* kNames[kCollectives] = {
     "all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "gather",
     "scatter",    "all_to_all", "barrier",        "send",      "recv"};
@@ -125,7 +127,11 @@ void Call::prepare(std::uint32_t member, std::uint32_t members) {
     }
     if (signature.op == Op::kAvg) divisor = members;
   }
-  for (char letter : type_name) signature.detail = mix(signature.detail, letter);
+  for (unsigned char letter : type_name) signature.detail = mix(signature.detail, letter);
+  if (type_name.size() > kShownLetters) {
+    type_name = type_name.substr(0, kShownLetters) + "... (hash " +
+                std::to_string(signature.detail % 10000) + ")";
+  }
   for (const auto* parts : {&inputs, &outputs}) {
     for (const View& part : *parts) {
       if (part.bytes() % size_of(signature.dtype)) refuse(*this, "a part splits an element");

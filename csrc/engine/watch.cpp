@@ -43,7 +43,9 @@ void Watch::report_death(Rank rank) {
   note_end(rank);
   dead_.push_back(rank);
   announce({.kind = Kind::kDead, .stream = rank});
-  listener_.job_fault({.cause = Fault::Cause::kDied, .ranks = {rank}});
+  listener_.job_fault({.cause = Fault::Cause::kDied,
+                       .ranks = {rank},
+                       .reason = closing_.contains(rank) ? "exited" : ""});
   note_news();
 }
 

@@ -76,7 +76,7 @@ void GroupHandle::fill(PinnedCall& pinned, const Request& request) const {
   }
   (call.is_message() ? call.peer : call.signature.root) = any ? kAnyMember : request.root;
   call.tag = request.tag;
-  call.type_name = request.type_name.substr(0, 200);
+  call.type_name = request.type_name;
   call.timeout = from_seconds(request.timeout_s > 0 ? request.timeout_s : timeout_s);
 
   auto [inputs, outputs] =

@@ -2,7 +2,9 @@ import math
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
+import highspy
 import pytest
 from planning.reference import cut_rate, flow_rate, random_network
 
@@ -167,3 +169,16 @@ def test_heavy_libraries_load_only_when_needed():
         "p.plan('ring:4'); assert 'scipy' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_planning_works_after_the_program_has_used_highs_with_more_threads():
+    def rate():
+        highs = highspy.Highs()
+        highs.silent()
+        highs.setOptionValue("threads", 3)
+        highs.addConstr(highs.addVariable(0, 1) <= 0.5)
+        highs.run()
+        return plan("hypercube:3@100Mbit/s").rate
+
+    with ThreadPoolExecutor(1) as own_thread:
+        assert own_thread.submit(rate).result() == pytest.approx(12.5e6 * 12 / 7)

@@ -143,8 +143,14 @@ def zeros(count, dtype="f4"):
     return np.zeros(count, dtype)
 
 
+LONG = [(f"field{i}", "f4") for i in range(30)]
 # What rank 0 calls, what the others call, and what the message must show of each.
 MISMATCHES = [
+    (
+        lambda c: c.broadcast(zeros(1, [*LONG, ("z", "i4")])),
+        lambda c: c.broadcast(zeros(1, [*LONG, ("z", "f4")])),
+        "field0",
+    ),
     (
         lambda c: c.all_reduce(zeros(409_600)),
         lambda c: c.all_reduce(zeros(409_598)),
@@ -400,3 +406,16 @@ def dies_while_the_first_rank_plans(comm):
 
 def test_a_rank_that_is_planning_hears_of_faults():
     assert_blames(run(dies_while_the_first_rank_plans, (2, "line:2"))[:1], allsum.PeerError, [1])
+
+
+def crashes_while_others_compute(comm):
+    if comm.rank != 0:
+        time.sleep(60)
+    with pytest.raises(ZeroDivisionError), comm:
+        raise ZeroDivisionError
+
+
+def test_a_relay_that_crashes_exits_at_once():
+    with Processes() as job:
+        start_job(job, crashes_while_others_compute, RING)
+        job.results(only=[0], deadline_s=30)

@@ -254,3 +254,31 @@ def test_slurms_first_node_is_the_meeting_place(variables, nodes, first):
     assert (invitation.rank, invitation.size, invitation.place[0][0]) == (3, 4, first)
     variables({"SLURM_STEP_ID": "1"})
     assert find_invitation(None, None, None, lambda _: None).place != invitation.place
+
+
+def fails_then_starts(rank, address):
+    for _ in range(5):
+        error = joins(rank, 4, address, network="star:4" if rank == 3 else "ring:4")
+        assert "different networks" in str(error)
+        assert joins(rank, 4, address) == [0, 1, 2, 3]
+
+
+def test_a_good_start_right_after_a_bad_one():
+    address = free_address()
+    with Processes() as job:
+        for rank in range(4):
+            job.start(fails_then_starts, rank, address)
+        job.results()
+
+
+def never_closes(rank, address):
+    for _ in range(4):
+        allsum.init("ring:3", rank=rank, size=3, address=address).barrier()
+
+
+def test_several_open_jobs_close_at_exit():
+    address = free_address()
+    with Processes() as job:
+        for rank in range(3):
+            job.start(never_closes, rank, address)
+        job.results(deadline_s=30)

@@ -113,3 +113,16 @@ def profiled():
 
 def test_the_profiler_shows_calls(ranks):
     assert ranks(profiled, 1) == [["allsum:all_reduce", "allsum:barrier"]]
+
+
+def barrier_for_wait():
+    for step in range(20):
+        a, b, sparse = torch.ones(3), torch.ones(2), torch.eye(2).to_sparse()
+        dist.all_reduce(sparse, async_op=True)
+        dist.group.WORLD.allreduce_coalesced([a, b])
+        dist.barrier(async_op=True).wait() if step % 2 else dist.barrier()
+        assert [*a, *b, sparse.to_dense()[1, 1]] == [2] * 6
+
+
+def test_a_barrier_completes_calls_that_nobody_waited_for(ranks):
+    ranks(barrier_for_wait, 2)

@@ -1,6 +1,7 @@
 """The `allsum` command. Each module here adds its subcommands with `register`."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for module in modules:
         module.register(commands)
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names need not fit its encoding.
     try:
         status: int = args.handler(args)
         sys.stdout.flush()

@@ -11,6 +11,7 @@ from allsum.network.graph import Floats, Ints
 from allsum.planning.problems import Problem, Proposals
 
 _OPTIONS = {
+    "threads": 1,  # The simplex method uses one. Else HiGHS starts a worker for every other core.
     "output_flag": False,
     "solver": "simplex",
     # The primal method goes on from the old basis when columns are added, and may stop anywhere.
@@ -139,7 +140,10 @@ class Master:
         pivot_work = 4 * (self._entries + 10 * self._total_row) + 1.3 * self._dense**2
         pivots = (allowance - self.work) / pivot_work
         self._highs.setOptionValue("simplex_iteration_limit", int(np.clip(pivots, 100, 10**6)))
-        self._highs.run()
+        if self._highs.run().name == "kError":
+            # HiGHS refuses a thread count other than the one that the program has used before.
+            self._highs.setOptionValue("threads", 0)
+            self._highs.run()
         self.work += (max(self._highs.getInfo().simplex_iteration_count, 0) + 20) * pivot_work
         if self._highs.getModelStatus() not in self._usable:
             return None

@@ -52,8 +52,13 @@ class Verdict:
         }
 
 
-def verify(plan: Plan) -> Verdict:
+def verify(plan: Plan | FilePath) -> Verdict:
     """Check that the plan computes its collective at its rate, and work out its bounds afresh."""
+    if not isinstance(plan, Plan):
+        try:
+            plan = load_plan(plan)
+        except InvalidPlanError as error:
+            return Verdict((str(error),))
     # Each check may rely on those before it.
     for check in (_header, _routes, _rates, _trees, _shares, _pairs, _loads, _certificate):
         if problems := tuple(islice(check(plan), MAX_PROBLEMS)):

@@ -28,7 +28,7 @@ class _Types(dict[np.dtype[Any], tuple[int, str]]):
         if dtype.hasobject:
             raise _refuse_objects(dtype)
         code = _NAMED.get(dtype.name, 0) if dtype.isnative else 0
-        self[dtype] = found = code, "" if code else str(dtype)
+        self[dtype] = found = code, "" if code else str(dtype.descr if dtype.names else dtype)
         return found
 
 
@@ -50,7 +50,7 @@ def refuse_target(call: str, x: object) -> InputError:
 def whole_number(name: str, value: Any) -> int:
     """Return a rank, tag or key as an int of 64 bits."""
     try:
-        number = operator.index(value)
+        number = operator.index(bool(value) if isinstance(value, np.bool_) else value)
     except TypeError:
         raise InputError(f"{name} must be a whole number, not {value!r}") from None
     if not -(2**63) <= number < 2**63:

@@ -146,6 +146,8 @@ class Communicator:
         Off the root `x` is ignored. A rank with no `out` waits for the root to tell it the shape
         and type, even with `wait=False`.
         """
+        if root not in range(self._size):
+            raise InputError(f"scatter: there is no rank {root!r}; ranks are 0 to {self._size - 1}")
         if root == self._rank:
             x = arrays.parted("scatter", x, self._size)
             out = arrays.output("scatter", out, x.shape[1:], x.dtype)

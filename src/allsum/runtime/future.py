@@ -1,5 +1,6 @@
 """A call that is still running."""
 
+from datetime import timedelta
 from typing import Generic, TypeVar
 
 from allsum import _core, errors
@@ -19,11 +20,13 @@ class Future(Generic[T]):
         """Return whether the call has ended, well or not."""
         return self._call.done()
 
-    def result(self, timeout: float | None = None) -> T:
+    def result(self, timeout: float | timedelta | None = None) -> T:
         """Return what the blocking call would, or raise what it would.
 
         After `timeout` seconds this raises `TimeoutError` with no ranks, and the call goes on.
         """
+        if isinstance(timeout, timedelta):
+            timeout = timeout.total_seconds()
         if not self._call.wait(timeout):
             raise errors.TimeoutError(f"the call is still running after {timeout:g} s")
         return self._value

@@ -27,7 +27,8 @@ _SHORT_TRIP_US = 2000
 _MIN_RTT_OFFSET = 148  # Of tcpi_min_rtt in Linux's struct tcp_info.
 _SPIN_S, _YIELD_S = 20e-6, 200e-6
 
-_open_jobs: set["Job"] = set()
+# In the order made: ranks that closed them in different orders would relay for each other for ever.
+_open_jobs: dict["Job", None] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +67,7 @@ class Job:
         self.engine.set_routes(self._routes, left.can_relay)
 
     def close(self, *, finish: bool = True) -> None:
-        """Finish pending calls if `finish`, relay for as long as others may need it, and leave."""
+        """Leave. If `finish`, first end pending calls, and relay while others may need it."""
         if self.engine.inherited or not self._closing.acquire(blocking=False):
             return
         unneeded = False
@@ -75,13 +76,12 @@ class Job:
                 if finish:
                     self.engine.settle(None, world.timeout)
                 served = sorted(self.fabric.ranks) if self.fabric.can_relay else []
-                unneeded = self.engine.leave(
-                    world.id, served, 0.0 if world.fault() else world.timeout
-                )
+                patience_s = world.timeout if finish and not world.fault() else 0.0
+                unneeded = self.engine.leave(world.id, served, patience_s)
         finally:
             # Leaving unannounced makes whoever still relies on us as a relay raise, not hang.
             self.engine.close(unneeded)
-            _open_jobs.discard(self)
+            _open_jobs.pop(self, None)
 
 
 def _start_engine(connections: Connections, keep_bbr: bool) -> _core.Engine:
@@ -137,7 +137,7 @@ def _avoid_bbr(connection: socket.socket) -> None:
 
 
 def _close_at_exit(job: Job) -> None:
-    _open_jobs.add(job)
+    _open_jobs[job] = None
     # A child of multiprocessing ends without running atexit, but does run these.
     process = sys.modules.get("multiprocessing.process")
     if process and process.parent_process():

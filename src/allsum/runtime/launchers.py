@@ -109,6 +109,10 @@ def parse_address(address: str | tuple[str, int | str]) -> Address:
         host = port = ""
     if not host or not re.fullmatch(r"[0-9]{1,5}", port) or not 0 < int(port) < 65536:
         raise InputError(f"{address!r} is not a host and a port, such as 'node1:{DEFAULT_PORT}'")
+    try:
+        host.encode("idna")
+    except UnicodeError:
+        raise InputError(f"{host!r} is not a valid host name") from None
     return host.strip("[]"), int(port)
 
 

@@ -23,8 +23,6 @@ T = TypeVar("T")
 
 _MAX_MESSAGE_BYTES = 256 << 20
 _ROLL_CALL_S = 0.7
-# How long rank 0 stays to tell those that have not arrived yet why the job will not start.
-_TELLING_S = {errors.InputError: 5.0, errors.PeerError: 1.0}
 
 
 class _Connection:
@@ -132,7 +130,8 @@ class Meeting:
             await self._spread(error)
             raise error
         finally:
-            await sockets.cancel(*self._tasks)
+            while running := [task for task in self._tasks if not task.done()]:
+                await sockets.cancel(*running)  # The door may admit one more as it closes.
             for connection in self._connections:
                 connection.socket.close()
 
@@ -222,7 +221,7 @@ class _Host(Meeting):
 
     async def _spread(self, error: errors.Error) -> None:
         clock = asyncio.get_running_loop().time
-        until = clock() + _TELLING_S.get(type(error), 0.1)
+        until = clock() + _telling_s(error)
         while self._told < self._expected and clock() < until and not self._door.done():
             await asyncio.sleep(0.005)
 
@@ -260,10 +259,19 @@ class _Guest(Meeting):
         self._late([0], "stopped answering")
 
     async def _spread(self, error: errors.Error) -> None:
-        if self._connections:
-            await asyncio.wait(
-                [self._spawn(self._connections[0].send(_encode_error(error)))], timeout=1
-            )
+        """Tell rank 0, and stay until it has closed: a new start must not meet its old door."""
+        await sockets.cancel(*self._tasks)
+        with contextlib.suppress(EOFError, TimeoutError):
+            async with asyncio.timeout(_telling_s(error) + 0.5):
+                for host in self._connections:
+                    await host.send(_encode_error(error))
+                    while True:
+                        await host.receive()
+
+
+def _telling_s(error: errors.Error) -> float:
+    """Return how long rank 0 stays to tell late ranks why the job will not start."""
+    return {errors.InputError: 5.0, errors.PeerError: 1.0}.get(type(error), 0.1)
 
 
 async def meet(

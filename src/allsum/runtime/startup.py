@@ -46,6 +46,7 @@ def connect(
             on_failure.pop_all()
             return connections
 
+    _make_room_for(invitation.size)
     return _run_aside(rendezvous.meet(invitation, settings, timeout, agenda))
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import ipaddress
 import json
 import os
 import secrets
@@ -150,14 +149,16 @@ def _listen_at(addresses: tuple[Address, ...]) -> socket.socket:
     found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     alone = os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE")
-    # Our own name often resolves to loopback here and to a real address elsewhere.
-    if alone or host == "localhost" or (host == address[0] and _is_loopback(host)):
+    if alone or host == "localhost":
         return sockets.listen(family, address)
+    # A name often resolves to loopback here, and to a real address elsewhere.
+    if host == address[0] and len(addresses) == 1:
+        try:
+            return sockets.listen(family, address)
+        except OSError as error:
+            if error.errno != errno.EADDRNOTAVAIL:  # Else it may be translated on its way here.
+                raise
     return sockets.listen_everywhere(port)
-
-
-def _is_loopback(host: str) -> bool:
-    return ipaddress.ip_address(host).is_loopback
 
 
 def _use(operation: Callable[..., Any], *arguments: Any) -> Any:

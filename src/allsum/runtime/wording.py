@@ -46,7 +46,11 @@ class Wording:
         elif fault.cause == "aborted":
             cause = f"{who} gave up: {fault.reason}"
         else:
-            cause = f"{who} died" if fault.cause == "died" else f"{who} closed it or exited"
+            cause = (
+                f"{who} {fault.reason or 'died'}"
+                if fault.cause == "died"
+                else f"{who} closed it or exited"
+            )
         return errors.PeerError(self._sentence(fault, cause), self.members(fault.ranks))
 
     def warning(self, fault: _core.Fault) -> str:

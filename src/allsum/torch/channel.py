@@ -60,6 +60,7 @@ class Channel:
         # What a blocking call returns. torch's C++ callers would crash on None.
         self._done = Work(self._native, self._completer, (), [])
         self._batch: list[Work] | None = None
+        self._owed: dict[Epilogue, Sequence[_core.Call]] = {}
 
     def child(self, ranks: Sequence[int], name: str) -> "Channel":
         """Return the channel of a subgroup, on the same connections."""
@@ -78,7 +79,8 @@ class Channel:
         flags: int = 0,
     ) -> Work:
         """`submit` one request, by a short cut where each side is at most one plain tensor."""
-        found = None if profiler._is_profiler_enabled else _locate_both(source, target)
+        plain = not (profiler._is_profiler_enabled or self._owed)
+        found = _locate_both(source, target) if plain else None
         if found is None:
             request = Request(collective, source, target, op, root, tag, flags)
             return self.submit([request], outputs, opts)
@@ -128,6 +130,8 @@ class Channel:
         self._closed = True
         try:
             self.comm._close(finish=finish)
+            if finish:
+                self._catch_up()
         finally:
             if self._owns_job:
                 self._completer.close()
@@ -144,9 +148,7 @@ class Channel:
         then: Callable[[], None] | None,
     ) -> Work:
         staging = Staging(self.admit)
-        timeout_s = (
-            opts.timeout.total_seconds()
-        )  # The core takes the group's unless it is positive.
+        timeout_s = opts.timeout.total_seconds()  # Unless it is positive, the group's holds.
         prepared = [_prepare(request, staging, timeout_s) for request in requests]
         staging.await_inputs()
         steps = [staging.copy_back] if staging.has_outputs else []
@@ -155,11 +157,28 @@ class Channel:
         if not getattr(opts, "asyncOp", True):
             for arguments in prepared:
                 self._native.run(*arguments)
+            self._catch_up()
             for step in steps:
                 step()
             return self._done
         calls = [self._native.start(*arguments) for arguments in prepared]
-        return self._work(calls, outputs, Epilogue(*steps) if steps else None)
+        if not steps:
+            is_barrier = any(request.collective == BARRIER for request in requests)
+            return self._work(calls, outputs, Epilogue(self._catch_up) if is_barrier else None)
+        self._catch_up()
+        epilogue: Epilogue = Epilogue(*steps, lambda: self._owed.pop(epilogue, None))
+        self._owed[epilogue] = calls
+        return self._work(calls, outputs, epilogue)
+
+    def _catch_up(self) -> None:
+        """Deliver the results of calls that have ended. A barrier may stand in for their `wait`."""
+        for epilogue, calls in self._owed.copy().items():
+            if not all(call.done() for call in calls):
+                continue
+            if any(call.error() for call in calls):
+                self._owed.pop(epilogue, None)
+            else:
+                epilogue()
 
     def _work(
         self, calls: list[_core.Call], outputs: list[Tensor], epilogue: Epilogue | None

@@ -53,10 +53,12 @@ class Work(dist.Work):  # type: ignore[misc]
         self.group, self._completer = group, completer
         self.calls, self.outputs, self._epilogue = calls, outputs, epilogue
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
+    def wait(self, timeout: timedelta | float | None = None) -> bool:
         """Do the work on this thread. Past a `timeout` it raises, and the call goes on."""
         try:
-            self.conclude(timeout.total_seconds() if timeout else 0.0)
+            self.conclude(
+                timeout.total_seconds() if isinstance(timeout, timedelta) else timeout or 0.0
+            )
         finally:
             if self._promise and self._promise.has_ended():
                 self._promise.hasten(self._completer)
