@@ -78,7 +78,11 @@ def test_a_rank_that_does_not_come_is_named(absent):
 
 
 def halts_in(stage, signal_number, *arguments):
-    setattr(startup._Startup, stage, lambda *_: os.kill(os.getpid(), signal_number))
+    def halt(*_):
+        os.kill(os.getpid(), signal_number)
+        time.sleep(600)  # This is not the main thread, so it would run on for a moment.
+
+    setattr(startup._Startup, stage, halt)
     joins(*arguments)
 
 
