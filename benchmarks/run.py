@@ -127,21 +127,9 @@ def local_collectives(against: Sequence[str]) -> Iterator[str]:
     return times_table(Settings(others, [64 * KIB, MIB, 16 * MIB], against))
 
 
-def checks(_: Sequence[str]) -> Iterator[str]:
-    """What the checks cost at most: a barrier makes them all, and moves no data"""
-    yield heading("Where", "Barrier", "All-reduce of 1 MiB", "Share")
-    for network in (None, "line:2@100Gbit/s", "complete:4@1Gbit/s", "ring:8@100Mbit/s"):
-        cases = measure(network, Settings(["barrier", "all-reduce"], [MIB], []))
-        barrier, all_reduce = (case["allsum"].time for case in cases)
-        times = format_duration(barrier), format_duration(all_reduce)
-        yield line(
-            f"`{network}`" if network else "one machine", *times, f"{barrier / all_reduce:.1%}"
-        )
-
-
 SECTIONS = {
     section.__name__.replace("_", "-"): section
-    for section in (all_reduce, collectives, local_all_reduce, local_collectives, checks)
+    for section in (all_reduce, collectives, local_all_reduce, local_collectives)
 }
 
 
