@@ -70,7 +70,8 @@ class Nursery:
             reports = [pickle.loads(f.read_bytes()) if f.exists() else (None, None) for f in files]
         failures = [f"rank {rank}: {text}" for rank, (_, text) in enumerate(reports) if text]
         assert not failures, "\n".join(failures)
-        assert statuses == [-signal.SIGKILL if rank in killed else 0 for rank in range(size)]
+        expected = [-signal.SIGKILL if rank in killed else 0 for rank in range(size)]
+        assert statuses == expected, statuses
         return [result for result, _ in reports]
 
     def close(self):
