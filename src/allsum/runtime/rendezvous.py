@@ -261,12 +261,13 @@ class _Guest(Meeting):
     async def _spread(self, error: errors.Error) -> None:
         """Tell rank 0, and stay until it has closed: a new start must not meet its old door."""
         await sockets.cancel(*self._tasks)
-        with contextlib.suppress(EOFError, TimeoutError):
+        with contextlib.suppress(OSError):
             async with asyncio.timeout(_telling_s(error) + 0.5):
                 for host in self._connections:
                     await host.send(_encode_error(error))
-                    while True:
-                        await host.receive()
+                    # Not as messages: the reader may have been cancelled in the middle of one.
+                    while await asyncio.get_running_loop().sock_recv(host.socket, 1 << 16):
+                        continue
 
 
 def _telling_s(error: errors.Error) -> float:
