@@ -24,9 +24,8 @@ endif()
 include_directories(csrc)
 find_package(Threads REQUIRED)
 
-file(GLOB core_sources CONFIGURE_DEPENDS
-     csrc/base/*.cpp csrc/data/*.cpp csrc/engine/*.cpp csrc/transport/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "loops\\.cpp$")
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/*/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/(loops|python/[^/]*)\\.cpp$")
 add_library(core STATIC ${core_sources})
 target_compile_options(core PRIVATE -Wall -Wextra)
 target_link_libraries(core PUBLIC Threads::Threads)

@@ -1,4 +1,4 @@
-// allsum._core. Its interface is described in src/allsum/_core.pyi.
+// allsum._core. Its interface is described in src/allsum/_core/.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -12,6 +12,7 @@
 
 #include "python/gil.h"
 #include "python/handles.h"
+#include "python/submodule.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -273,4 +274,8 @@ NB_MODULE(_core, module) {
   bind_engine(module);
   bind_group(module);
   bind_call(module);
+  for (const Submodule* each : Submodule::all()) {
+    nb::module_ submodule = module.def_submodule(each->name);
+    each->bind(submodule);
+  }
 }

@@ -1,13 +1,13 @@
-"""The `allsum` command. Each module here adds its subcommands with `register`."""
+"""The `allsum` command. A module here that has a `register` adds its subcommands with it."""
 
 import argparse
 import io
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
-from importlib import metadata
+from importlib import import_module, metadata
 
-from allsum.cli import bench, plan, run, verify
 from allsum.errors import Error, InputError
 
 
@@ -18,9 +18,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=metadata.version("allsum"))
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    modules = [plan, verify, run, bench]
-    for module in modules:
-        module.register(commands)
+    for module in pkgutil.iter_modules(__path__, f"{__name__}."):
+        if register := getattr(import_module(module.name), "register", None):
+            register(commands)
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names need not fit its encoding.

@@ -6,6 +6,7 @@ import math
 import os
 from typing import TYPE_CHECKING, Any
 
+from allsum.cli import network_options
 from allsum.errors import InputError
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         description="Find the fastest packing of trees for a collective, and prove its bounds.",
     )
     add = parser.add_argument
-    add("network", metavar="NETWORK", help="a JSON file, or a shape such as ring:8@100Mbit/s")
+    network_options.add_arguments(parser)
     add(
         "--collective",
         default="all-reduce",
@@ -33,7 +34,6 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add("--root", metavar="RANK", help="the root's name or number, if there is one (default: 0)")
     add("--algorithm", default="trees", metavar="NAME", help="trees (default) or ring")
     add("--size", help="estimate the time for a buffer of this size, such as 64MiB")
-    add("--bandwidth", help="for links with no speed or no unit, such as 25Gbit/s")
     add("--json", action="store_true", help="print JSON, in bytes per second and seconds")
     add("-o", "--output", metavar="PLAN", help="save the plan in this file")
     parser.set_defaults(handler=run)
@@ -47,12 +47,10 @@ def run(args: argparse.Namespace) -> int:
 
     with place("--size"):
         size_bytes = None if args.size is None else network.parse_size(args.size)
-    with place("--bandwidth"):
-        bandwidth = None if args.bandwidth is None else network.parse_bandwidth(args.bandwidth)
     collective = find_collective(args.collective)
     if args.root is not None and not collective.rooted:
         raise InputError(f"--root: {collective.name} has no root")
-    loaded = network.load_network(args.network, bandwidth)
+    loaded = network_options.load(args)
     with place("--root"):
         root = loaded.rank_of(0 if args.root is None else args.root)
     if args.output is not None and _same_file(args.output, args.network):
