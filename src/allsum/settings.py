@@ -1,12 +1,19 @@
 """allsum's own environment variables. They are read here, once for each `init()`."""
 
+import ipaddress
 import json
+import logging
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from allsum.errors import InputError
+
+_YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+_LEVELS = ("debug", "info", "warning", "error")
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,24 +22,46 @@ class Settings:
 
     network: str | Mapping[str, Any] | None = None
     plan: str | None = None
-    algorithm: str = "trees"
+    algorithm: str | None = None
+    reproducible: bool = False
     token: bytes = b""
     interfaces: tuple[str, ...] = ()
+    ports: tuple[int, ...] = ()
+    advertised: tuple[str, ...] = ()
+    cache: Path | None = None
+    log_level: int | None = None
     keep_bbr: bool = False
 
     @classmethod
     def read(cls) -> "Settings":
-        def get(name: str) -> str:
-            return os.environ.get(f"ALLSUM_{name}", "").strip()
-
         return cls(
-            network=_network(get("NETWORK")),
-            plan=get("PLAN") or None,
-            algorithm=get("ALGORITHM").lower() or "trees",
-            token=os.fsencode(get("TOKEN")),
-            interfaces=tuple(get("INTERFACES").replace(",", " ").split()),
-            keep_bbr=get("KEEP_BBR").lower() not in ("", "0", "false", "no", "off"),
+            network=_network(_get("NETWORK")),
+            plan=_get("PLAN") or None,
+            algorithm=_get("ALGORITHM").lower() or None,
+            reproducible=_flag("REPRODUCIBLE"),
+            token=os.fsencode(_get("TOKEN")),
+            interfaces=_words(_get("INTERFACES")),
+            ports=_ports(_get("PORTS")),
+            advertised=tuple(map(_address, _words(_get("ADVERTISE")))),
+            cache=_cache(_get("CACHE")),
+            log_level=_level(_get("LOG")),
+            keep_bbr=_flag("KEEP_BBR"),
         )
+
+
+def _get(name: str) -> str:
+    return os.environ.get(f"ALLSUM_{name}", "").strip()
+
+
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"[^\s,;]+", text))
+
+
+def _flag(name: str) -> bool:
+    text = _get(name)
+    if text.lower() not in _YES + _NO:
+        raise InputError(f"ALLSUM_{name} must be 1 or 0, not {text!r}")
+    return text.lower() in _YES
 
 
 def _network(text: str) -> str | Mapping[str, Any] | None:
@@ -43,3 +72,38 @@ def _network(text: str) -> str | Mapping[str, Any] | None:
     except (ValueError, RecursionError) as error:
         raise InputError(f"ALLSUM_NETWORK is not valid JSON: {error}") from None
     return document
+
+
+def _ports(text: str) -> tuple[int, ...]:
+    ports: set[int] = set()
+    for word in _words(re.sub(r"\s*[-:]\s*", "-", text)):
+        match = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", word)
+        first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+        if not 0 < first <= last < 65536:
+            raise InputError(
+                f"ALLSUM_PORTS: {word!r} is not a port from 1 to 65535, "
+                "or a rising range such as 29500-29507"
+            )
+        ports.update(range(first, last + 1))
+    return tuple(sorted(ports))
+
+
+def _address(word: str) -> str:
+    try:
+        return str(ipaddress.ip_address(word.strip("[]")))
+    except ValueError:
+        raise InputError(f"ALLSUM_ADVERTISE: {word!r} is not an IPv4 or IPv6 address") from None
+
+
+def _cache(text: str) -> Path | None:
+    if text:
+        return None if text.lower() in _NO else Path(os.path.expanduser(text))
+    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return base / "allsum" if base.is_absolute() else None
+
+
+def _level(text: str) -> int | None:
+    name = "warning" if text.lower() == "warn" else text.lower()
+    if name and name not in _LEVELS:
+        raise InputError(f"ALLSUM_LOG must be one of {', '.join(_LEVELS)}, not {text!r}")
+    return logging.getLevelNamesMapping()[name.upper()] if name else None

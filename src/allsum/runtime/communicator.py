@@ -14,23 +14,23 @@ from allsum.errors import InputError
 from allsum.network import Network
 from allsum.runtime import arrays
 from allsum.runtime.arrays import OPS, TYPES, Array
+from allsum.runtime.codes import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    BARRIER,
+    BROADCAST,
+    GATHER,
+    RECV,
+    REDUCE,
+    REDUCE_SCATTER,
+    SCATTER,
+    SEND,
+)
 from allsum.runtime.future import Future
 from allsum.runtime.group import Group
 from allsum.runtime.recovery import Recovery
 
-(
-    _ALL_REDUCE,
-    _ALL_GATHER,
-    _REDUCE_SCATTER,
-    _BROADCAST,
-    _REDUCE,
-    _GATHER,
-    _SCATTER,
-    _ALL_TO_ALL,
-    _BARRIER,
-    _SEND,
-    _RECV,
-) = range(len(_core.COLLECTIVES))
 _BYTES = np.dtype(np.uint8)
 
 
@@ -96,25 +96,25 @@ class Communicator:
         """Replace `x` by the reduction of every rank's `x`, and return it."""
         if not isinstance(x, ndarray):
             raise arrays.refuse_target("all_reduce", x)
-        return self._call(_ALL_REDUCE, x.dtype, op, 0, x, x, x, wait)
+        return self._call(ALL_REDUCE, x.dtype, op, 0, x, x, x, wait)
 
     def broadcast(self, x: Array, root: int = 0, *, wait: bool = True) -> Any:
         """Replace `x` by the root's, and return it. The root's may be read-only."""
         if not isinstance(x, ndarray):
             raise arrays.refuse_target("broadcast", x)
-        return self._call(_BROADCAST, x.dtype, "sum", root, x, x, x, wait)
+        return self._call(BROADCAST, x.dtype, "sum", root, x, x, x, wait)
 
     def reduce(self, x: Array, root: int = 0, op: str = "sum", *, wait: bool = True) -> Any:
         """Replace the root's `x` by the reduction of every rank's. Return `x`."""
         if not isinstance(x, ndarray):
             raise arrays.refuse_target("reduce", x)
-        return self._call(_REDUCE, x.dtype, op, root, x, x, x, wait)
+        return self._call(REDUCE, x.dtype, op, root, x, x, x, wait)
 
     def all_gather(self, x: ArrayLike, *, out: Array | None = None, wait: bool = True) -> Any:
         """Return every rank's `x`, in an array of shape `(size, *x.shape)`."""
         x = arrays.as_array("all_gather", x)
         out = arrays.output("all_gather", out, (self._size, *x.shape), x.dtype)
-        return self._call(_ALL_GATHER, x.dtype, "sum", 0, x, out, out, wait)
+        return self._call(ALL_GATHER, x.dtype, "sum", 0, x, out, out, wait)
 
     def reduce_scatter(
         self, x: ArrayLike, op: str = "sum", *, out: Array | None = None, wait: bool = True
@@ -122,7 +122,7 @@ class Communicator:
         """Return the reduction of every rank's `x[rank]`."""
         x = arrays.parted("reduce_scatter", x, self._size)
         out = arrays.output("reduce_scatter", out, x.shape[1:], x.dtype)
-        return self._call(_REDUCE_SCATTER, x.dtype, op, 0, x, out, out, wait)
+        return self._call(REDUCE_SCATTER, x.dtype, op, 0, x, out, out, wait)
 
     def gather(
         self, x: ArrayLike, root: int = 0, *, out: Array | None = None, wait: bool = True
@@ -131,7 +131,7 @@ class Communicator:
         x = arrays.as_array("gather", x)
         shape = (self._size, *x.shape)
         out = arrays.output("gather", out, shape, x.dtype) if root == self._rank else None
-        return self._call(_GATHER, x.dtype, "sum", root, x, out, out, wait)
+        return self._call(GATHER, x.dtype, "sum", root, x, out, out, wait)
 
     def scatter(
         self,
@@ -156,14 +156,14 @@ class Communicator:
             layout = bytearray(arrays.LAYOUT_BYTES)
         if out is not None:
             arrays.check_output("scatter", out)
-        self._prelude(_BROADCAST, "scatter's shape", root, layout, layout, wait or out is None)
+        self._prelude(BROADCAST, "scatter's shape", root, layout, layout, wait or out is None)
         if out is None:
             try:
                 out = arrays.read_layout(layout)
             except TypeError:
                 self.abort("it needs out= to take part in a scatter of this type")
                 return self.barrier()
-        return self._call(_SCATTER, out.dtype, "sum", root, x, out, out, wait)
+        return self._call(SCATTER, out.dtype, "sum", root, x, out, out, wait)
 
     def all_to_all(
         self, x: ArrayLike, *, out: Array | list[Array] | None = None, wait: bool = True
@@ -177,16 +177,16 @@ class Communicator:
             return self._all_to_all_uneven(list(x), out, wait)
         x = arrays.parted("all_to_all", x, self._size)
         out = arrays.output("all_to_all", out, x.shape, x.dtype)
-        return self._call(_ALL_TO_ALL, x.dtype, "sum", 0, x, out, out, wait)
+        return self._call(ALL_TO_ALL, x.dtype, "sum", 0, x, out, out, wait)
 
     def barrier(self, *, wait: bool = True) -> Any:
         """Return when every rank has called it."""
-        return self._call(_BARRIER, _BYTES, "sum", 0, None, None, None, wait)
+        return self._call(BARRIER, _BYTES, "sum", 0, None, None, None, wait)
 
     def send(self, x: ArrayLike, dest: int, tag: int = 0, *, wait: bool = True) -> Any:
         """Send `x` to `dest`. Above 64 KiB, or with much unreceived, this waits for the `recv`."""
         x = arrays.as_array("send", x)
-        return self._call(_SEND, x.dtype, "sum", dest, x, None, None, wait, tag)
+        return self._call(SEND, x.dtype, "sum", dest, x, None, None, wait, tag)
 
     def recv(self, x: Array, source: int | None, tag: int = 0, *, wait: bool = True) -> Any:
         """Fill `x` with the first message with this tag from `source`, or from anyone if None."""
@@ -195,7 +195,7 @@ class Communicator:
         if source is not None and arrays.whole_number("source", source) < 0:
             raise InputError(f"recv: there is no rank {source}; pass None to receive from any rank")
         return self._call(
-            _RECV, x.dtype, "sum", -1 if source is None else source, None, x, x, wait, tag
+            RECV, x.dtype, "sum", -1 if source is None else source, None, x, x, wait, tag
         )
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
@@ -206,7 +206,7 @@ class Communicator:
         shade = 0 if color is None else arrays.whole_number("color", color)
         wish = np.array([color is not None, shade, arrays.whole_number("key", key)], np.int64)
         wishes = np.empty((self._size, 3), np.int64)
-        self._prelude(_ALL_GATHER, "split's colours", 0, wish, wishes, True)
+        self._prelude(ALL_GATHER, "split's colours", 0, wish, wishes, True)
         if color is None:
             return None
         same = np.flatnonzero((wishes[:, :2] == wish[:2]).all(axis=1))
@@ -220,8 +220,7 @@ class Communicator:
                 f"subgroup: {chosen} must be distinct ranks from 0 to {self._size - 1}, "
                 f"and include the caller, {self._rank}"
             )
-        if (fault := self._native.fault()) and fault.cause == "closed":
-            raise self._group.wording.error(fault)
+        self._check_open()
         return Communicator(self._group.child(chosen, name), owns_job=False)
 
     def abort(self, reason: str = "abort() was called") -> None:
@@ -237,8 +236,7 @@ class Communicator:
         """
         # A survivor that waits for us in a healthy subgroup would never come to recover.
         self._group.abort_family("it began to recover")
-        if (fault := self._native.fault()) and fault.cause == "closed":
-            raise self._group.wording.error(fault)
+        self._check_open()
         self._successor = Communicator(Recovery(self._group).run(), owns_job=self._owns_job)
         self._native.close()
         return self._successor
@@ -268,6 +266,10 @@ class Communicator:
 
     def __repr__(self) -> str:
         return f"<allsum.Communicator {self._group.name!r}: rank {self._rank} of {self._size}>"
+
+    def _check_open(self) -> None:
+        if (fault := self._native.fault()) and fault.cause == "closed":
+            raise self._group.wording.error(fault)
 
     def _close(self, *, finish: bool) -> None:
         job = self._group.job
@@ -327,12 +329,10 @@ class Communicator:
         dtype, row = parts[0].dtype, parts[0].shape[1:]
         lengths = np.empty(self._size, np.int64)
         sent = np.array([len(part) for part in parts], np.int64)
-        self._prelude(_ALL_TO_ALL, "all_to_all's lengths", 0, sent, lengths, wait or out is None)
+        self._prelude(ALL_TO_ALL, "all_to_all's lengths", 0, sent, lengths, wait or out is None)
         if out is None:
             out = [np.empty((length, *row), dtype) for length in lengths.tolist()]
-        return self._call(
-            _ALL_TO_ALL, dtype, "sum", 0, parts, list(out), out, wait, 0, _core.UNEVEN
-        )
+        return self._call(ALL_TO_ALL, dtype, "sum", 0, parts, list(out), out, wait, 0, _core.UNEVEN)
 
 
 def check_timeout(seconds: Any) -> float:

@@ -77,7 +77,7 @@ class _Hooks:
             root,
         ):
             return saved
-        algorithm = "trees" if kind.personal else self._algorithm
+        algorithm = "trees" if kind.personal else self._algorithm or "trees"
         return planning.plan(network, kind.name, root=root, algorithm=algorithm)
 
     def error(self, fault: _core.Fault) -> Error:

@@ -2,6 +2,8 @@
 
 import atexit
 import contextlib
+import hmac
+import secrets
 import socket
 import struct
 import sys
@@ -11,6 +13,7 @@ from dataclasses import dataclass, field
 from allsum import _core
 from allsum.plans import Plan
 from allsum.runtime.fabric import Fabric
+from allsum.runtime.interfaces import Interface
 from allsum.runtime.wiring import Wiring
 from allsum.settings import Settings
 
@@ -41,6 +44,8 @@ class Connections:
     lanes: dict[tuple[int, int], socket.socket] = field(default_factory=dict)
     machine_memory: int | None = None
     crowded: bool = False
+    devices: tuple[Interface, ...] = ()  # What the lanes to other machines leave by.
+    secret: bytes = field(default_factory=secrets.token_bytes, repr=False)
 
 
 class Job:
@@ -50,6 +55,8 @@ class Job:
         self.rank, self.wiring = connections.rank, connections.wiring
         self.network_given = connections.network_given
         self.algorithm, self.plan = settings.algorithm, plan
+        self.reproducible, self.ports = settings.reproducible, settings.ports
+        self.devices, self._secret = connections.devices, connections.secret
         self.engine = _start_engine(connections, settings.keep_bbr)
         self.fabric = Fabric(self.wiring, range(len(self.wiring.host_of)))
         self.world: _core.Group | None = None
@@ -58,6 +65,10 @@ class Job:
         self.reroute(self.fabric)
         self.engine.start()
         _close_at_exit(self)
+
+    def derive_key(self, label: bytes) -> bytes:
+        """Return a secret for one purpose, the same on every rank of this job and of no other."""
+        return hmac.digest(self._secret, b"key " + label, "sha256")
 
     def reroute(self, fabric: Fabric) -> None:
         """Send control frames over what is left."""
@@ -146,8 +157,12 @@ def _close_at_exit(job: Job) -> None:
         Finalize(None, _close_all, exitpriority=0)
 
 
+def crashed() -> bool:
+    """At exit, return whether an uncaught exception is the cause."""
+    return getattr(sys, "last_value", None) is not None
+
+
 @atexit.register
 def _close_all() -> None:
-    crashed = getattr(sys, "last_value", None) is not None
     for job in list(_open_jobs):
-        job.close(finish=not crashed)
+        job.close(finish=not crashed())

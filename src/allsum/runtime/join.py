@@ -26,7 +26,7 @@ def join(
 ) -> Communicator:
     """Connect to the other ranks. What is not given comes from the settings."""
     settings, timeout = settings or Settings.read(), check_timeout(timeout)
-    if settings.algorithm not in ALGORITHMS:
+    if settings.algorithm and settings.algorithm not in ALGORITHMS:
         raise InputError(
             f"ALLSUM_ALGORITHM: unknown algorithm {settings.algorithm!r}; "
             f"choose from {', '.join(ALGORITHMS)}"

@@ -12,6 +12,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from allsum import _core, errors
+from allsum.runtime.codes import BARRIER
 from allsum.runtime.fabric import Fabric, LaneId
 from allsum.runtime.group import Group, Lineage, make_id
 
@@ -22,7 +23,6 @@ _SETTLING_S = 3.0
 # If the same survivors fail this often to form their group, nobody's absence is the cause.
 _ATTEMPTS = 4
 _POLL_S = 0.05
-_BARRIER = _core.COLLECTIVES.index("barrier")
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,7 +173,7 @@ class Recovery:
             timeout=self._timeout,
             lineage=Lineage(failed.lineage.id, view.round, calls),
         )
-        barrier = group.native.start(_BARRIER, 0, 0, 0, None, None, flags=_core.INTERNAL)
+        barrier = group.native.start(BARRIER, 0, 0, 0, None, None, flags=_core.INTERNAL)
         try:
             while not barrier.wait(_POLL_S):
                 proposals = self._engine.news(failed.lineage.id)[4]

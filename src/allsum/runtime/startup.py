@@ -93,6 +93,7 @@ class _Startup:
 
     async def run(self, given: Network | None) -> Connections:
         self._cards = await self._meeting.gather(self._card(given))
+        self._agree_on_mode()
         self._secret = hmac.digest(self._settings.token, self._cards[0]["nonce"].encode(), "sha256")
         self._machine_of = await self._meeting.gather(self._find_machine())
         self._given = self._cards[0]["network"] is not None
@@ -103,8 +104,24 @@ class _Startup:
         self._listeners.close()
         await self._meeting.gather(None, last=True)
         return Connections(
-            self._rank, self._wiring, self._given, self._lanes, memory, self._crowded()
+            self._rank,
+            self._wiring,
+            self._given,
+            self._lanes,
+            memory,
+            self._crowded(),
+            self._devices(),
+            self._secret,
         )
+
+    def _devices(self) -> tuple[Interface, ...]:
+        used = {
+            connection.getsockname()[0].removeprefix("::ffff:")
+            for (peer, _), connection in self._lanes.items()
+            if self._machine_of[peer] != self._machine_of[self._rank]
+        }
+        own = interfaces.list_interfaces() if used else []
+        return tuple(each for each in own if each.address in used)
 
     def _listen(self, server: socket.socket) -> Any:
         self._servers.append(self._listeners.enter_context(server))
@@ -119,6 +136,7 @@ class _Startup:
         card = {
             "socket": name,
             "kernel": interfaces.kernel_id(),
+            "reproducible": self._settings.reproducible,
             "cores": f"{interfaces.core_mask():x}",
             "digest": document and hashlib.sha256(json.dumps(document).encode()).hexdigest(),
         }
@@ -146,6 +164,13 @@ class _Startup:
         for card in rivals:
             cores |= int(card["cores"], 16)
         return len(rivals) > min(cores.bit_count(), interfaces.core_quota())
+
+    def _agree_on_mode(self) -> None:
+        fixed = [rank for rank, card in enumerate(self._cards) if card["reproducible"]]
+        if 0 < len(fixed) < len(self._cards):
+            raise errors.InputError(
+                f"ALLSUM_REPRODUCIBLE is set on {name_ranks(fixed)} only; set it on all or on none"
+            )
 
     def _agree_on_network(self, given: Network | None) -> Network:
         """Rank 0's network holds. Another rank may give the same one, or none."""
