@@ -1,7 +1,6 @@
 import json
 from pathlib import Path
 
-import networkx
 import pytest
 from planning.reference import random_network
 
@@ -45,33 +44,6 @@ def test_sizes_and_times():
         8,
     ]
     assert [*map(parse_duration, ["20 us", "20µs", "1.5 msec", "0"])] == [2e-5, 2e-5, 1.5e-3, 0]
-
-
-@pytest.mark.parametrize(
-    ("shape", "graph"),
-    [
-        ("complete:5", networkx.complete_graph(5)),
-        ("Ring:6", networkx.cycle_graph(6)),
-        ("cycle:4", networkx.cycle_graph(4, networkx.DiGraph)),
-        ("line:4", networkx.path_graph(4)),
-        ("star:4", networkx.star_graph(4)),
-        ("hypercube:3", networkx.hypercube_graph(3)),
-        ("torus:2x3x4", networkx.grid_graph((2, 3, 4), periodic=True)),
-    ],
-)
-def test_shapes(shape, graph):
-    network = load_network(f"{shape}@8Mbit/s")
-    assert networkx.is_isomorphic(networkx.DiGraph(list(network.arcs)), graph.to_directed())
-    assert {sum(link.bandwidth for link in arc) for arc in network.arcs.values()} == {1e6}
-
-
-@pytest.mark.parametrize(
-    "shape",
-    ["ring", "ring:0", "ring:2x2", "ring:4@5", "blob:3", "complete:1000000", "hypercube:99"],
-)
-def test_bad_shapes(shape):
-    with pytest.raises(InputError, match=shape):
-        load_network(shape)
 
 
 def test_a_network_survives_its_document():

@@ -1,0 +1,159 @@
+"""What each shape joins to what. Pairs are generated lazily, so a huge size costs nothing."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from allsum.network.model import MAX_NODES, check_size
+from allsum.network.shapes.assembly import Layout, Pairs, Tier
+from allsum.network.shapes.syntax import Options
+
+_SITE_SLOWDOWN = 10
+
+
+def complete(options: Options, count: int) -> Layout:
+    """A cable between every two machines."""
+    check_size(count, count * (count - 1) // 2)
+    return _cabled(options, count, _all_pairs(0, count))
+
+
+def cycle(options: Options, count: int) -> Layout:
+    """A one-way ring."""
+    pairs = ((node, (node + 1) % count) for node in range(count) if count > 1)
+    return _cabled(options, count, pairs, duplex=False)
+
+
+def line(options: Options, count: int) -> Layout:
+    """A ring without its last cable."""
+    return _cabled(options, count, itertools.pairwise(range(count)))
+
+
+def torus(options: Options, *sides: int) -> Layout:
+    """A ring in each dimension; the last varies fastest."""
+    count = math.prod(sides)
+
+    def pairs() -> Iterator[tuple[int, int]]:
+        stride = count
+        for side in filter(lambda side: side > 1, sides):
+            stride //= side
+            for node in range(count):
+                position = node // stride % side
+                if position + 1 < side:
+                    yield node, node + stride
+                elif side > 2:
+                    yield node, node - position * stride
+
+    return _cabled(options, count, pairs())
+
+
+def hypercube(options: Options, dimensions: int) -> Layout:
+    """A torus whose sides are all 2."""
+    return torus(options, *[2] * min(dimensions, MAX_NODES.bit_length()))
+
+
+def star(options: Options, count: int) -> Layout:
+    """Machines on one switch."""
+    return rails(options, count, 1)
+
+
+def servers(options: Options, count: int, gpus: int) -> Layout:
+    """Servers of GPUs on one switch."""
+    return Layout(count, gpus, 1, [_leaves(options, count, count)])
+
+
+def rails(options: Options, count: int, switches: int) -> Layout:
+    """Every machine on every switch."""
+    pairs = ((node, count + rail) for rail in range(switches) for node in range(count))
+    return Layout(count, options.gpus, switches, [_ports(options, pairs)])
+
+
+def sites(options: Options, count: int, each: int) -> Layout:
+    """A switch for each site, and a long link between every two."""
+    machines = count * each
+    speed = _uplink(options, each, count - 1, options.bandwidth / _SITE_SLOWDOWN)
+    long_links = _uplinks(options, _all_pairs(machines, count), speed)
+    return Layout(machines, options.gpus, count, [_leaves(options, machines, each), long_links])
+
+
+def fat_tree(options: Options, *sides: int) -> Layout:
+    """Leaves under spines. With several pods, spine j of every pod is joined to core switch j."""
+    pods, leaves, each = (1, *sides)[-3:]
+    machines, spines = pods * leaves * each, options.spines
+    first_spine = machines + pods * leaves
+    first_core = first_spine + pods * spines
+    speed = _uplink(options, each, spines)
+    lower = (
+        (machines + leaf, first_spine + leaf // leaves * spines + spine)
+        for leaf in range(pods * leaves)
+        for spine in range(spines)
+    )
+    tiers = [_leaves(options, machines, each), _uplinks(options, lower, speed)]
+    if pods == 1:
+        return Layout(machines, options.gpus, first_core - machines, tiers)
+    upper = ((first_spine + spine, first_core + spine % spines) for spine in range(pods * spines))
+    tiers.append(_uplinks(options, upper, speed * leaves))
+    return Layout(machines, options.gpus, first_core + spines - machines, tiers)
+
+
+def rail_optimised(options: Options, count: int, gpus: int) -> Layout:
+    """GPU u of every server on switch u, and those switches under spines."""
+    pairs = ((rank, count + rank % gpus) for rank in range(count * gpus))
+    ports = Tier(pairs, options.bandwidth, options.latency, options.ports, per_gpu=True)
+    upper = (
+        (count + rail, count + gpus + spine)
+        for rail in range(gpus)
+        for spine in range(options.spines)
+    )
+    uplinks = _uplinks(options, upper, _uplink(options, count, options.spines))
+    return Layout(count, gpus, gpus + options.spines, [ports, uplinks])
+
+
+def dragonfly(options: Options, groups: int, routers: int, each: int) -> Layout:
+    """Groups of fully joined switches, with one link between every two groups."""
+    machines = groups * routers * each
+
+    def gateway(group: int, other: int) -> int:
+        return machines + group * routers + ((other - group) % groups - 1) % routers
+
+    local = (
+        pair for group in range(groups) for pair in _all_pairs(machines + group * routers, routers)
+    )
+    between = ((gateway(a, b), gateway(b, a)) for a, b in _all_pairs(0, groups))
+    speed = _uplink(options, routers * each, groups - 1, options.bandwidth)
+    tiers = [
+        _leaves(options, machines, each),
+        Tier(local, options.bandwidth, options.latency),
+        _uplinks(options, between, speed),
+    ]
+    return Layout(machines, options.gpus, groups * routers, tiers)
+
+
+def _all_pairs(first: int, count: int) -> Pairs:
+    return ((a, b) for a in range(first, first + count) for b in range(a + 1, first + count))
+
+
+def _cabled(options: Options, count: int, pairs: Pairs, duplex: bool = True) -> Layout:
+    cables = Tier(pairs, options.bandwidth, options.latency, duplex=duplex)
+    return Layout(count, options.gpus, 0, [cables])
+
+
+def _ports(options: Options, pairs: Pairs) -> Tier:
+    return Tier(pairs, options.bandwidth, options.latency, options.ports)
+
+
+def _leaves(options: Options, machines: int, each: int) -> Tier:
+    """Join each run of `each` machines to the next switch."""
+    return _ports(options, ((node, machines + node // each) for node in range(machines)))
+
+
+def _uplinks(options: Options, pairs: Pairs, speed: float) -> Tier:
+    latency = options.latency if options.uplink_latency is None else options.uplink_latency
+    return Tier(pairs, speed, latency)
+
+
+def _uplink(options: Options, machines: int, uplinks: int, default: float | None = None) -> float:
+    """Return the speed of each of the `uplinks` that `machines` share. The default is full rate."""
+    full = machines * options.ports * options.bandwidth / max(uplinks, 1)
+    if options.oversubscription:
+        return full / options.oversubscription
+    return options.uplink or default or full
