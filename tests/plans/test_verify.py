@@ -91,7 +91,7 @@ def test_a_tampered_plan_fails(document, tmp_path, change):
         check(document | change, tmp_path)
 
 
-@pytest.mark.parametrize("change", [{"format": 2}, {"rate": "fast"}, {"trees": [3]}, {"root": "z"}])
+@pytest.mark.parametrize("change", [{"format": 3}, {"rate": "fast"}, {"trees": [3]}, {"root": "z"}])
 def test_an_unreadable_plan_is_not_merely_invalid(document, change):
     with pytest.raises(InputError) as caught:
         load_plan(document | change)

@@ -2,7 +2,8 @@
 
 from allsum.plans.bounds import Certificate
 from allsum.plans.collectives import COLLECTIVES
-from allsum.plans.model import InvalidPlanError, Path, Plan, Tree
+from allsum.plans.forest import Tree
+from allsum.plans.model import InvalidPlanError, Path, Plan
 from allsum.plans.reader import load_plan
 from allsum.plans.traffic import depth, estimate_time
 from allsum.plans.verifier import Verdict, load_verified_plan, verify

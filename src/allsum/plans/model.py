@@ -8,38 +8,27 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from allsum.errors import InputError
 from allsum.network import Network
 from allsum.network.documents import FilePath, write_text
 from allsum.network.graph import Graph, Route
-from allsum.plans import bounds
+from allsum.plans import bounds, compact
 from allsum.plans.bounds import Certificate
 from allsum.plans.collectives import COLLECTIVES
+from allsum.plans.forest import Edges, Forest, Tree
+from allsum.plans.routes import RouteArrays, RouteTable
+
+__all__ = ["Edges", "InvalidPlanError", "Path", "Plan", "RouteTable", "Tree", "finite_or_none"]
 
 FORMAT = 1
+COMPACT_FORMAT = 2
+MAX_PLAIN_RANKS = 256
 OPTIMAL_GAP = 1e-6
-
-Edges = NDArray[np.int32]
 
 
 class InvalidPlanError(InputError):
     """A plan can be read, but fails a check."""
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Tree:
-    """One slice of the buffer: it is reduced towards `root`, broadcast from it, or both.
-
-    For each rank, `reduce` holds the index in `Plan.routes` of its route to its parent, and
-    `broadcast` that of the route from its parent. Both hold -1 at the root.
-    """
-
-    rate: float
-    root: int
-    reduce: Edges | None = None
-    broadcast: Edges | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +64,16 @@ class Plan:
         return Graph.of(self.network)
 
     @cached_property
+    def forest(self) -> Forest:
+        """The trees as runs, however they were given."""
+        return Forest.of(self.trees, len(self.network.ranks))
+
+    @cached_property
+    def route_arrays(self) -> RouteArrays:
+        """The routes as arcs of `graph`."""
+        return RouteArrays.of(self.graph, self.routes)
+
+    @cached_property
     def cut_bound(self) -> float:
         """The ceiling that the certificate proves for any scheme at all."""
         cut = {self.graph.vertices[node] for node in self.certificate.cut}
@@ -100,7 +99,9 @@ class Plan:
     @property
     def rates(self) -> list[float]:
         """The rate of each tree or path."""
-        return [tree.rate for tree in self.trees] + [path.rate for path in self.paths]
+        trees = self.trees
+        rates = trees.rates.tolist() if isinstance(trees, Forest) else [t.rate for t in trees]
+        return [*rates, *(path.rate for path in self.paths)]
 
     @property
     def nominal_rate(self) -> float:
@@ -108,10 +109,11 @@ class Plan:
         return 1.0 if math.isinf(self.rate) else self.rate
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the plan in the format of its file."""
+        """Return the plan in the format of its file, which is the compact one above 256 ranks."""
         names = self.network.names
-        routes = [[names[node] for node in route] for route in self.routes]
-        document: dict[str, Any] = {"format": FORMAT, "collective": self.collective}
+        plain = len(self.network.ranks) <= MAX_PLAIN_RANKS
+        version = FORMAT if plain else COMPACT_FORMAT
+        document: dict[str, Any] = {"format": version, "collective": self.collective}
         if self.root is not None:
             document["root"] = names[self.root]
         prices = self.certificate.prices.items()
@@ -123,34 +125,31 @@ class Plan:
                 "cut": [names[node] for node in self.certificate.cut],
                 "prices": [{"from": names[a], "to": names[b], "price": p} for (a, b), p in prices],
             },
-            "trees": [_tree_to_dict(tree, names, routes) for tree in self.trees]
-            + [self._path_to_dict(path, routes) for path in self.paths],
+            **(self._plain() if plain else self._compact()),
         }
 
     def save(self, path: FilePath) -> None:
         """Write the plan as JSON. If that fails, `InputError` says why and an old file stays."""
         write_text(path, _layout(self.to_dict()) + "\n")
 
+    def _plain(self) -> dict[str, Any]:
+        names = self.network.names
+        routes = [[names[node] for node in route] for route in self.routes]
+        trees = [_tree_to_dict(tree, names, routes) for tree in self.trees]
+        return {"trees": trees + [self._path_to_dict(path, routes) for path in self.paths]}
+
+    def _compact(self) -> dict[str, Any]:
+        if COLLECTIVES[self.collective].personal:
+            trees = compact.pack_paths(self.rates, [path.route for path in self.paths])
+        else:
+            trees = compact.pack_forest(self.forest)
+        return {"routes": compact.pack_routes(self.routes), "trees": trees}
+
     def _path_to_dict(self, path: Path, routes: list[list[str]]) -> dict[str, Any]:
         route = list(routes[path.route])
         if COLLECTIVES[self.collective].inward:
             return {"rate": path.rate, "root": route[-1], "reduce": [route], "broadcast": []}
         return {"rate": path.rate, "root": route[0], "reduce": [], "broadcast": [route]}
-
-
-class RouteTable:
-    """Numbers routes as they are first seen."""
-
-    def __init__(self) -> None:
-        self._numbers: dict[Route, int] = {}
-
-    def add(self, route: Route) -> int:
-        """Return the route's index."""
-        return self._numbers.setdefault(route, len(self._numbers))
-
-    def routes(self) -> tuple[Route, ...]:
-        """Return every route, by index."""
-        return tuple(self._numbers)
 
 
 def finite_or_none(rate: float) -> float | None:
@@ -160,9 +159,14 @@ def finite_or_none(rate: float) -> float | None:
 
 def _tree_to_dict(tree: Tree, names: Sequence[str], routes: list[list[str]]) -> dict[str, Any]:
     entry: dict[str, Any] = {"rate": tree.rate, "root": names[tree.root]}
-    for phase, edges in (("reduce", tree.reduce), ("broadcast", tree.broadcast)):
+    for phase, edges, steps in (
+        ("reduce", tree.reduce, tree.reduce_steps),
+        ("broadcast", tree.broadcast, tree.broadcast_steps),
+    ):
         used = [] if edges is None else edges[edges >= 0].tolist()
         entry[phase] = [list(routes[edge]) for edge in used]
+        if edges is not None and steps is not None:
+            entry[f"{phase}_steps"] = steps[edges >= 0].tolist()
     return entry
 
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,16 @@ from allsum.network import Network
 from allsum.network.documents import FilePath, as_list, fields, place, read_json, show
 from allsum.network.graph import Route
 from allsum.network.json_format import NameTable, network_from_dict
+from allsum.plans import compact
 from allsum.plans.bounds import Certificate
 from allsum.plans.collectives import Collective, find_collective
-from allsum.plans.model import FORMAT, Edges, InvalidPlanError, Path, Plan, RouteTable, Tree
+from allsum.plans.forest import Edges, Tree
+from allsum.plans.model import COMPACT_FORMAT, FORMAT, InvalidPlanError, Path, Plan
+from allsum.plans.routes import RouteTable
 
 _REQUIRED = ("format", "collective", "network", "certificate", "trees")
+_TREE_KEYS = ("rate", "root", "reduce", "broadcast", "reduce_steps", "broadcast_steps")
+_Contents = tuple[Sequence[Route], Sequence[Tree], Sequence[Path]]
 
 
 def load_plan(source: FilePath | Mapping[str, Any]) -> Plan:
@@ -34,8 +39,9 @@ def load_plan(source: FilePath | Mapping[str, Any]) -> Plan:
 
 
 def _plan(document: object) -> Plan:
-    _check_format(document)
-    top = fields(document, (*_REQUIRED, "rate", "root", "algorithm"), _REQUIRED)
+    is_compact = _format(document) == COMPACT_FORMAT
+    required = (*_REQUIRED, "routes") if is_compact else _REQUIRED
+    top = fields(document, (*required, "rate", "root", "algorithm"), required)
     collective = find_collective(top["collective"])
     with place("network"):
         network = network_from_dict(top["network"])
@@ -46,33 +52,32 @@ def _plan(document: object) -> Plan:
         root = reader.rank(top["root"]) if "root" in top else None
     with place("certificate"):
         certificate = reader.certificate(top["certificate"])
-    for index, entry in enumerate(as_list(top["trees"], "trees")):
-        with place(f"trees[{index}]"):
-            reader.add_tree(entry)
+    routes, trees, paths = reader.compact(top) if is_compact else reader.plain(top)
     return Plan(
         collective=collective.name,
         network=network,
         root=root,
         rate=_number(top.get("rate", math.inf), "rate"),
-        routes=reader.table.routes(),
-        trees=tuple(reader.trees),
-        paths=tuple(reader.paths),
+        routes=routes,
+        trees=trees,
+        paths=paths,
         certificate=certificate,
         algorithm=str(top.get("algorithm", "trees")),
     )
 
 
-def _check_format(document: object) -> None:
+def _format(document: object) -> object:
     if not isinstance(document, Mapping):
         raise InputError(f"a plan is a JSON object, not {show(document)}")
     if "ranks" in document and "trees" not in document:
         raise InputError("this is not a plan; write one with `allsum plan NETWORK -o PLAN`")
     version = document.get("format", FORMAT)
-    if isinstance(version, bool) or version != FORMAT:
+    if isinstance(version, bool) or version not in (FORMAT, COMPACT_FORMAT):
         raise InputError(
-            f"the plan is in format {show(version)}, and this release reads format {FORMAT}; "
-            "upgrade allsum or plan again"
+            f"the plan is in format {show(version)}, and this release reads formats {FORMAT} "
+            f"and {COMPACT_FORMAT}; upgrade allsum or plan again"
         )
+    return version
 
 
 def _number(value: object, what: str) -> float:
@@ -89,9 +94,9 @@ class _Reader:
         self._network = network
         self._collective = collective
         self._names = NameTable(network.names)
-        self.table = RouteTable()
-        self.trees: list[Tree] = []
-        self.paths: list[Path] = []
+        self._table = RouteTable()
+        self._trees: list[Tree] = []
+        self._paths: list[Path] = []
 
     def rank(self, written: object) -> int:
         node = self._names.node(written)
@@ -114,15 +119,31 @@ class _Reader:
         with place("cut"):
             return Certificate(prices, tuple(map(self._names.node, cut)))
 
-    def add_tree(self, entry: object) -> None:
-        tree = fields(entry, ("rate", "root", "reduce", "broadcast"), ("rate", "root"))
+    def plain(self, top: Mapping[str, Any]) -> _Contents:
+        for index, entry in enumerate(as_list(top["trees"], "trees")):
+            with place(f"trees[{index}]"):
+                self._add_tree(entry)
+        return self._table.routes(), tuple(self._trees), tuple(self._paths)
+
+    def compact(self, top: Mapping[str, Any]) -> _Contents:
+        with place("routes"):
+            routes = compact.unpack_routes(top["routes"])
+        with place("trees"):
+            if not self._collective.personal:
+                return routes, compact.unpack_forest(top["trees"], len(self._network.ranks)), ()
+            rates, numbers = compact.unpack_paths(top["trees"])
+        return routes, (), tuple(map(Path, rates.tolist(), numbers.tolist()))
+
+    def _add_tree(self, entry: object) -> None:
+        tree = fields(entry, _TREE_KEYS, ("rate", "root"))
         rate, root = _number(tree["rate"], "rate"), self.rank(tree["root"])
         inward, outward = self._routes(tree, "reduce"), self._routes(tree, "broadcast")
         collective = self._collective
         if not collective.personal:
             reduce = self._edges(inward, "reduce") if inward or collective.inward else None
             broadcast = self._edges(outward, "broadcast") if outward or collective.outward else None
-            self.trees.append(Tree(rate, root, reduce, broadcast))
+            steps = self._steps(tree, "reduce", inward), self._steps(tree, "broadcast", outward)
+            self._trees.append(Tree(rate, root, reduce, broadcast, *steps))
             return
         phase, routes, end = (
             ("reduce", inward, -1) if collective.inward else ("broadcast", outward, 0)
@@ -131,7 +152,7 @@ class _Reader:
             raise InvalidPlanError(
                 f"in {collective.name} a tree is one {phase!r} edge that meets its root"
             )
-        self.paths.append(Path(rate, self.table.add(routes[0])))
+        self._paths.append(Path(rate, self._table.add(routes[0])))
 
     def _routes(self, tree: Mapping[str, Any], phase: str) -> list[Route]:
         routes = []
@@ -144,6 +165,23 @@ class _Reader:
                 routes.append((self.rank(edge[0]), *inner, self.rank(edge[-1])))
         return routes
 
+    def _steps(self, tree: Mapping[str, Any], phase: str, routes: list[Route]) -> Edges | None:
+        key = f"{phase}_steps"
+        if key not in tree:
+            return None
+        written = as_list(tree[key], repr(key))
+        whole = all(type(step) is int and -1 <= step < 2**31 for step in written)
+        if not whole or len(written) != len(routes):
+            raise InputError(
+                f"{key!r} must hold a whole number from -1 up for each of the {len(routes)} "
+                f"edges, not {show(written)}"
+            )
+        if not routes:
+            return None
+        steps = np.full(len(self._network.ranks), -1, dtype=np.int32)
+        steps[[route[0] if phase == "reduce" else route[-1] for route in routes]] = written
+        return steps
+
     def _edges(self, routes: list[Route], phase: str) -> Edges:
         edges = [-1] * len(self._network.ranks)
         for route in routes:
@@ -151,5 +189,5 @@ class _Reader:
             if edges[rank] >= 0:
                 fault = "is counted twice" if phase == "reduce" else "gets the slice twice"
                 raise InvalidPlanError(f"{phase}: rank {self._network.ranks[rank]!r} {fault}")
-            edges[rank] = self.table.add(route)
+            edges[rank] = self._table.add(route)
         return np.array(edges, dtype=np.int32)

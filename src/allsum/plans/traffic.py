@@ -1,12 +1,12 @@
 """What a plan does to a network: the load on each arc, the depth of its trees, its time."""
 
 import itertools
-import math
 
 import numpy as np
 
 from allsum.network.graph import Floats, Graph, Route
-from allsum.plans.model import Edges, Plan
+from allsum.plans.model import Plan
+from allsum.plans.walk import walk
 
 CHUNK_BYTES = 32 * 1024
 
@@ -17,28 +17,33 @@ def arcs_of(graph: Graph, route: Route) -> list[int]:
     return [graph.arc_between[step] for step in steps if step[0] != step[1]]
 
 
+def route_loads(plan: Plan) -> Floats:
+    """Return the bytes per second that the plan sends along each of its routes."""
+    loads = np.zeros(len(plan.routes))
+    for runs in plan.forest.phases.values():
+        loads += np.bincount(runs.route, plan.forest.totals(runs), len(loads))
+    for path in plan.paths:
+        loads[path.route] += path.rate
+    return loads
+
+
 def arc_loads(plan: Plan) -> Floats:
     """Return the bytes per second that the plan puts on each arc of `plan.graph`."""
-    rates = np.zeros(len(plan.routes))
-    for tree in plan.trees:
-        for edges in (tree.reduce, tree.broadcast):
-            if edges is not None:
-                rates[edges[edges >= 0]] += tree.rate
-    for path in plan.paths:
-        rates[path.route] += path.rate
-    loads = [0.0] * len(plan.graph.capacity)
-    for route, rate in zip(plan.routes, rates.tolist(), strict=True):
-        for arc in arcs_of(plan.graph, route):
-            loads[arc] += rate
-    return np.array(loads)
+    return plan.route_arrays.spread(route_loads(plan), len(plan.graph.capacity))
+
+
+def longest_ways(plan: Plan, lengths: Floats) -> Floats:
+    """Return the longest way through each tree or path, given the length of each route."""
+    if plan.paths:
+        return lengths[[path.route for path in plan.paths]]
+    heights = (walk(plan, phase, lengths).heights for phase in plan.forest.phases)
+    return sum(heights, np.zeros(len(plan.trees)))
 
 
 def depth(plan: Plan) -> int:
     """Return the most times that a byte is passed on between hosts, reduce and broadcast added."""
-    graph = plan.graph
-    relays = graph.heads < graph.host_count
-    hops = np.array([relays[arcs_of(graph, route)].sum() for route in plan.routes], dtype=float)
-    return round(max((_longest(plan, hops)), default=0))
+    relays = (plan.graph.heads < plan.graph.host_count).astype(np.float64)
+    return int(longest_ways(plan, plan.route_arrays.sums(relays)).max(initial=0.0))
 
 
 def estimate_time(plan: Plan, size_bytes: int) -> float:
@@ -55,26 +60,5 @@ def estimate_time(plan: Plan, size_bytes: int) -> float:
     # A link that the plan barely uses never sees a whole chunk.
     carried = arc_loads(plan) * size_bytes / plan.nominal_rate
     per_arc = np.minimum(per_arc, latency + carried / graph.capacity)
-    per_route = np.array([math.fsum(per_arc[arcs_of(graph, route)]) for route in plan.routes])
-    return size_bytes / plan.rate + max(_longest(plan, per_route), default=0.0)
-
-
-def _longest(plan: Plan, lengths: Floats) -> list[float]:
-    """Return the longest way through each tree and path, given the length of each route."""
-    lengths = np.append(lengths, 0.0)
-    starts = np.array([*(route[0] for route in plan.routes), 0])
-    ends = np.array([*(route[-1] for route in plan.routes), 0])
-
-    def height(edges: Edges | None, root: int, inward: bool) -> float:
-        if edges is None:
-            return 0.0
-        above, distance = (ends if inward else starts)[edges], lengths[edges]
-        above[root] = root
-        for _ in range(len(edges).bit_length()):
-            above, distance = above[above], distance + distance[above]
-        return float(distance.max())
-
-    return [float(lengths[path.route]) for path in plan.paths] + [
-        height(tree.reduce, tree.root, True) + height(tree.broadcast, tree.root, False)
-        for tree in plan.trees
-    ]
+    fill = longest_ways(plan, plan.route_arrays.sums(per_arc)).max(initial=0.0)
+    return size_bytes / plan.rate + float(fill)

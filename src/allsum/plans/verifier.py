@@ -3,22 +3,25 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
 
 from allsum.network import format_bandwidth
 from allsum.network.documents import FilePath, place
-from allsum.network.graph import Ints
 from allsum.network.model import quote_some
 from allsum.plans.collectives import COLLECTIVES
-from allsum.plans.model import Edges, InvalidPlanError, Plan, finite_or_none
+from allsum.plans.forest import Forest, Runs
+from allsum.plans.model import InvalidPlanError, Plan, finite_or_none
 from allsum.plans.reader import load_plan
-from allsum.plans.traffic import arc_loads, arcs_of
+from allsum.plans.traffic import arc_loads
+from allsum.plans.walk import Flaw, walk
 
 TOLERANCE = 1e-8
 MAX_PROBLEMS = 10
+# Every rank of every tree is visited, however small the file.
+MAX_TREE_NODES = 2**31
 # Checking the certificate takes a table of hosts by vertices, and a pass over it for each arc.
 MAX_PRICED_CELLS = 2**25
 
@@ -60,7 +63,8 @@ def verify(plan: Plan | FilePath) -> Verdict:
         except InvalidPlanError as error:
             return Verdict((str(error),))
     # Each check may rely on those before it.
-    for check in (_header, _routes, _rates, _trees, _shares, _pairs, _loads, _certificate):
+    forms = (_header, _nodes, _routes, _rates, _arrays, _runs)
+    for check in (*forms, _trees, _shares, _pairs, _loads, _certificate):
         if problems := tuple(islice(check(plan), MAX_PROBLEMS)):
             return Verdict(problems)
     return Verdict((), plan.rate, plan.tree_bound, plan.cut_bound, plan.optimal)
@@ -100,23 +104,28 @@ def _header(plan: Plan) -> Iterator[str]:
         yield f"the rate {plan.rate} must be finite and above zero"
 
 
-def _routes(plan: Plan) -> Iterator[str]:
-    names, graph = plan.network.names, plan.graph
+def _nodes(plan: Plan) -> Iterator[str]:
+    count = len(plan.network.names)
     for route in plan.routes:
-        if len(route) < 2 or min(route) < 0 or max(route) >= len(names):
+        if len(route) < 2 or min(route) < 0 or max(route) >= count:
             yield f"the route {route} is not a list of the network's nodes"
-            continue
+
+
+def _routes(plan: Plan) -> Iterator[str]:
+    names, graph, arrays = plan.network.names, plan.graph, plan.route_arrays
+    unlinked = set(arrays.owners[arrays.arcs < 0].tolist())
+    for index, route in enumerate(plan.routes):
         if max(route[0], route[-1]) >= len(plan.network.ranks) or route[0] == route[-1]:
             fault = "does not lead from one rank to another"
         elif len(set(route)) < len(route):
             fault = "passes through a node twice"
+        elif index in unlinked:
+            moves = pairwise(graph.vertices[node] for node in route)
+            gap = next(m for m in moves if m[0] != m[1] and m not in graph.arc_between)
+            tail, head = (names[graph.nodes[vertex]] for vertex in gap)
+            fault = f"needs a link from {tail!r} to {head!r}, and the network has none"
         else:
-            try:
-                arcs_of(graph, route)
-                continue
-            except KeyError as missing:
-                tail, head = (names[graph.nodes[vertex]] for vertex in missing.args[0])
-                fault = f"needs a link from {tail!r} to {head!r}, and the network has none"
+            continue
         yield f"the edge {[names[node] for node in route]} {fault}"
 
 
@@ -129,46 +138,87 @@ def _rates(plan: Plan) -> Iterator[str]:
             yield f"trees[{index}]: there is no route {path.route}"
 
 
-def _trees(plan: Plan) -> Iterator[str]:
-    collective = COLLECTIVES[plan.collective]
-    # The extra entry is what an edge of -1 picks.
-    starts = np.array([*(route[0] for route in plan.routes), -1])
-    ends = np.array([*(route[-1] for route in plan.routes), -1])
-    for index, tree in enumerate(plan.trees):
-        if tree.root not in range(len(plan.network.ranks)):
-            yield f"trees[{index}]: its root {tree.root} is not a rank"
-            continue
-        for phase, edges, wanted, children, parents in (
-            ("reduce", tree.reduce, collective.inward, starts, ends),
-            ("broadcast", tree.broadcast, collective.outward, ends, starts),
+def _arrays(plan: Plan) -> Iterator[str]:
+    """Check that trees given one by one can be gathered into a forest."""
+    collective, count = COLLECTIVES[plan.collective], len(plan.network.ranks)
+    for index, tree in enumerate(() if isinstance(plan.trees, Forest) else plan.trees):
+        for phase, edges, steps, wanted in (
+            ("reduce", tree.reduce, tree.reduce_steps, collective.inward),
+            ("broadcast", tree.broadcast, tree.broadcast_steps, collective.outward),
         ):
             if (edges is not None) != wanted:
                 need = "needs" if wanted else "has no"
                 yield f"trees[{index}]: {collective.name} {need} {phase!r} edges"
-            elif edges is not None and (fault := _span(plan, tree.root, edges, children, parents)):
-                yield f"trees[{index}]: {phase}: {fault}"
+            for what, array in (("route", edges), ("step", steps)):
+                if array is not None and (array.shape != (count,) or array.min() < -1):
+                    yield f"trees[{index}]: {phase}: it must hold one {what}, or -1, for each rank"
 
 
-def _span(plan: Plan, root: int, edges: Edges, children: Ints, parents: Ints) -> str | None:
-    """Say why the edges are not a spanning tree.
+def _runs(plan: Plan) -> Iterator[str]:
+    collective, forest, count = COLLECTIVES[plan.collective], plan.forest, len(plan.network.ranks)
+    if forest.rank_count != count:
+        yield f"the trees are for {forest.rank_count} ranks, and the network has {count}"
+    if len(forest) * count > MAX_TREE_NODES:
+        yield f"{len(forest):,} trees of {count:,} ranks are too many to check"
+    for index in np.flatnonzero((forest.roots < 0) | (forest.roots >= count)):
+        yield f"trees[{index}]: its root {forest.roots[index]} is not a rank"
+    for phase, wanted in (("reduce", collective.inward), ("broadcast", collective.outward)):
+        if len(forest) and (phase in forest.phases) != wanted:
+            yield f"{collective.name} {'needs' if wanted else 'has no'} {phase!r} edges"
+    for phase, runs in forest.phases.items():
+        if fault := _stray_run(plan, phase, runs):
+            yield f"trees[{runs.first[fault[0]]}]: {phase}: {fault[1]}"
 
-    In one, each rank has a single way to the root, so each input is counted exactly once and
-    each rank gets the result exactly once.
+
+def _stray_run(plan: Plan, phase: str, runs: Runs) -> tuple[int, str] | None:
+    trees, routes = len(plan.forest), plan.route_arrays
+    for wrong, cause in (
+        ((runs.first < 0) | (runs.first >= runs.stop) | (runs.stop > trees), "no such trees"),
+        ((runs.route < 0) | (runs.route >= len(plan.routes)), "an edge has no such route"),
+        (runs.step < -1, "a step must be a whole number from -1 up"),
+    ):
+        if wrong.any():
+            return int(wrong.argmax()), cause
+    children = (routes.sources if phase == "reduce" else routes.targets)[runs.route]
+    for run in np.flatnonzero(children != runs.rank):
+        return int(
+            run
+        ), f"the edge of rank {plan.network.ranks[children[run]]!r} is given to another"
+    return None
+
+
+def _trees(plan: Plan) -> Iterator[str]:
+    """Check that every tree spans the ranks.
+
+    Then each rank has a single way to the root, so each input is counted exactly once and each
+    rank gets the result exactly once.
     """
     ranks = plan.network.ranks
-    if edges.shape != (len(ranks),) or edges.min() < -1 or edges.max() >= len(plan.routes):
-        return "it must hold one route, or -1, for each rank"
-    if edges[root] >= 0:
-        return f"the root {ranks[root]!r} has a parent"
-    everyone = np.arange(len(ranks))
-    if (foreign := np.flatnonzero((edges >= 0) & (children[edges] != everyone))).size:
-        return f"the edge of rank {ranks[foreign[0]]!r} belongs to another rank"
-    above = np.where(edges >= 0, parents[edges], everyone)
+    for phase in plan.forest.phases:
+        found = walk(plan, phase, np.zeros(len(plan.routes)))
+        for index in np.flatnonzero(found.flaws).tolist():
+            flaw, rank = found.flaws[index], repr(ranks[found.ranks[index]])
+            if flaw == Flaw.TWICE:
+                fault = "is counted twice" if phase == "reduce" else "gets the slice twice"
+                cause = f"rank {rank} {fault}"
+            elif flaw == Flaw.ROOT_HAS_PARENT:
+                cause = f"the root {rank} has a parent"
+            elif flaw == Flaw.STEP_ORDER:
+                cause = f"the steps must rise along the data's way, and at rank {rank} they do not"
+            else:
+                cause = _left_out(plan, index, phase)
+            yield f"trees[{index}]: {phase}: {cause}"
+
+
+def _left_out(plan: Plan, index: int, phase: str) -> str:
+    tree, routes, ranks = plan.forest[index], plan.route_arrays, plan.network.ranks
+    edges = getattr(tree, phase)
+    above = np.arange(len(ranks))
+    above[edges >= 0] = (routes.targets if phase == "reduce" else routes.sources)[edges[edges >= 0]]
     for _ in range(len(ranks).bit_length()):
         above = above[above]
-    if lost := [ranks[rank] for rank in np.flatnonzero(above != root)]:
-        return f"it leaves out {quote_some(lost)}, with no way to or from the root {ranks[root]!r}"
-    return None
+    lost = quote_some([ranks[rank] for rank in np.flatnonzero(above != tree.root)])
+    return f"it leaves out {lost}, with no way to or from the root {ranks[tree.root]!r}"
 
 
 def _shares(plan: Plan) -> Iterator[str]:
@@ -176,9 +226,7 @@ def _shares(plan: Plan) -> Iterator[str]:
     if collective.personal:
         return
     ranks, rate = plan.network.ranks, plan.nominal_rate
-    rooted = [0.0] * len(ranks)
-    for tree in plan.trees:
-        rooted[tree.root] += tree.rate
+    rooted = np.bincount(plan.forest.roots, plan.forest.rates, len(ranks)).tolist()
     if _differs(sum(rooted), rate):
         yield f"the trees' rates add up to {sum(rooted):.9g}, not to the plan's rate of {rate:.9g}"
     elif not (collective.inward and collective.outward):
