@@ -16,6 +16,7 @@ from allsum.planning.limits import check_plannable
 from allsum.planning.problems import PathProblem, Problem, TreeProblem
 from allsum.planning.ring import find_ring, ring_trees
 from allsum.planning.search import Search
+from allsum.planning.watch import Callback
 from allsum.plans import Certificate, Plan
 from allsum.plans.bounds import cut_bound
 from allsum.plans.collectives import Collective, find_collective
@@ -45,6 +46,9 @@ def plan(
     root: int | str = 0,
     algorithm: str = "trees",
     bandwidth: str | float | None = None,
+    size: int | str | None = None,
+    time_limit: float | None = None,
+    progress: Callback | None = None,
 ) -> Plan:
     """Plan a collective on a network: a shape, a file, a mapping or a `Network`.
 
