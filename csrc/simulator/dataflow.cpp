@@ -1,0 +1,214 @@
+#include "simulator/dataflow.h"
+
+#include <algorithm>
+#include <cmath>
+#include <queue>
+#include <tuple>
+#include <utility>
+
+#include "engine/chunks.h"
+
+namespace allsum::simulator {
+namespace {
+
+// What the kernel holds for a lane, where urgency no longer counts.
+constexpr double kHeldS = 2e-3, kHeldBytes = 32 << 10;
+constexpr double kLongest = 256 << 10;  // The frame that is being written comes on top.
+
+struct Frame {
+  Dataflow::Stream stream;
+  Index chunk;
+  double bytes, due;
+  Index lane = 0, arc = 0;  // Places in its route, and in that lane.
+  double wire_bytes = 0, tail_at = 0;
+};
+
+// The lowest key first, and of equals the oldest.
+template <class Item>
+class Queue {
+ public:
+  void push(double key, Item item) { heap_.push({key, pushed_++, item}); }
+  bool empty() const { return heap_.empty(); }
+  std::pair<double, Item> pop() {
+    const Entry top = heap_.top();
+    heap_.pop();
+    return {top.key, top.item};
+  }
+
+ private:
+  struct Entry {
+    double key;
+    std::uint64_t age;
+    Item item;
+    bool operator<(const Entry& other) const {
+      return key != other.key ? key > other.key : age > other.age;
+    }
+  };
+  std::priority_queue<Entry> heap_;
+  std::uint64_t pushed_ = 0;
+};
+
+class Simulation {
+ public:
+  Simulation(const Dataflow& flow, const Wires& wires, double chunk, bool needs_credit)
+      : flow_(flow),
+        wires_(wires),
+        chunk_(chunk),
+        needs_credit_(needs_credit),
+        lanes_(wires.lanes.size()),
+        arc_free_(wires.goodput.size()),
+        rank_free_(wires.rank_count) {
+    for (const Dataflow::Gate& gate : flow.gates) {
+      first_chunk_.push_back(missing_.size());
+      missing_.resize(missing_.size() + chunks_of(gate), gate.inputs);
+    }
+  }
+
+  double run() {
+    for (std::size_t gate = 0; gate < flow_.gates.size(); ++gate) {
+      const Index chunks = flow_.gates[gate].inputs ? 0 : chunks_of(flow_.gates[gate]);
+      for (Index chunk = 0; chunk < chunks; ++chunk) open(gate, chunk);
+    }
+    while (!events_.empty()) {
+      Event event;
+      std::tie(now_, event) = events_.pop();
+      (this->*kHandlers[event.kind])(event.subject);
+    }
+    return now_;
+  }
+
+ private:
+  enum Kind { kOffer, kWrite, kCross, kLeave, kArrive };
+  struct Event {
+    Kind kind;
+    Index subject;  // A lane for kWrite, else a frame.
+  };
+  struct LaneState {
+    Queue<Index> waiting;
+    double held = 0;
+    bool writing = false, full = false;
+  };
+
+  Index chunks_of(const Dataflow::Gate& gate) const { return std::ceil(gate.bytes / chunk_); }
+  Index lane_of(const Frame& frame) const {
+    return wires_.routes[frame.stream.route].lanes[frame.lane];
+  }
+  double room_of(Index lane) const {
+    return std::max(kHeldBytes, kHeldS * wires_.lanes[lane].bandwidth) + std::min(chunk_, kLongest);
+  }
+
+  void open(Index index, Index chunk) {
+    const Dataflow::Gate& gate = flow_.gates[index];
+    const double offset = chunk * chunk_, bytes = std::min(chunk_, gate.bytes - offset);
+    for (const Dataflow::Stream& stream : gate.streams) {
+      if (stream.route == Dataflow::kAtOnce) {
+        deliver(stream.to, chunk);
+        continue;
+      }
+      const Index frame = frames_.size();
+      frames_.push_back({stream, chunk, bytes, offset / gate.bytes});
+      // The receiver sends its credit when the call starts.
+      const double credited = wires_.routes[stream.route].flight_s;
+      if (needs_credit_ && offset >= kEagerBytes && now_ < credited) {
+        events_.push(credited, {kOffer, frame});
+      } else {
+        offer(frame);
+      }
+    }
+  }
+
+  void deliver(Index gate, Index chunk) {
+    if (--missing_[first_chunk_[gate] + chunk] == 0) open(gate, chunk);
+  }
+
+  void offer(Index frame) {
+    const Index lane = lane_of(frames_[frame]);
+    lanes_[lane].waiting.push(frames_[frame].due, frame);
+    prepare_write(lane);
+  }
+
+  void prepare_write(Index index) {
+    LaneState& state = lanes_[index];
+    if (state.writing || state.full || state.waiting.empty()) return;
+    state.writing = true;
+    double& free = rank_free_[wires_.lanes[index].sender];
+    free = std::max(free, now_) + wires_.lanes[index].write_s();
+    events_.push(free, {kWrite, index});
+  }
+
+  void write(Index index) {
+    LaneState& state = lanes_[index];
+    double& free = rank_free_[wires_.lanes[index].sender];
+    double overhead = kWriteBytes, spent = 0;
+    while (!state.waiting.empty() && !state.full) {
+      const Index picked = state.waiting.pop().second;
+      Frame& frame = frames_[picked];
+      frame.wire_bytes = frame.bytes + kFrameBytes + std::exchange(overhead, 0);
+      frame.arc = 0;
+      frame.tail_at = now_ + (spent += kFrameS);
+      state.full = (state.held += frame.wire_bytes) >= room_of(index);
+      cross(picked);
+    }
+    free += spent;
+    state.writing = false;
+  }
+
+  // A lane's latency is all spent after its last arc, so that it takes no room in the kernel.
+  void cross(Index index) {
+    Frame& frame = frames_[index];
+    const std::vector<Index>& arcs = wires_.lanes[lane_of(frame)].arcs;
+    if (arcs.empty()) return events_.push(frame.tail_at, {kLeave, index});
+    const Index arc = arcs[frame.arc];
+    const double start = std::max(now_, arc_free_[arc]);
+    const double packet_s = std::min(frame.wire_bytes, kPacketBytes) / wires_.goodput[arc];
+    arc_free_[arc] = start + frame.wire_bytes / wires_.goodput[arc];
+    frame.tail_at = std::max(arc_free_[arc], frame.tail_at + packet_s);
+    if (std::cmp_less(++frame.arc, arcs.size())) {
+      events_.push(start + packet_s, {kCross, index});
+    } else {
+      events_.push(frame.tail_at, {kLeave, index});
+    }
+  }
+
+  void leave(Index frame) {
+    const Index lane = lane_of(frames_[frame]);
+    LaneState& state = lanes_[lane];
+    state.held -= frames_[frame].wire_bytes;
+    // The kernel asks for more before it runs dry, however long a frame is.
+    state.full &= state.held > std::max(room_of(lane) / 2, chunk_ + kFrameBytes + kWriteBytes + 1);
+    prepare_write(lane);
+    events_.push(now_ + wires_.lanes[lane].flight_s(), {kArrive, frame});
+  }
+
+  void arrive(Index index) {
+    Frame& frame = frames_[index];
+    if (std::cmp_less(++frame.lane, wires_.routes[frame.stream.route].lanes.size())) {
+      return offer(index);
+    }
+    deliver(frame.stream.to, frame.chunk);
+  }
+
+  static constexpr void (Simulation::*kHandlers[])(Index) = {&Simulation::offer, &Simulation::write,
+                                                             &Simulation::cross, &Simulation::leave,
+                                                             &Simulation::arrive};
+
+  const Dataflow& flow_;
+  const Wires& wires_;
+  const double chunk_;
+  const bool needs_credit_;
+  double now_ = 0;
+  Queue<Event> events_;
+  std::vector<Frame> frames_;
+  std::vector<std::size_t> first_chunk_;  // By gate: its place in `missing_`.
+  std::vector<Index> missing_;            // By gate and chunk: the inputs that have yet to come.
+  std::vector<LaneState> lanes_;
+  std::vector<double> arc_free_, rank_free_;
+};
+
+}  // namespace
+
+double Dataflow::run(const Wires& wires, double chunk, bool needs_credit) const {
+  return Simulation(*this, wires, chunk, needs_credit).run();
+}
+
+}  // namespace allsum::simulator

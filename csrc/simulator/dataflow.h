@@ -1,0 +1,39 @@
+// A discrete-event simulation of frames that wait for each other, for senders and for links.
+//
+// A gate passes a chunk on to its streams once every stream into it has delivered that chunk. A
+// lane writes its most urgent frames while the kernel has room. An arc serves frames in the order
+// that they come, and a switch forwards a frame's first packet without waiting for its last.
+#pragma once
+
+#include "simulator/model.h"
+
+namespace allsum::simulator {
+
+struct Dataflow {
+  static constexpr Index kAtOnce = -1;  // The route of a stream that only orders two gates.
+
+  struct Stream {
+    Index to, route;
+  };
+  struct Gate {
+    double bytes;
+    Index inputs = 0;
+    std::vector<Stream> streams{};
+  };
+
+  Index add_gate(double bytes) {
+    gates.push_back({bytes});
+    return gates.size() - 1;
+  }
+  void connect(Index from, Index to, Index route) {
+    gates[from].streams.push_back({to, route});
+    ++gates[to].inputs;
+  }
+
+  // Returns when the last frame arrives. Control frames, unlike data, need no credit.
+  double run(const Wires& wires, double chunk, bool needs_credit) const;
+
+  std::vector<Gate> gates;
+};
+
+}  // namespace allsum::simulator

@@ -1,0 +1,88 @@
+// What is simulated: routes over shared links, and the slices that a plan sends along them.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace allsum::simulator {
+
+using Index = std::int32_t;
+
+// What the executor and the kernel cost. docs/simulator.md says where the figures come from.
+inline constexpr double kWriteS = 20e-6;  // A system call that sends all that is ready for a lane.
+inline constexpr double kWakeS = 20e-6;   // From the wire to the receiver's engine.
+inline constexpr double kLocalS = 1e-6;   // Each of those two, between ranks of one machine.
+inline constexpr double kFrameS = 0.5e-6;
+inline constexpr double kFrameBytes = 48;
+inline constexpr double kWriteBytes = 132;  // A packet's headers, and its acknowledgement.
+inline constexpr double kPacketBytes = 9000;
+inline constexpr double kGoodput = 0.99;
+
+// The connection of two ranks, through any switches. Inside a machine it crosses no arc.
+struct Lane {
+  Index sender;
+  std::vector<Index> arcs;
+  double latency = 0, bandwidth = 0;
+
+  double write_s() const { return arcs.empty() ? kLocalS : kWriteS; }
+  double flight_s() const { return arcs.empty() ? kLocalS : latency + kWakeS; }
+};
+
+struct Route {
+  Index source, target;
+  std::vector<Index> lanes;  // More than one if ranks relay.
+  double flight_s = 0;
+};
+
+struct Wires {
+  struct Arcs {
+    std::span<const double> capacity, latency;
+    std::span<const Index> relay;  // A rank at the arc's head, or -1 for a switch.
+  };
+  // As `RouteArrays` in src/allsum/plans/routes.py.
+  struct Routes {
+    std::span<const Index> sources, targets, offsets, arcs;
+  };
+
+  Wires(Index rank_count, const Arcs& arcs, const Routes& routes);  // Throws invalid_argument.
+
+  Index rank_count;
+  std::vector<double> goodput;  // By arc.
+  std::vector<Lane> lanes;
+  std::vector<Route> routes;
+};
+
+// Trees `first` to `stop - 1` all have an edge on `route` at `step`, or -1 for no step.
+struct Run {
+  Index route, step, first, stop;
+};
+
+// One call. A path is a tree with one edge.
+struct Workload {
+  std::span<const double> bytes;  // By tree.
+  std::span<const Index> roots;
+  std::vector<Run> reduce, broadcast;
+  double chunk;
+};
+
+// Gives each tree's runs in turn, at a cost that depends only on how the trees differ.
+class Sweep {
+ public:
+  Sweep(std::span<const Run> runs, std::size_t trees);
+  std::span<const Index> next();
+
+ private:
+  std::vector<std::vector<Index>> starting_, stopping_;
+  std::vector<Index> live_, places_;
+  std::size_t tree_ = 0;
+};
+
+// Follows every frame. Its cost grows with `crossings`, the arcs that they cross in all.
+double replay(const Wires& wires, const Workload& work);
+double crossings(const Wires& wires, const Workload& work);
+
+// Follows only each slice's first chunk, and adds up the rest. Its cost grows with the edges.
+double estimate(const Wires& wires, const Workload& work);
+
+}  // namespace allsum::simulator

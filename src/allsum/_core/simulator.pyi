@@ -1,0 +1,47 @@
+"""The simulator's loops. See csrc/simulator/model.h."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Floats: TypeAlias = NDArray[np.float64]
+_Ints: TypeAlias = NDArray[np.int32]
+
+def chunk_for(scale: int, most: int, size_bytes: int, /) -> int: ...
+
+class Wires:
+    """`relay` is a rank at each arc's head, or -1. The last four are those of `RouteArrays`."""
+
+    def __init__(
+        self,
+        rank_count: int,
+        capacity: _Floats,
+        latency: _Floats,
+        relay: _Ints,
+        sources: _Ints,
+        targets: _Ints,
+        offsets: _Ints,
+        arcs: _Ints,
+        /,
+    ) -> None: ...
+    def time_forest(
+        self,
+        slice_bytes: _Floats,
+        roots: _Ints,
+        reduce: _Ints,
+        broadcast: _Ints,
+        chunk_bytes: float,
+        most_crossings: float,
+        /,
+    ) -> float:
+        """Each phase has a row (route, step, first, stop) for each run."""
+
+    def time_messages(
+        self, gates: int, messages: Sequence[tuple[int, int, int]], size_bytes: float, /
+    ) -> float:
+        """A message (from, to, route) leaves its gate once all to that gate have come.
+
+        On route -1 it takes no time.
+        """
