@@ -59,7 +59,7 @@ def network_from_dict(document: object, bandwidth: float | None = None) -> Netwo
 
 
 def _link(entry: object, table: NameTable, default: float | None) -> Link:
-    link = fields(entry, ("between", "from", "to", "bandwidth", "latency"))
+    link = fields(entry, ("between", "from", "to", "bandwidth", "latency", "streams", "interfaces"))
     keys = link.keys() & {"between", "from", "to"}
     if keys == {"between"}:
         ends = as_list(link["between"], "'between'")
@@ -69,13 +69,30 @@ def _link(entry: object, table: NameTable, default: float | None) -> Link:
         ends = [link["from"], link["to"]]
     else:
         raise InputError("a link needs either 'between', or both 'from' and 'to'")
+    source, target = map(table.node, ends)
+    with place("'interfaces'"):
+        interfaces = _interfaces(link.get("interfaces") or {}, table, source, target)
     return Link(
-        source=table.node(ends[0]),
-        target=table.node(ends[1]),
+        source=source,
+        target=target,
         bandwidth=_bandwidth(link.get("bandwidth", ""), default),
         latency=parse_duration(link.get("latency") or "0"),
         duplex="between" in link,
+        streams=link.get("streams", 1),
+        interfaces=interfaces,
     )
+
+
+def _interfaces(written: object, table: NameTable, source: int, target: int) -> tuple[str, str]:
+    if not isinstance(written, Mapping):
+        raise InputError(f'expected something like {{"a": "eth0"}}, not {show(written)}')
+    devices = {}
+    for end, device in written.items():
+        if table.node(end) not in (source, target):
+            raise InputError(f"{show(end)} is not an end of this link")
+        check_names([device])
+        devices[table.node(end)] = device.strip()
+    return devices.get(source, ""), devices.get(target, "")
 
 
 def _bandwidth(written: Any, default: float | None) -> float:

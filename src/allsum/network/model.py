@@ -12,17 +12,24 @@ from allsum.network.units import MAX_BANDWIDTH, MIN_BANDWIDTH, exact_bandwidth, 
 
 MAX_NODES = 16_384
 MAX_LINKS = 262_144
+MAX_STREAMS = 64
 
 
 @dataclass(frozen=True, slots=True)
 class Link:
-    """One cable. Its ends are node numbers; `bandwidth` is bytes per second, each way if duplex."""
+    """One cable. Its ends are node numbers; `bandwidth` is bytes per second, each way if duplex.
+
+    Only the runtime reads the rest: the fewest TCP `streams` that fill the link, and the
+    `interfaces` at its source and target, or "" for one that is not known.
+    """
 
     source: int
     target: int
     bandwidth: float
     latency: float = 0.0
     duplex: bool = True
+    streams: int = 1
+    interfaces: tuple[str, str] = ("", "")
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +125,11 @@ class Network:
         entry["bandwidth"] = exact_bandwidth(link.bandwidth)
         if link.latency:
             entry["latency"] = exact_duration(link.latency)
+        if link.streams != 1:
+            entry["streams"] = link.streams
+        if any(link.interfaces):
+            named = zip((source, target), link.interfaces, strict=True)
+            entry["interfaces"] = {end: device for end, device in named if device}
         return entry
 
     def _check_machines(self) -> None:
@@ -149,6 +161,8 @@ class Network:
                 )
             elif not 0 <= link.latency < math.inf:
                 cause = f"the latency {link.latency} must be finite and not negative"
+            elif type(link.streams) is not int or not 1 <= link.streams <= MAX_STREAMS:
+                cause = f"'streams' must be from 1 to {MAX_STREAMS}, not {link.streams!r:.40}"
             else:
                 continue
             raise InputError(f"links[{index}]: {cause}")
