@@ -1,0 +1,109 @@
+"""Gives each tree of a plan a whole number of equal chunks, losing as little rate as it can."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from allsum.network.graph import Floats, Ints
+from allsum.plans.model import Plan
+from allsum.plans.traffic import arcs_of
+
+MAX_CHUNKS = 2048
+SMALL_LOSS = 0.005
+_EXCHANGES = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Rounding:
+    """The chunks of each tree, and the rate that the links allow with those shares."""
+
+    counts: Ints
+    rate: float
+
+    @property
+    def chunks(self) -> int:
+        """The chunks in the whole buffer."""
+        return int(self.counts.sum())
+
+
+class Rounder:
+    """Trees form *groups* that share the buffer equally: one for all-reduce, else one a root."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._rate = plan.rate
+        self._shares = np.array(plan.rates) / sum(plan.rates)
+        self._seconds = _seconds_per_byte(plan)
+        roots = np.array([tree.root for tree in plan.trees])
+        roots *= plan.collective != "all-reduce"
+        self.groups = [np.flatnonzero(roots == root) for root in np.unique(roots)]
+
+    def choices(self, most_chunks: int) -> Iterator[Rounding]:
+        """Yield roundings, the most wanted first.
+
+        That is the one with the plan's own shares, if there is one. Otherwise the chunks of a group
+        are a power of two, which most buffers divide by: few that lose little, then the fastest.
+        """
+        unit = len(self.groups)
+        totals = np.arange(unit, max(unit, min(most_chunks, MAX_CHUNKS)) + 1, unit)
+        wanted = np.outer(totals, self._shares)
+        if (exact := totals[np.abs(wanted - wanted.round()).max(axis=1) < 1e-3]).size:
+            yield self.to(int(exact[0]))
+        lossy = []
+        for power in range(len(totals).bit_length()):
+            rounding = self.to(unit << power)
+            if rounding.rate >= self._rate * (1 - SMALL_LOSS):
+                yield rounding
+            else:
+                lossy.append(rounding)
+        yield from sorted(lossy, key=lambda rounding: -float(f"{rounding.rate:.9g}"))
+
+    def to(self, chunks: int) -> Rounding:
+        """Round down, hand out what is left where it hurts least, then try single exchanges."""
+        wanted = self._shares * chunks
+        counts = np.floor(wanted + 1e-3).astype(np.intp)
+        busy = counts @ self._seconds
+        left = [chunks // len(self.groups) - int(counts[group].sum()) for group in self.groups]
+        for turn in range(max(left)):
+            for group in (g for g, count in zip(self.groups, left, strict=True) if count > turn):
+                group = group[np.argsort(counts[group] - wanted[group], kind="stable")]
+                tree = group[_strain(busy + self._seconds[group]).argmin()]
+                counts[tree] += 1
+                busy += self._seconds[tree]
+        for _ in range(_EXCHANGES if any(left) and busy.any() else 0):
+            if not self._exchange(counts):
+                break
+        slowest = float((counts @ self._seconds).max(initial=0))
+        return Rounding(counts, chunks / slowest if slowest else math.inf)
+
+    def _exchange(self, counts: Ints) -> bool:
+        """Move one chunk off the busiest link, if that eases the network."""
+        busy = counts @ self._seconds
+        givers = np.flatnonzero(counts * self._seconds[:, busy.argmax()])
+        for giver in givers[np.argsort(_strain(busy - self._seconds[givers]))[:8]]:
+            group = next(group for group in self.groups if giver in group)
+            strain = _strain(busy - self._seconds[giver] + self._seconds[group])
+            if strain.min() < _strain(busy[None])[0] * (1 - 1e-9):
+                counts[giver] -= 1
+                counts[group[strain.argmin()]] += 1
+                return True
+        return False
+
+
+def _strain(busy: Floats) -> Floats:
+    """For each row, the longest time on a link. The mean square settles ties."""
+    strain: Floats = busy.max(axis=1, initial=0) + 1e-3 * np.linalg.norm(busy, axis=1)
+    return strain
+
+
+def _seconds_per_byte(plan: Plan) -> Floats:
+    """Return how long each arc is busy for one byte on each tree."""
+    graph = plan.graph
+    arcs = [arcs_of(graph, route) for route in plan.routes]
+    crossings = np.zeros((len(plan.trees), len(graph.capacity)))
+    for row, tree in zip(crossings, plan.trees, strict=True):
+        for edges in (tree.reduce, tree.broadcast):
+            if edges is not None:
+                np.add.at(row, [arc for edge in edges[edges >= 0] for arc in arcs[edge]], 1)
+    return (crossings / graph.capacity)[:, crossings.any(axis=0)]
