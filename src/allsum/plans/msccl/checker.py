@@ -1,6 +1,6 @@
 """Checks MSCCL XML by itself, with no plan and no GPU."""
 
-import contextlib
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -56,9 +56,10 @@ def check(path: FilePath) -> Check:
     """Check a file's results, deadlock, races and limits. `InputError` if it cannot be read."""
     with place(path):
         text = read_text(path)
-        with contextlib.suppress(OSError), open(path, "rb") as file:
+        if os.path.isfile(path):
             # Decoding drops a byte-order mark, at which the runtimes would stop.
-            text = "\ufeff" * (file.read(1) > b"\x7f") + text
+            with open(path, "rb") as file:
+                text = "\ufeff" * (file.read(1) > b"\x7f") + text
         return check_text(text)
 
 

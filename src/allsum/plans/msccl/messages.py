@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from allsum.network.graph import Graph, Route
-from allsum.plans.model import Plan, Tree
+from allsum.plans.forest import Tree
+from allsum.plans.model import Plan
 from allsum.plans.msccl.program import Spot
 from allsum.plans.msccl.rules import MAX_COUNT
 

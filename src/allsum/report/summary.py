@@ -1,0 +1,194 @@
+"""What is said about a plan, for the terminal, for JSON and for the page alike."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from allsum.network import Network, format_bandwidth, format_duration, format_size
+from allsum.planning.upgrade import Advice, Connection, Upgrade
+from allsum.plans import Plan, depth, estimate_time
+from allsum.plans.model import OPTIMAL_GAP, finite_or_none
+
+LINKS_SHOWN = 6
+
+
+@dataclass(frozen=True, slots=True)
+class Outage:
+    """The links that were left out, and the rate of the same request with them."""
+
+    links: tuple[str, ...]
+    intact_rate: float
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A plan, and what else was asked about it."""
+
+    plan: Plan
+    advice: Advice = field(default_factory=Advice)
+    ring_rate: float | None = None
+    size_bytes: int | None = None
+    outage: Outage | None = None
+
+    @property
+    def title(self) -> str:
+        """Such as "all-reduce on 8 ranks"."""
+        plan, ranks = self.plan, self.plan.network.ranks
+        title = f"{plan.collective} on {count(len(ranks), 'rank')}"
+        title += "" if plan.root is None else f", root {ranks[plan.root]}"
+        return title + (f", without {' and '.join(self.outage.links)}" if self.outage else "")
+
+    @property
+    def loss(self) -> float:
+        """The share of the rate that the outage costs."""
+        rate, intact = self.plan.rate, self.outage.intact_rate if self.outage else 0.0
+        return 0.0 if rate >= intact * (1 - OPTIMAL_GAP) else 1 - rate / intact
+
+    @property
+    def has_gains(self) -> bool:
+        """The gains are those of the best packing, and say nothing about another algorithm."""
+        return self.plan.algorithm == "trees"
+
+    def facts(self) -> list[tuple[str, str, str]]:
+        """Return each figure as its label, its value and a note."""
+        plan = self.plan
+        rows = [
+            ("rate", format_bandwidth(plan.rate), describe_gap(plan)),
+            ("tree bound", format_bandwidth(plan.tree_bound), "no packing of trees is faster"),
+            ("cut bound", format_bandwidth(plan.cut_bound), "no scheme at all is faster"),
+        ]
+        if self.outage:
+            cost = f"the failure costs {percent(self.loss) if self.loss else 'nothing'}"
+            rows.insert(1, ("intact", format_bandwidth(self.outage.intact_rate), cost))
+        if self.ring_rate is not None and math.isfinite(plan.rate):
+            gain = f"this plan is {plan.rate / self.ring_rate:.2f}x as fast"
+            rows.append(("best ring", format_bandwidth(self.ring_rate), gain))
+        parts = count(len(plan.trees), "tree") if plan.trees else count(len(plan.paths), "path")
+        rows.append(("plan", parts, f"at most {count(depth(plan), 'hop')} from input to result"))
+        if self.size_bytes is not None:
+            seconds = format_duration(estimate_time(plan, self.size_bytes))
+            rows.append(("time", seconds, f"simulated, for {format_size(self.size_bytes)}"))
+        return rows
+
+    def link_rows(self, most: int) -> list[tuple[str, str, str]]:
+        """Return the first limiting links, each as its name, bandwidth and gain."""
+        network = self.plan.network
+        return [
+            (
+                upgrade.links[0].label(network),
+                format_bandwidth(upgrade.links[0].bandwidth(network)),
+                _describe_gain(upgrade) if self.has_gains else "",
+            )
+            for upgrade in self.advice.upgrades[:most]
+        ]
+
+    def remarks(self) -> list[str]:
+        """Return what else there is to say about upgrades, in sentences."""
+        together, network = self.advice.together, self.plan.network
+        if not self.has_gains:
+            return []
+        if together is None:
+            is_open = any(upgrade.gain is None for upgrade in self.advice.upgrades[:LINKS_SHOWN])
+            return ["--upgrades N plans N more times to find the true gains."] * is_open
+        if sum(len(link.arcs) for link in together.links) == len(network.arcs):
+            links = "all links"
+        else:
+            labels = [link.label(network) for link in together.links]
+            links = ", ".join(labels[:LINKS_SHOWN])
+            links += f" and {len(labels) - LINKS_SHOWN:,} more" * (len(labels) > LINKS_SHOWN)
+        return ["No single link helps.", f"Doubling {links} together gains {_describe_gain(together)}."]
+
+    def to_text(self) -> str:
+        """Return the report for a terminal."""
+        if math.isinf(self.plan.rate):
+            return f"{self.title}\n  No link limits the rate: all ranks are on one machine."
+        upgrades = self.advice.upgrades
+        shown = len(upgrades) if len(upgrades) <= LINKS_SHOWN + 1 else LINKS_SHOWN
+        every = sum(len(u.links[0].arcs) for u in upgrades) == len(self.plan.network.arcs)
+        heading = "limiting links" + " (all of them)" * every
+        heading += ", and the gain from doubling each" if self.has_gains else " of the tree bound"
+        lines = [self.title, *_columns(self.facts()), heading, *_columns(self.link_rows(shown))]
+        if shown < len(upgrades):
+            lines.append(f"  and {len(upgrades) - shown:,} more (--json lists them)")
+        return "\n".join([*lines, *(f"  {remark}" for remark in self.remarks())])
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the report as JSON can hold it, in bytes per second and seconds."""
+        plan, network, together = self.plan, self.plan.network, self.advice.together
+        names, arcs = network.names, network.arcs
+        summary: dict[str, Any] = {
+            "collective": plan.collective,
+            "algorithm": plan.algorithm,
+            "ranks": len(network.ranks),
+            "root": None if plan.root is None else names[plan.root],
+            "rate": finite_or_none(plan.rate),
+            "tree_bound": finite_or_none(plan.tree_bound),
+            "cut_bound": finite_or_none(plan.cut_bound),
+            "optimal": plan.optimal,
+            "ring_rate": None if self.ring_rate is None else finite_or_none(self.ring_rate),
+            "trees": len(plan.trees) + len(plan.paths),
+            "depth": depth(plan),
+            "bottleneck": [
+                {"from": names[a], "to": names[b], "bandwidth": sum(x.bandwidth for x in arcs[a, b])}
+                for a, b in plan.bottleneck
+            ],
+        }
+        if self.has_gains:
+            summary["upgrades"] = [
+                _link_to_dict(network, upgrade.links[0]) | _gain_to_dict(upgrade)
+                for upgrade in self.advice.upgrades
+            ]
+            summary["upgrade_together"] = together and {
+                "links": [_link_to_dict(network, link) for link in together.links],
+                **_gain_to_dict(together),
+            }
+        if self.outage:
+            intact = finite_or_none(self.outage.intact_rate)
+            summary |= {"without": list(self.outage.links), "intact_rate": intact, "loss": self.loss}
+        if self.size_bytes is not None:
+            summary |= {"size": self.size_bytes, "time": estimate_time(plan, self.size_bytes)}
+        return summary
+
+
+def describe_gap(plan: Plan) -> str:
+    """Say how near the plan is to the best possible."""
+    if math.isinf(plan.rate):
+        return "all ranks are on one machine"
+    if plan.rate >= plan.cut_bound * (1 - OPTIMAL_GAP):
+        return "optimal among all schemes"
+    if plan.optimal:
+        return "optimal among packings of trees"
+    if math.isinf(plan.tree_bound):
+        return "the certificate proves no bound"
+    return f"{percent(1 - plan.rate / plan.tree_bound)} below the tree bound"
+
+
+def count(number: int, noun: str) -> str:
+    """Write "1 rank" or "4,096 ranks"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def percent(share: float) -> str:
+    """Write a share with three digits."""
+    return f"{100 * share:.3g}%"
+
+
+def _describe_gain(upgrade: Upgrade) -> str:
+    if upgrade.gain is not None:
+        return percent(upgrade.gain) if upgrade.gain else "nothing"
+    least = f"{percent(upgrade.least)} to" if upgrade.least else "at most"
+    return f"{least} {percent(upgrade.most)}"
+
+
+def _columns(rows: list[tuple[str, str, str]]) -> list[str]:
+    first, second = (max((len(row[column]) for row in rows), default=0) for column in (0, 1))
+    return [f"  {a:<{first}}  {b:<{second}}  {c}".rstrip() for a, b, c in rows]
+
+
+def _link_to_dict(network: Network, link: Connection) -> dict[str, Any]:
+    ends = {"from": network.names[link.source], "to": network.names[link.target]}
+    return ends | {"duplex": link.duplex, "bandwidth": link.bandwidth(network)}
+
+
+def _gain_to_dict(upgrade: Upgrade) -> dict[str, float | None]:
+    return {"gain": upgrade.gain, "gain_at_least": upgrade.least, "gain_at_most": upgrade.most}
