@@ -79,3 +79,42 @@ def why_no_namespaces():
     result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=60)
     last_line = result.stderr.strip().rpartition("\n")[2]
     return last_line if "EmulatorUnavailableError" in last_line else None
+
+
+SOCKETS = """
+import psutil, select
+
+if os.environ["LOCAL_RANK"] == "0":
+    server = socket.create_server(("", 5000))
+
+def address(name):
+    return psutil.net_if_addrs()[name][0].address
+
+def sent():
+    counters = psutil.net_io_counters(pernic=True)
+    return {name: c.bytes_sent for name, c in counters.items() if name.startswith("link")}
+
+def connect(host, source=""):
+    while True:
+        try:
+            return socket.create_connection((host, 5000), 30, (source, 0))
+        except ConnectionRefusedError:
+            time.sleep(0.01)
+
+def push(host, count, source=""):
+    with connect(host, source) as connection:
+        connection.sendall(bytes(count))
+        connection.shutdown(socket.SHUT_WR)
+        assert connection.recv(1) == b""
+
+def drain():
+    with server.accept()[0] as connection:
+        while connection.recv(1 << 20):
+            pass
+"""
+
+
+def emulate(network, code, *options):
+    return json_lines(
+        allsum("run", "--emulate", network, *options, *python(SOCKETS + textwrap.dedent(code)))
+    )

@@ -6,47 +6,9 @@ import sys
 import textwrap
 
 import pytest
-from lab.support import allsum, json_lines, needs_namespaces, needs_torch, python
+from lab.support import SOCKETS, allsum, emulate, json_lines, needs_namespaces, needs_torch, python
 
 pytestmark = needs_namespaces
-
-SOCKETS = """
-import psutil, select
-
-if os.environ["LOCAL_RANK"] == "0":
-    server = socket.create_server(("", 5000))
-
-def address(name):
-    return psutil.net_if_addrs()[name][0].address
-
-def sent():
-    counters = psutil.net_io_counters(pernic=True)
-    return {name: c.bytes_sent for name, c in counters.items() if name.startswith("link")}
-
-def connect(host, source=""):
-    while True:
-        try:
-            return socket.create_connection((host, 5000), 30, (source, 0))
-        except ConnectionRefusedError:
-            time.sleep(0.01)
-
-def push(host, count, source=""):
-    with connect(host, source) as connection:
-        connection.sendall(bytes(count))
-        connection.shutdown(socket.SHUT_WR)
-        assert connection.recv(1) == b""
-
-def drain():
-    with server.accept()[0] as connection:
-        while connection.recv(1 << 20):
-            pass
-"""
-
-
-def emulate(network, code, *options):
-    return json_lines(
-        allsum("run", "--emulate", network, *options, *python(SOCKETS + textwrap.dedent(code)))
-    )
 
 
 def write_network(directory, ranks, switches, pairs):
@@ -143,7 +105,8 @@ def test_congestion_control_is_chosen_for_both_kinds_of_address():
     assert "reno" in result.stderr
 
 
-def test_a_rank_can_silence_mend_and_pull_its_cable():
+@pytest.mark.parametrize("network", ["line:2", "line:2,latency=1ms"])
+def test_a_rank_can_silence_mend_and_pull_its_cable(network):
     code = """
         if rank == 0:
             from allsum.lab import faults
@@ -163,7 +126,7 @@ def test_a_rank_can_silence_mend_and_pull_its_cable():
                 time.sleep(0.01)
             print(json.dumps("carrier lost"))
     """
-    assert sorted(emulate("line:2", code), key=str) == [[True, True, "!"], "carrier lost"]
+    assert sorted(emulate(network, code), key=str) == [[True, True, "!"], "carrier lost"]
 
 
 @needs_torch
@@ -204,6 +167,7 @@ def test_it_needs_no_root():
         else:
             drain()
     """)
-    launch = [interpreter, "-m", "allsum", "run", "--emulate", "star:2", "--congestion", "reno"]
+    launch = [interpreter, "-m", "allsum", "run", "--emulate", "star:2,latency=1ms"]
+    launch += ["--congestion", "reno"]
     result = subprocess.run([*nobody, *launch, "--", interpreter, *python(code)[2:]], **options)
     assert json_lines(result) == [["0", "65534", "1"]]

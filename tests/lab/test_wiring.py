@@ -76,7 +76,7 @@ def test_destinations_spread_over_equal_uplinks():
     edge = [Link(rank, 4 + rank // 2, 1e7) for rank in range(4)]
     core = [Link(leaf, spine, 1e7) for leaf in (4, 5) for spine in (6, 7)]
     wiring = wire(Network(tuple("abcd"), (*edge, *core), ("l0", "l1", "s0", "s1")))
-    assert len(wiring.spare_links) == 1
+    assert sum(not near.broadcast for near, _ in wiring.cables) == 1
     assert trace(wiring, 0, 2)[1] != trace(wiring, 0, 3)[1]
 
 

@@ -1,7 +1,7 @@
 """`allsum run`, and the options for placing ranks that `allsum bench` shares."""
 
 import argparse
-import sys
+import re
 from typing import TYPE_CHECKING
 
 from allsum.errors import InputError
@@ -9,8 +9,8 @@ from allsum.errors import InputError
 if TYPE_CHECKING:
     from allsum.lab.job import Cluster
 
-# A veth adds about this much by itself, so a shorter latency is as good as emulated.
-_NEGLIGIBLE_LATENCY_SECONDS = 50e-6
+_CHANCES = {"loss": "loses", "duplicate": "duplicates", "reorder": "holds back"}
+_PASSED_ON = ("bandwidth", "mtu", "congestion", "ip", "forward")
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -40,26 +40,47 @@ def add_cluster_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--hide-network", action="store_true", default=None, help="do not set ALLSUM_NETWORK"
     )
+    for name, verb in _CHANCES.items():
+        group.add_argument(
+            f"--{name}",
+            metavar="PERCENT",
+            help=f"the share of frames that a link {verb}, as in 1%%",
+        )
+    group.add_argument("--seed", type=int, help="picks those frames")
+    group.add_argument("--ip", choices=["4", "6", "dual"], help="the version of IP (default: 4)")
+    group.add_argument(
+        "--forward",
+        choices=["routed", "all", "none"],
+        help="the addresses for which machines forward packets (default: routed)",
+    )
 
 
 def read_cluster(args: argparse.Namespace) -> "Cluster | None":
     """Return where the ranks are to run, or None if the options do not say."""
-    from allsum.lab.job import Cluster, Emulation
-    from allsum.network import load_network
+    from allsum.lab.job import Cluster, Emulation, Impairment
 
+    given = {name: value for name, value in vars(args).items() if value is not None}
     if args.emulate is None:
-        for option in ("bandwidth", "mtu", "congestion", "hide_network"):
-            if getattr(args, option) is not None:
+        for option in (*_PASSED_ON, *_CHANCES, "seed", "hide_network"):
+            if option in given:
                 raise InputError(f"--{option.replace('_', '-')} needs --emulate")
         return None if args.ranks is None else Cluster(args.ranks)
-    network = load_network(args.emulate, bandwidth=args.bandwidth)
-    mtu = {} if args.mtu is None else {"mtu": args.mtu}
-    emulation = Emulation(
-        network, congestion=args.congestion, hidden=bool(args.hide_network), **mtu
+    chances = {name: _chance(name, given[name]) for name in _CHANCES if name in given}
+    emulation = Emulation.named(
+        args.emulate,
+        hidden=bool(args.hide_network),
+        impairment=Impairment(seed=args.seed, **chances),
+        **{name: given[name] for name in _PASSED_ON if name in given},
     )
-    if any(link.latency > _NEGLIGIBLE_LATENCY_SECONDS for link in network.links):
-        print("allsum: the links' latencies are not emulated", file=sys.stderr)
-    return Cluster(len(network.ranks) if args.ranks is None else args.ranks, emulation)
+    return Cluster(len(emulation.network.ranks) if args.ranks is None else args.ranks, emulation)
+
+
+def _chance(option: str, text: str) -> float:
+    """A bare 0.5 could be a half or half a percent, so only zero needs no sign."""
+    match = re.fullmatch(r"(\d*[.,]?\d+)\s*%|0", text.strip())
+    if not match:
+        raise InputError(f"--{option} takes a percentage with its sign, such as 0.5%, not {text!r}")
+    return float((match[1] or "0").replace(",", ".")) / 100
 
 
 def _run(args: argparse.Namespace) -> int:

@@ -8,6 +8,8 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from ipaddress import IPv4Interface, IPv4Network, IPv6Interface
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,12 @@ from pyroute2 import IPRoute, NetlinkError
 
 from allsum.errors import InputError
 from allsum.lab import linux
-from allsum.lab.job import ROUTED_INTERFACE, Emulation
-from allsum.lab.wiring import Port, Wiring, interface_name, wire
+from allsum.lab.emulation import Emulation
+from allsum.lab.rewiring import lay_out
+from allsum.lab.splices import Splices, cut_end
+from allsum.lab.wiring import ROUTED_INTERFACE, Cable, Port, Wiring, in_version
+
+_Address = IPv4Interface | IPv6Interface
 
 _ETHERNET_HEADER_BYTES = 14
 _MAX_BATCH_BYTES = 65536
@@ -28,6 +34,9 @@ _JUMBO_FRAME_BYTES = 9014
 _FIRST_TABLE = 1000
 _ROOT_HANDLE = 0x10000
 _STATIC = 0x40  # NUD_NOARP
+_PERMANENT = 0x80  # NUD_PERMANENT
+_USABLE_AT_ONCE = 0x02  # IFA_F_NODAD
+_FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
 _ON_BRIDGE = 0x04  # NTF_MASTER
 
 _EVERYWHERE = {
@@ -35,7 +44,7 @@ _EVERYWHERE = {
     "bridge/bridge-nf-call-iptables": 0,
     "bridge/bridge-nf-call-arptables": 0,
 }
-_ON_HOSTS = {"ipv4/ip_forward": 1} | {
+_ON_HOSTS = {
     f"ipv4/conf/{scope}/{name}": value
     for scope in ("all", "default")
     # Routes may differ by direction, and each port must answer ARP for its own address only.
@@ -49,20 +58,41 @@ _ON_HOSTS = {"ipv4/ip_forward": 1} | {
 }
 
 
-def build(emulation: Emulation, checkpoint: Callable[[], None]) -> dict[str, int]:
-    """Isolate this process and build the network. Return each routed address's namespace.
+@dataclass(frozen=True, slots=True)
+class Emulated:
+    """A network that has been built. `namespaces` holds a descriptor for each routed address."""
+
+    namespaces: dict[str, int]
+    splices: Splices
+
+
+def build(emulation: Emulation, checkpoint: Callable[[], None]) -> Emulated:
+    """Isolate this process and build the network.
 
     `checkpoint` is called now and then, and may raise to abandon a long build.
     """
     linux.isolate()
-    wiring = wire(emulation.network)
     try:
-        return _Builder(emulation, wiring).build(checkpoint)
-    except (OSError, NetlinkError) as error:
+        return _Builder(emulation, lay_out(emulation)).build(checkpoint)
+    except (OSError, RuntimeError, NetlinkError) as error:
         raise linux.EmulatorUnavailableError(
             f"the emulator cannot build its network ({error}). It needs CAP_NET_ADMIN, a writable "
-            "/proc/sys/net, and a kernel with veth, bridge, sch_tbf and policy routing."
+            "/proc/sys/net, and a kernel with veth, bridge, sch_tbf and policy routing; for "
+            "latency and loss also netem or packet sockets, and for --ip also IPv6."
         ) from error
+
+
+def _host_sysctls(emulation: Emulation) -> dict[str, int]:
+    forwards = int(emulation.forward != "none")
+    values = _EVERYWHERE | _ON_HOSTS | {"ipv4/ip_forward": forwards}
+    if 6 in emulation.ip_versions:
+        values |= {
+            "ipv6/conf/default/disable_ipv6": 0,
+            "ipv6/conf/default/accept_dad": 0,
+            "ipv6/conf/default/accept_ra": 0,
+            "ipv6/conf/all/forwarding": forwards,
+        }
+    return values
 
 
 def _set_sysctls(values: dict[str, int]) -> None:
@@ -76,9 +106,14 @@ def _switch_name(switch: int) -> str:
     return f"switch{switch}"
 
 
-def _port_name(port: Port) -> str:
-    name = interface_name(port.link)
-    return name if port.address else f"{name}s{port.node}"
+def _subnet(port: Port) -> IPv4Network | None:
+    return port.address.network if port.address else None
+
+
+def _add_address(netlink: Any, index: int, address: _Address) -> None:
+    flags = _USABLE_AT_ONCE if address.version == 6 else 0
+    prefix = address.network.prefixlen
+    netlink.addr("add", index=index, address=str(address.ip), prefixlen=prefix, flags=flags)
 
 
 def _await_carrier(netlink: Any, name: str) -> None:
@@ -94,6 +129,7 @@ class _Builder:
     def __init__(self, emulation: Emulation, wiring: Wiring) -> None:
         self._emulation = emulation
         self._wiring = wiring
+        self._splices = Splices(emulation)
         self._outer = linux.current_namespace()
         self._namespaces: dict[int, int] = {}
         self._ports: dict[int, list[Port]] = {
@@ -102,26 +138,40 @@ class _Builder:
         for cable in wiring.cables:
             for port in cable:
                 self._ports[port.node].append(port)
+        # Hosts' ports by subnet. Those on the management switch have none.
+        self._segments: dict[IPv4Network | None, list[Port]] = {}
+        for host in wiring.addresses:
+            for port in self._ports[host]:
+                self._segments.setdefault(_subnet(port), []).append(port)
 
-    def build(self, checkpoint: Callable[[], None]) -> dict[str, int]:
+    def build(self, checkpoint: Callable[[], None]) -> Emulated:
         _set_sysctls(_EVERYWHERE)
         for host in self._wiring.addresses:
             self._namespaces[host] = linux.new_namespace()
-            _set_sysctls(_EVERYWHERE | _ON_HOSTS)
+            _set_sysctls(_host_sysctls(self._emulation))
         with self._inside(self._outer) as netlink:
-            for near, far in self._wiring.cables:
+            for cable in self._wiring.cables:
                 checkpoint()
-                netlink.link("add", kind="veth", peer=self._veth(far), **self._veth(near))
+                self._lay(netlink, cable)
             self._build_switches(netlink)
         for host, namespace in self._namespaces.items():
             checkpoint()
             with self._inside(namespace) as netlink:
                 self._build_host(netlink, host)
+        self._await_carriers()
+        self._splices.start()
+        names = self._emulation.addresses
+        return Emulated({names[host]: fd for host, fd in self._namespaces.items()}, self._splices)
+
+    def _await_carriers(self) -> None:
         for node, ports in self._ports.items():
             with self._inside(self._namespaces.get(node, self._outer)) as netlink:
                 for port in ports:
-                    _await_carrier(netlink, _port_name(port))
-        return {self._wiring.addresses[host]: fd for host, fd in self._namespaces.items()}
+                    _await_carrier(netlink, port.name)
+        with self._inside(self._outer) as netlink:
+            for cable in filter(self._splices.needed, self._wiring.cables):
+                for port in cable:
+                    _await_carrier(netlink, cut_end(port))
 
     @contextmanager
     def _inside(self, namespace: int) -> Iterator[Any]:
@@ -132,9 +182,18 @@ class _Builder:
         finally:
             linux.enter_namespace(self._outer)
 
+    def _lay(self, netlink: Any, cable: Cable) -> None:
+        if not self._splices.needed(cable):
+            netlink.link("add", kind="veth", peer=self._veth(cable[1]), **self._veth(cable[0]))
+            return
+        for port in cable:
+            cut = {"ifname": cut_end(port), "mtu": self._emulation.mtu}
+            netlink.link("add", kind="veth", peer=self._veth(port), **cut)
+        self._splices.join(netlink, cable)
+
     def _veth(self, port: Port) -> dict[str, Any]:
         return {
-            "ifname": _port_name(port),
+            "ifname": port.name,
             "address": port.mac,
             "mtu": self._emulation.mtu,
             "net_ns_fd": self._namespaces.get(port.node, self._outer),
@@ -142,9 +201,11 @@ class _Builder:
 
     def _start_port(self, netlink: Any, port: Port, **settings: int) -> int:
         """Shape a port, bring it up and return its interface index."""
-        index = socket.if_nametoindex(_port_name(port))
+        index = socket.if_nametoindex(port.name)
         if port.bandwidth <= _MAX_SHAPED_BANDWIDTH:
             self._shape(netlink, index, port.bandwidth)
+        if self._splices.impairment(port):
+            settings["gso_max_segs"] = 1  # Each frame takes its own chance, not each batch.
         netlink.link("set", index=index, state="up", **settings)
         return index
 
@@ -158,7 +219,9 @@ class _Builder:
         burst = 2 * batch + 256
         # Sockets keep the queue short by themselves once they know the rate. Before that, every
         # host may send a full window at once, and a loss could stall it for 200 ms.
-        limit = min(_QUEUED_BATCHES_PER_HOST * batch * len(self._namespaces), 2**31)
+        limit = _QUEUED_BATCHES_PER_HOST * batch * len(self._namespaces)
+        # While it looks for the rate, TCP overshoots by up to twice what the path holds.
+        limit = min(limit + int(2 * bandwidth * self._wiring.round_trip), 2**31)
         netlink.tc("add", "tbf", index, _ROOT_HANDLE, rate=int(bandwidth), burst=burst, limit=limit)
 
     def _build_switches(self, netlink: Any) -> None:
@@ -167,14 +230,14 @@ class _Builder:
             indices = {}
             for port in self._ports[switch]:
                 index = indices[port.link] = self._start_port(netlink, port, master=bridge)
-                flood = int(port.link not in self._wiring.spare_links)
                 netlink.brport(
                     "set",
                     index=index,
                     learning=0,
                     unicast_flood=0,
-                    mcast_flood=flood,
-                    bcast_flood=flood,
+                    mcast_flood=int(port.multicast),
+                    bcast_flood=int(port.broadcast),
+                    isolated=int(port.isolated),
                 )
             for mac, link in table.items():
                 netlink.fdb(
@@ -186,28 +249,42 @@ class _Builder:
         return socket.if_nametoindex(name)
 
     def _build_host(self, netlink: Any, host: int) -> None:
-        own = self._wiring.addresses[host]
         netlink.link("set", index=socket.if_nametoindex("lo"), state="up")
-        # A bridge without ports stands in for a dummy device, which not every kernel has.
-        routed = self._add_bridge(netlink, ROUTED_INTERFACE)
-        netlink.addr("add", index=routed, address=own, prefixlen=32)
-        indices = {}
-        for table, port in enumerate(self._ports[host], _FIRST_TABLE):
-            assert port.address is not None
-            index = indices[port.link] = self._start_port(netlink, port)
-            address, subnet = str(port.address.ip), port.address.network
-            netlink.addr("add", index=index, address=address, prefixlen=subnet.prefixlen)
-            # What is sent from a port's address leaves by that port, even on a shared subnet.
-            netlink.rule("add", table=table, priority=table, src=address, src_len=32)
-            self._add_route(netlink, dst=str(subnet), oif=index, scope="link", table=table)
-        for route in self._wiring.routes[host]:
-            self._add_route(
-                netlink,
-                dst=f"{route.destination}/32",
-                gateway=route.gateway,
-                oif=indices[route.link],
-                prefsrc=own,
-            )
+        ports = self._ports[host]
+        indices = {port.link: self._start_port(netlink, port) for port in ports}
+        if all(port.name != ROUTED_INTERFACE for port in ports):
+            # A bridge without ports stands in for a dummy device, which not every kernel has.
+            self._add_bridge(netlink, ROUTED_INTERFACE)
+        for version in self._emulation.ip_versions:
+            own = in_version(self._wiring.addresses[host], version)
+            _add_address(netlink, socket.if_nametoindex(ROUTED_INTERFACE), own)
+            for table, port in enumerate(ports, _FIRST_TABLE):
+                if port.address:
+                    address = in_version(port.address, version)
+                    self._address_port(netlink, indices[port.link], address, table)
+                self._introduce_neighbours(netlink, port, indices[port.link], version)
+            for route in self._wiring.routes[host]:
+                way = {"oif": indices[route.link], "prefsrc": str(own.ip)}
+                if route.gateway:
+                    way["gateway"] = str(in_version(route.gateway, version).ip)
+                self._add_route(netlink, dst=str(in_version(route.destination, version)), **way)
+
+    def _address_port(self, netlink: Any, index: int, address: _Address, table: int) -> None:
+        _add_address(netlink, index, address)
+        # What is sent from a port's address leaves by that port, even on a shared subnet.
+        source = {"src": str(address.ip), "src_len": address.max_prefixlen}
+        netlink.rule(
+            "add", family=_FAMILIES[address.version], table=table, priority=table, **source
+        )
+        self._add_route(netlink, dst=str(address.network), oif=index, scope="link", table=table)
+
+    def _introduce_neighbours(self, netlink: Any, port: Port, index: int, version: int) -> None:
+        """Spare `port` from ARP, which loss would stall and whose table all namespaces share."""
+        for other in self._segments[_subnet(port)]:
+            if other.node != port.node:
+                address = in_version(other.address or self._wiring.addresses[other.node], version)
+                entry = {"dst": str(address.ip), "lladdr": other.mac, "state": _PERMANENT}
+                netlink.neigh("add", family=_FAMILIES[version], ifindex=index, **entry)
 
     def _add_route(self, netlink: Any, **route: Any) -> None:
         # A route may name any algorithm; a namespace's default only those allowed to everyone.

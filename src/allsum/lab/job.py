@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import secrets
 import socket
 import sys
@@ -10,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from allsum.errors import InputError
-from allsum.lab.wiring import check_limits, routed_addresses
-from allsum.network import Network
+from allsum.lab.emulation import Emulation as Emulation
+from allsum.lab.emulation import Impairment as Impairment
+from allsum.lab.wiring import ROUTED_INTERFACE
 
 MAX_RANKS = 1024
-ROUTED_INTERFACE = "routed"
 # Lists `address=path` for every emulated host, where the path opens its network namespace.
 HOSTS_VARIABLE = "ALLSUM_EMULATED_HOSTS"
 
@@ -22,23 +21,6 @@ _LOOPBACK = "127.0.0.1"
 _LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 _EMULATED_PORT = 29500
 _MAX_VARIABLE_BYTES = 131_000  # Linux starts no program with a longer variable.
-
-
-@dataclass(frozen=True, slots=True)
-class Emulation:
-    """A network to emulate. `hidden` keeps it from the ranks; `congestion` is TCP's algorithm."""
-
-    network: Network
-    mtu: int = 9000
-    congestion: str | None = None
-    hidden: bool = False
-
-    def __post_init__(self) -> None:
-        check_limits(self.network)
-        if not 576 <= self.mtu <= 65535:
-            raise InputError(f"the MTU must be from 576 to 65535, not {self.mtu}")
-        if self.congestion is not None and not re.fullmatch(r"[\w-]{1,15}", self.congestion):
-            raise InputError(f"{self.congestion!r} is not the name of a congestion control")
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +72,7 @@ class Cluster:
         if self.emulation is None:
             return [_LOOPBACK] * self.size
         network = self.emulation.network
-        addresses, hosts = routed_addresses(network), network.hosts
+        addresses, hosts = self.emulation.addresses, network.hosts
         share = self.size // len(network.ranks)
         return [addresses[hosts[rank // share]] for rank in range(self.size)]
 

@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -23,6 +24,9 @@ from allsum.errors import Error, InputError
 from allsum.lab import linux, output
 from allsum.lab.job import HOSTS_VARIABLE, Job, Process
 from allsum.lab.launcher import STOP_SIGNALS, Failure
+
+if TYPE_CHECKING:
+    from allsum.lab.splices import Splices
 
 # How long processes get to report an error or finish after a signal, and then to obey SIGTERM.
 _GRACE_SECONDS = 3.0
@@ -39,6 +43,7 @@ class _Supervisor:
         self._relay = threading.Thread(target=output.relay, args=[self._pipes], daemon=True)
         self._signals = _signal_pipe()
         self._stopping = False
+        self._splices: Splices | None = None
 
     def run(self) -> list[Failure]:
         """Run the job to its end. Raises `EOFError` if the launcher goes first."""
@@ -47,6 +52,7 @@ class _Supervisor:
             self._watch(None)
             if self._running:
                 self._watch(_GRACE_SECONDS)
+            overflowed = self._splices.overflowed() if self._splices else 0
             failures = list(self._failures)  # What dies from here on was ended by us.
             self._signal_all(signal.SIGTERM)
             self._signal_all(signal.SIGCONT)
@@ -55,6 +61,12 @@ class _Supervisor:
             _kill_descendants()
         while self._relay.is_alive() and not self._launcher.poll():
             self._relay.join(0.1)
+        if overflowed:
+            print(
+                f"allsum: the emulator fell behind and lost {overflowed} frames; "
+                "use slower links, or raise the sysctl net.core.rmem_max",
+                file=sys.stderr,
+            )
         return failures
 
     def _start_all(self) -> None:
@@ -63,13 +75,16 @@ class _Supervisor:
         if self._job.emulation:
             from allsum.lab import emulator
 
-            namespaces = emulator.build(self._job.emulation, self._check_wanted)
+            built = emulator.build(self._job.emulation, self._check_wanted)
+            namespaces, self._splices = built.namespaces, built.splices
             paths = (f"{host}=/proc/{os.getpid()}/fd/{fd}" for host, fd in namespaces.items())
             environment = environment | {HOSTS_VARIABLE: ",".join(paths)}
         for process in self._job.processes:
             self._check_wanted()
             self._start(process, environment, namespaces.get(process.host))
         self._relay.start()
+        if self._splices:
+            self._splices.mirror_carriers()
 
     def _check_wanted(self) -> None:
         if self._launcher.poll():
@@ -173,7 +188,8 @@ def _allow_descriptors(count: int) -> None:
 def _serve(launcher: Connection) -> None:
     job: Job = launcher.recv()
     linux.adopt_orphans()
-    _allow_descriptors(3 * len(job.processes) + 512)
+    links = len(job.emulation.network.links) if job.emulation else 0
+    _allow_descriptors(3 * len(job.processes) + 2 * links + 512)
     answer: list[Failure] | Error
     try:
         answer = _Supervisor(job, launcher).run()

@@ -6,57 +6,92 @@ of the links, and so do the addresses within a fabric's subnet.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from ipaddress import IPv4Address, IPv4Interface
+from dataclasses import dataclass, replace
+from ipaddress import IPv4Address, IPv4Interface, IPv6Address, IPv6Interface
 
 from allsum.errors import InputError
 from allsum.lab.routes import Hop, Router
-from allsum.network import Link, Network, format_bandwidth
+from allsum.network import Link, Network, format_bandwidth, format_duration
 
 MAX_NODES = 256
 MAX_LINKS = 2048
 MIN_BANDWIDTH = 12_500.0
+MAX_LATENCY_SECONDS = 1.0
+ROUTED_INTERFACE = "routed"
 # What a one-way link carries backwards, for acknowledgements and control frames.
 RETURN_SHARE = 0.05
 
 # 198.18.0.0/15 is set aside for benchmarks, so no real name server or peer is expected there.
 _FIRST_SUBNET = IPv4Address("198.18.0.0")
 _FIRST_HOST = IPv4Address("198.19.0.1")
+_IPV6_PREFIX = IPv6Address("2001:2::")  # Set aside likewise.
 
 
 @dataclass(frozen=True, slots=True)
 class Port:
-    """One end of a cable. It sends at `bandwidth`, and has an address unless it is a switch's."""
+    """End `side` of a cable. It has an address unless it is a switch's.
+
+    What it sends goes at `bandwidth`, takes `latency`, and is impaired if it is `lossy`. A switch
+    sends `multicast` and `broadcast` frames only by ports that allow them, and nothing from one
+    `isolated` port to another.
+    """
 
     link: int
+    side: int
     node: int
-    mac: str
     bandwidth: float
-    address: IPv4Interface | None
+    latency: float = 0.0
+    address: IPv4Interface | None = None
+    label: str | None = None
+    lossy: bool = True
+    multicast: bool = True
+    broadcast: bool = True
+    isolated: bool = False
+
+    @property
+    def name(self) -> str:
+        """The interface's name. Switches share a namespace, so their ports need distinct ones."""
+        return self.label or interface_name(self.link) + ("" if self.address else f"s{self.node}")
+
+    @property
+    def mac(self) -> str:
+        """The interface's Ethernet address."""
+        return bytes([2, 0, 0, self.link >> 8, self.link & 255, self.side]).hex(":")
+
+
+Cable = tuple[Port, Port]
 
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    """A host reaches the routed address `destination` through `gateway` on link `link`."""
+    """A host reaches the address `destination` on link `link`, through `gateway` if any."""
 
     destination: str
     link: int
-    gateway: str
+    gateway: str | None
 
 
 @dataclass(frozen=True, slots=True)
 class Wiring:
     """Everything that the emulator builds. Hosts and switches are keyed by node number.
 
-    `forwarding` gives each switch's link for each MAC address. `spare_links` close a loop of
-    switches, so they must carry no broadcasts.
+    `forwarding` gives each switch's link for each MAC address. `round_trip` is the seconds that
+    the longest route or link takes there and back.
     """
 
     addresses: dict[int, str]
-    cables: list[tuple[Port, Port]]
+    cables: list[Cable]
     routes: dict[int, list[Route]]
     forwarding: dict[int, dict[str, int]]
-    spare_links: set[int]
+    round_trip: float
+
+
+def in_version(address: str | IPv4Interface, version: int) -> IPv4Interface | IPv6Interface:
+    """Return an IPv4 address, or its IPv6 twin, which ends in the same 32 bits."""
+    old = IPv4Interface(address)
+    if version == 4:
+        return old
+    return IPv6Interface((int(_IPV6_PREFIX) + int(old), 96 + old.network.prefixlen))
 
 
 def interface_name(link: int) -> str:
@@ -85,6 +120,11 @@ def check_limits(network: Network) -> None:
                 f"links[{index}] has {format_bandwidth(link.bandwidth)}; "
                 f"the emulator's slowest link is {format_bandwidth(MIN_BANDWIDTH)}"
             )
+        if link.latency > MAX_LATENCY_SECONDS:
+            raise InputError(
+                f"links[{index}] has a latency of {format_duration(link.latency)}; "
+                f"the emulator's longest is {format_duration(MAX_LATENCY_SECONDS)}"
+            )
 
 
 def wire(network: Network) -> Wiring:
@@ -93,14 +133,18 @@ def wire(network: Network) -> Wiring:
     switches = range(len(network.ranks), len(network.ranks) + len(network.switches))
     fabrics, spare_links = _find_fabrics(links, switches)
     interfaces = _assign_subnets(links, fabrics)
-    cables = [_cable(index, link, interfaces) for index, link in links.items()]
+    cables = [
+        _cable(index, link, interfaces, index in spare_links) for index, link in links.items()
+    ]
     addresses = routed_addresses(network)
+    paths = routed_paths(network)
+    latencies = [sum(links[hop.link].latency for hop in path) for path in paths.values()]
     return Wiring(
         addresses=addresses,
         cables=cables,
-        routes=_route_hosts(network, addresses, interfaces),
+        routes=_route_hosts(paths, addresses, interfaces),
         forwarding=_route_switches(links, cables, switches),
-        spare_links=spare_links,
+        round_trip=2 * max([0.0, *latencies, *(link.latency for link in links.values())]),
     )
 
 
@@ -121,7 +165,7 @@ def _cabled_links(network: Network) -> dict[int, Link]:
     """Return the links between hosts and switches, by number. Ranks of one machine need none."""
     hosts = network.hosts
     return {
-        index: Link(hosts[link.source], hosts[link.target], link.bandwidth, duplex=link.duplex)
+        index: replace(link, source=hosts[link.source], target=hosts[link.target])
         for index, link in enumerate(network.links)
         if hosts[link.source] != hosts[link.target]
     }
@@ -162,11 +206,14 @@ def _assign_subnets(
 
 
 def _cable(
-    index: int, link: Link, interfaces: dict[tuple[int, int], IPv4Interface]
-) -> tuple[Port, Port]:
+    index: int, link: Link, interfaces: dict[tuple[int, int], IPv4Interface], spare: bool
+) -> Cable:
+    """A `spare` link closes a loop of switches, so it must flood nothing."""
+
     def port(side: int, node: int, bandwidth: float) -> Port:
-        mac = bytes([2, 0, 0, index >> 8, index & 255, side]).hex(":")
-        return Port(index, node, mac, bandwidth, interfaces.get((index, node)))
+        address = interfaces.get((index, node))
+        plain = Port(index, side, node, bandwidth, link.latency, address)
+        return replace(plain, multicast=not spare, broadcast=not spare)
 
     back = link.bandwidth if link.duplex else link.bandwidth * RETURN_SHARE
     return port(0, link.source, link.bandwidth), port(1, link.target, back)
@@ -180,10 +227,12 @@ def _hops(links: dict[int, Link]) -> Iterator[Hop]:
 
 
 def _route_hosts(
-    network: Network, addresses: dict[int, str], interfaces: dict[tuple[int, int], IPv4Interface]
+    paths: dict[tuple[int, int], list[Hop]],
+    addresses: dict[int, str],
+    interfaces: dict[tuple[int, int], IPv4Interface],
 ) -> dict[int, list[Route]]:
     routes: dict[int, list[Route]] = {host: [] for host in addresses}
-    for (host, destination), path in routed_paths(network).items():
+    for (host, destination), path in paths.items():
         arrival = next(hop for hop in path if hop.target in addresses)
         gateway = interfaces[arrival.link, arrival.target].ip
         routes[host].append(Route(addresses[destination], path[0].link, str(gateway)))
@@ -191,7 +240,7 @@ def _route_hosts(
 
 
 def _route_switches(
-    links: dict[int, Link], cables: list[tuple[Port, Port]], switches: range
+    links: dict[int, Link], cables: list[Cable], switches: range
 ) -> dict[int, dict[str, int]]:
     router = Router(
         hop for hop in _hops(links) if hop.source in switches and hop.target in switches

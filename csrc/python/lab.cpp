@@ -1,0 +1,27 @@
+// allsum._core.lab: the emulator's delay line.
+#include <nanobind/stl/chrono.h>
+
+#include "lab/delay_line.h"
+#include "python/submodule.h"
+
+namespace allsum::lab {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+void bind(nb::module_& module) {
+  nb::class_<Treatment>(module, "Treatment")
+      .def(nb::init<Duration, double, double, double, Duration, std::uint64_t>(), "latency"_a,
+           "loss"_a, "duplicate"_a, "reorder"_a, "hold"_a, "seed"_a);
+  nb::class_<DelayLine>(module, "DelayLine")
+      .def(nb::init<>())
+      .def("join", &DelayLine::join)
+      .def("start", &DelayLine::start)
+      .def("overflowed", &DelayLine::overflowed);
+}
+
+const Submodule submodule("lab", bind);
+
+}  // namespace
+}  // namespace allsum::lab
