@@ -1,9 +1,8 @@
 // allsum._core.plans. Its interface is described in src/allsum/_core/plans.pyi.
-#include <nanobind/ndarray.h>
-
 #include <stdexcept>
 
 #include "plans/walk.h"
+#include "python/arrays.h"
 #include "python/submodule.h"
 
 namespace nb = nanobind;
@@ -11,18 +10,11 @@ namespace nb = nanobind;
 namespace allsum {
 namespace {
 
-template <class T>
-using Array = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Ints = Array<const std::int32_t>;
-
-template <class T>
-std::span<T> span_of(const Array<T>& array) {
-  return {array.data(), array.size()};
-}
+using namespace arrays;
 
 void walk(std::int32_t rank_count, Ints roots, Ints rank, Ints parent, Ints step, Ints first,
-          Ints stop, Array<const double> length, bool inward, Array<double> heights,
-          Array<std::int32_t> flaws, Array<std::int32_t> flawed_ranks) {
+          Ints stop, Floats length, bool inward, Array<double> heights, Array<std::int32_t> flaws,
+          Array<std::int32_t> flawed_ranks) {
   for (std::size_t size : {heights.size(), flaws.size(), flawed_ranks.size()}) {
     if (size != roots.size()) throw std::invalid_argument("an output needs one entry a tree");
   }

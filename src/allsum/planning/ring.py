@@ -4,17 +4,22 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from allsum.network import NetworkSource, load_network
 from allsum.network.graph import Graph, Route
-from allsum.planning.flows import PathFinder
 from allsum.planning.limits import check_plannable
+from allsum.planning.routing import Routing, routings
+from allsum.planning.torus import find_torus, tour
+from allsum.planning.tours import depth_first_order, tree_tour, widest_width
 from allsum.plans.cheapest import cheapest_paths
 from allsum.plans.collectives import Collective
 from allsum.plans.model import RouteTable, Tree
 
+_SEARCHED_HOSTS = 256
+_SEARCHED_VERTICES = 1024
 _BACKTRACKING_STEPS = 20_000
 _REORDERING_WORK = 150_000
 
@@ -43,26 +48,48 @@ def best_ring(network: NetworkSource) -> tuple[int, ...]:
     return tuple(rank for host in find_ring(graph).order for rank in graph.members[host])
 
 
+@lru_cache(maxsize=1)
 def find_ring(graph: Graph) -> Ring:
-    """Search for the ring of the highest bandwidth."""
+    """Search for the ring of the highest bandwidth, and of those for the shortest."""
     if graph.host_count == 1:
         return Ring((0,), ((),), math.inf)
-    finder = PathFinder(graph)
-    orders = [list(range(graph.host_count)), *_widest_cycles(graph)]
-    # Squared slowness keeps paths off slow links without sending them far out of their way.
-    paths = cheapest_paths(graph, (graph.capacity.max() / graph.capacity) ** 2, hosts_relay=True)
-    orders.append(_nearest_neighbours(paths.between_hosts.tolist()))
-    best = min((_route(graph, finder, order) for order in orders), key=lambda ring: ring.score)
+    # Some hop must cross every cut, so no ring is wider. Nor can one be shorter than this.
+    width = widest_width(graph)
+    cabled = ((graph.tails < graph.host_count) & (graph.heads < graph.host_count)).any()
+    ideal = -width, graph.host_count * (1 if cabled else 2)
+    best = _route(graph, range(graph.host_count))
+    for ring in _candidates(graph, width) if best.score > ideal else ():
+        best = min(best, ring, key=lambda ring: ring.score)
+        if best.score <= ideal:
+            break
     tries = _REORDERING_WORK // (graph.host_count * len(graph.capacity))
-    while tries > 0:
+    while tries > 0 and best.score > ideal:
         for order in itertools.islice(_nearby_orders(best.order), tries):
             tries -= 1
-            if (ring := _route(graph, finder, order)).score < best.score:
+            if (ring := _route(graph, order)).score < best.score:
                 best = ring
                 break
         else:
             break
     return best
+
+
+def _candidates(graph: Graph, width: float) -> Iterator[Ring]:
+    hosts = graph.host_count
+    grid = find_torus(hosts, (arc for arc in graph.arc_between if max(arc) < hosts))
+    if grid is not None:
+        order = tour(grid, grid.ndim).tolist()
+        yield _route(graph, order[order.index(0) :] + order[: order.index(0)])
+    yield _route(graph, depth_first_order(graph, 0.0))
+    yield _route(graph, depth_first_order(graph, width))
+    if graph.opposite is not None:
+        yield _ring(graph, *tree_tour(graph, width))
+    if hosts <= _SEARCHED_HOSTS and graph.size <= _SEARCHED_VERTICES:
+        yield from (_route(graph, order) for order in _widest_cycles(graph))
+        # Squared slowness keeps paths off slow links without sending them far out of their way.
+        prices = (graph.capacity.max() / graph.capacity) ** 2
+        distance = cheapest_paths(graph, prices, hosts_relay=True).between_hosts
+        yield _route(graph, _nearest_neighbours(distance.tolist()))
 
 
 def ring_trees(
@@ -89,34 +116,24 @@ def ring_trees(
     return table, trees
 
 
-def _route(graph: Graph, finder: PathFinder, order: Sequence[int]) -> Ring:
-    """Route each hop round the load of the others, in two passes."""
-    capacity: list[float] = graph.capacity.tolist()
-    users = [0] * len(capacity)
-    hops: list[list[int]] = [[] for _ in order]
-    widest = max(capacity)
+def _route(graph: Graph, order: Sequence[int]) -> Ring:
+    hosts = np.array(order)
+    found = routings(graph, hosts, np.roll(hosts, -1), np.ones(len(hosts)))
+    return min((_ring(graph, order, each.paths) for each in found), key=lambda ring: ring.score)
 
-    def cost(arc: int) -> float:
-        # A high power stands in for the worst link, and still tells shorter paths from longer.
-        return ((users[arc] + 1) * widest / capacity[arc]) ** 8
 
-    pairs = list(itertools.pairwise([*order, order[0]]))
-    for index, (source, target) in [*enumerate(pairs)] * 2:
-        for arc in hops[index]:
-            users[arc] -= 1
-        hops[index] = finder.cheapest(source, target, cost)
-        for arc in hops[index]:
-            users[arc] += 1
-    bandwidth = min(capacity[arc] / users[arc] for arcs in hops for arc in arcs)
+def _ring(graph: Graph, order: Sequence[int], paths: Sequence[Sequence[int]]) -> Ring:
+    capacity, users = graph.capacity, Routing.of(graph, paths, np.ones(len(paths))).loads
+    bandwidth = float((capacity[users > 0] / users[users > 0]).min())
+    hops = list(map(tuple, paths))
     # Other libraries send straight to the next rank, so drop each detour that gains nothing.
-    for index, pair in enumerate(pairs):
+    for index, pair in enumerate(itertools.pairwise([*order, order[0]])):
         direct = graph.arc_between.get(pair)
         if direct is not None and capacity[direct] / (users[direct] + 1) >= bandwidth:
-            for arc in hops[index]:
-                users[arc] -= 1
-            hops[index] = [direct]
+            users[list(hops[index])] -= 1
+            hops[index] = (direct,)
             users[direct] += 1
-    return Ring(tuple(order), tuple(map(tuple, hops)), bandwidth)
+    return Ring(tuple(order), tuple(hops), bandwidth)
 
 
 def _nearby_orders(order: Sequence[int]) -> Iterator[list[int]]:

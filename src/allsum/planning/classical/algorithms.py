@@ -1,0 +1,165 @@
+"""Each classical algorithm, placed on a network's servers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from allsum.errors import InputError
+from allsum.network import Network
+from allsum.network.graph import Graph, Ints
+from allsum.planning.classical.assembly import Variant, assemble
+from allsum.planning.classical.layout import Layout, layout_of
+from allsum.planning.classical.sketch import (
+    Sketch,
+    double_binary_tree,
+    folded,
+    rings,
+    within_servers,
+)
+from allsum.plans import Plan
+from allsum.plans.collectives import COLLECTIVES, Collective
+
+Builder = Callable[[Network, Graph, Collective, int | None, int | None], Plan]
+
+DEFAULT_SIZE_BYTES = 64 << 20
+# The rows of a 2D torus take a run for each rank and place in a row.
+_MAX_ROW_RUNS = 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class _Job:
+    layout: Layout
+    collective: Collective
+    root: int | None
+    sides: tuple[int, int] | None
+    variant: Variant
+
+    @property
+    def servers(self) -> Ints:
+        """Each server's ranks. On each rail another of them comes first."""
+        return np.roll(self.layout.servers, -(self.variant.rail or 0), axis=1)
+
+    def directed(self, grid: Ints) -> Ints:
+        """Turn every ring of the grid round, in the copy that runs backwards."""
+        return np.flip(grid) if self.variant.backwards else grid
+
+    def split(self, count: int) -> tuple[Ints, Ints, Ints]:
+        """Return `count` of the servers, the others, and the neighbour that each folds into."""
+        everyone = np.arange(len(self.servers))
+        guests = everyone[1::2][: len(everyone) - count]
+        return np.delete(everyone, guests), guests, guests - 1
+
+    def hierarchy(self, core: Sketch, guests: Ints, partners: Ints) -> Sketch:
+        """Fold the guests into `core`, a sketch over servers, and go round inside each server."""
+        any_root = self.collective.inward and self.collective.outward
+        between = folded(core, guests, partners, guests_root=not any_root)
+        return within_servers(
+            self.servers[:, ::-1] if self.variant.backwards else self.servers, between
+        )
+
+
+def _ring(job: _Job) -> list[Sketch]:
+    return [rings(job.layout.ring_ranks if job.variant.rail is None else job.servers.ravel())]
+
+
+def _hierarchical_ring(job: _Job) -> list[Sketch]:
+    everyone, *nobody = job.split(len(job.servers))
+    return [job.hierarchy(rings(job.directed(everyone)), *nobody)]
+
+
+def _halving_doubling(job: _Job) -> list[Sketch]:
+    rounds = len(job.servers).bit_length() - 1
+    core, *guests = job.split(1 << rounds)
+    torus = job.layout.torus
+    # The first exchanges are the largest, so they go to the nearest servers.
+    if torus is not None and torus.size == len(core):
+        bits = [bit for side in torus.shape for bit in range(side.bit_length() - 2, -1, -1)]
+        cube = torus.reshape([2] * rounds).transpose(np.argsort(bits, kind="stable").tolist())
+    else:
+        cube = core.reshape([2] * rounds).T
+    return [job.hierarchy(rings(cube), *guests)]
+
+
+def _double_binary_tree(job: _Job) -> list[Sketch]:
+    everyone = np.arange(len(job.servers))
+    root = None if job.root is None else int(np.argwhere(job.servers == job.root)[0, 0])
+    return [within_servers(job.servers, double_binary_tree(everyone, root))]
+
+
+def _torus(job: _Job) -> list[Sketch]:
+    assert job.sides is not None
+    cabled = job.layout.grid
+    grid = np.arange(len(job.servers)).reshape(job.sides) if cabled is None else cabled
+    # Where both dimensions have cables of their own, half the buffer starts along each.
+    halves = [grid] if cabled is None or len(grid) == 1 else [grid, grid.T]
+    return [rings(job.directed(job.servers[half].reshape(len(half), -1).T)) for half in halves]
+
+
+def _hra(job: _Job) -> list[Sketch]:
+    assert job.sides is not None
+    core, *guests = job.split(job.sides[0] * job.sides[1])
+    grid = core.reshape(job.sides) if job.layout.grid is None else job.layout.grid
+    halves = [grid.T, grid] if len(grid) > 1 and job.layout.ports > 1 else [grid.T]
+    return [job.hierarchy(rings(job.directed(half)), *guests) for half in halves]
+
+
+# How each is drawn, and whether a second copy may run round its rings the other way.
+_ALGORITHMS: dict[str, tuple[Callable[[_Job], list[Sketch]], bool]] = {
+    "ring": (_ring, False),
+    "halving-doubling": (_halving_doubling, False),
+    "double-binary-tree": (_double_binary_tree, False),
+    "hierarchical-ring": (_hierarchical_ring, True),
+    "2d-torus": (_torus, True),
+    "2d-hra": (_hra, True),
+}
+
+
+def supports(name: str, collective: Collective) -> bool:
+    """Say whether the algorithm has a form for the collective."""
+    if name == "double-binary-tree" and collective.inward != collective.outward:
+        return collective.rooted and not collective.personal
+    return not collective.personal
+
+
+def grid_for(
+    name: str, network: Network, graph: Graph, size_bytes: int | None
+) -> tuple[int, int] | None:
+    """Return the rows and columns of servers, if the algorithm has a grid.
+
+    Nothing else in a plan depends on the size.
+    """
+    if name not in ("2d-torus", "2d-hra"):
+        return None
+    layout = layout_of(network, graph)
+    if layout.grid is not None:
+        return len(layout.grid), len(layout.grid.T)
+    model = layout.model(DEFAULT_SIZE_BYTES if size_bytes is None else size_bytes)
+    return model.hra_grid() if name == "2d-hra" else model.torus_grid(_MAX_ROW_RUNS / model.ranks)
+
+
+def _build(
+    name: str,
+    network: Network,
+    graph: Graph,
+    collective: Collective,
+    root: int | None,
+    size_bytes: int | None = None,
+) -> Plan:
+    if not supports(name, collective):
+        known = ", ".join(each.name for each in COLLECTIVES.values() if supports(name, each))
+        raise InputError(
+            f"there is no {name} algorithm for {collective.name}; use 'trees' ({name} does {known})"
+        )
+    layout, sides = layout_of(network, graph), grid_for(name, network, graph, size_bytes)
+    sketch, both_ways = _ALGORITHMS[name]
+
+    def draw(variant: Variant) -> list[Sketch]:
+        return sketch(_Job(layout, collective, root, sides, variant))
+
+    return assemble(layout, name, collective, root, draw, both_ways)
+
+
+# Each returns a plan at the rate that the links' loads allow, with no certificate.
+BUILDERS: dict[str, Builder] = {name: partial(_build, name) for name in _ALGORITHMS}

@@ -1,0 +1,161 @@
+"""The classical algorithms as trees over ranks, before any edge has a route.
+
+Nearly all are products of rings. The ranks form a grid, and a slice is reduced round the rings of
+one axis after another and broadcast in the reverse order. Halving-doubling has axes of two.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from allsum.network.graph import Ints
+from allsum.plans.forest import Edges
+
+# The rows of a table of runs. Trees FIRST to STOP - 1 join CHILD to PARENT at STEP.
+CHILD, PARENT, STEP, FIRST, STOP = range(5)
+_NO_RUNS = np.empty((5, 0), dtype=np.int32)
+
+
+@dataclass(frozen=True, eq=False)
+class Sketch:
+    """Trees with equal shares of the buffer: their roots, and a table of runs for each phase."""
+
+    roots: Ints
+    reduce: Edges
+    broadcast: Edges
+
+    def rooted_at(self, root: int) -> "Sketch":
+        """Keep only the trees of one root."""
+        kept = np.flatnonzero(self.roots == root)
+
+        def select(table: Edges) -> Edges:
+            first, stop = np.searchsorted(kept, table[FIRST:])
+            return _table(table[CHILD], table[PARENT], -1, first, stop)[:, first < stop]
+
+        return Sketch(self.roots[kept], select(self.reduce), select(self.broadcast))
+
+
+def rings(grid: Ints) -> Sketch:
+    """Return a tree for each member of the grid, round the rings of its first axis first."""
+    inward, outward = [], []
+    for axis, side in enumerate(grid.shape):
+        later = math.prod(grid.shape[axis + 1 :])
+        lines = grid.reshape(-1, side, later)
+        inward.append(_round(lines, later, inward=True))
+        outward.append(_round(lines, later, inward=False))
+    return Sketch(grid.ravel(), _in_turn(inward), _in_turn(outward[::-1]))
+
+
+def folded(core: Sketch, guests: Ints, partners: Ints, guests_root: bool) -> Sketch:
+    """Add guests, each of which hands its input to its partner first and gets the result last.
+
+    With `guests_root`, each also roots a copy of its partner's tree, which lies next to that tree.
+    """
+    if not guests_root:
+        fold = _table(guests, partners, 0, 0, len(core.roots))
+        return Sketch(core.roots, _in_turn([fold, core.reduce]), _in_turn([core.broadcast, fold]))
+    order = np.argsort(core.roots)
+    twins = order[np.searchsorted(core.roots[order], partners)]
+    moved = np.arange(len(core.roots) + 1)
+    moved += np.searchsorted(np.sort(twins), moved)
+    own = moved[twins] + 1
+    roots = np.repeat(core.roots, np.diff(moved))
+    roots[own] = guests
+    inward, outward = (
+        _table(*table[:FIRST], *moved[table[FIRST:]]) for table in (core.reduce, core.broadcast)
+    )
+    fold = _except(guests, partners, 0, 0, own, len(roots))
+    back = _table(partners, guests, 0, own, own + 1)
+    return Sketch(roots, _in_turn([fold, inward, back]), _in_turn([back, outward, fold]))
+
+
+def double_binary_tree(members: Ints, root: int | None) -> Sketch:
+    """Return two binary trees, such that no member has children in both.
+
+    A given root stands above both, and they hold the other members.
+    """
+    rest = members if root is None else np.roll(members, -int(np.argmax(members == root)))[1:]
+    if not len(rest):
+        return rings(members)
+    # Numbered in order from 1, the odd members are leaves. The second tree is shifted by one.
+    top = (1 << len(rest).bit_length() - 1) - 1
+    children = np.delete(np.arange(len(rest)), top)
+    parents = np.array([_above(c + 1, len(rest)) - 1 for c in children.tolist()], dtype=np.intp)
+    tables, roots = [], []
+    for index, placed in enumerate([rest, np.roll(rest, -1)]):
+        tables.append(_table(placed[children], placed[parents], -1, index, index + 1))
+        if root is not None:
+            tables.append(_table(placed[top], root, -1, index, index + 1))
+        roots.append(placed[top] if root is None else root)
+    table = np.concatenate(tables, axis=1)
+    return Sketch(np.array(roots), table, table)
+
+
+def within_servers(servers: Ints, between: Sketch) -> Sketch:
+    """Go round each row of `servers`, and run `between`, a sketch over the rows, in each column."""
+    count = len(between.roots)
+    columns = servers.T.astype(np.int32)
+    shifts = np.arange(len(columns))[:, None] * count
+
+    def spread(table: Edges) -> Edges:
+        child, parent = columns[:, table[CHILD]], columns[:, table[PARENT]]
+        return _table(child, parent, table[STEP], table[FIRST] + shifts, table[STOP] + shifts)
+
+    return Sketch(
+        servers.T[:, between.roots].ravel(),
+        _in_turn([_round(servers.T[None], count, inward=True), spread(between.reduce)]),
+        _in_turn([spread(between.broadcast), _round(servers.T[None], count, inward=False)]),
+    )
+
+
+def _round(lines: Ints, trees: int, inward: bool) -> Edges:
+    """Go round every ring `lines[i, :, j]`, each place of which ends `trees` consecutive trees."""
+    groups, side, _ = lines.shape
+    if side == 1:
+        return _NO_RUNS
+    lines = lines.astype(np.int32)
+    parents = np.roll(lines, -1 if inward else 1, axis=1)
+    ends = np.arange(groups * side, dtype=np.int32).reshape(groups, side, 1)
+    if trees == 1:
+        # No two slices travel together, so steps would only break up the runs.
+        return _except(lines, parents, -1, ends[:, :1], ends, ends[:, :1] + side)
+    steps = np.arange(side - 1, dtype=np.int32)
+    places = (np.arange(side)[:, None] + steps + 1) % side
+    first = ends[..., None] * trees
+    return _table(lines[:, places], parents[:, places], steps[:, None], first, first + trees)
+
+
+def _except(
+    child: Ints, parent: Ints, step: int, first: Ints | int, own: Ints, stop: Ints | int
+) -> Edges:
+    """Return runs over the trees from `first` up to `stop`, but for the tree `own`."""
+    halves = _table(child, parent, step, first, own), _table(child, parent, step, own + 1, stop)
+    table = np.concatenate(halves, axis=1)
+    return table[:, table[FIRST] < table[STOP]]
+
+
+def _table(*rows: Ints | Edges | int) -> Edges:
+    return np.array(np.broadcast_arrays(*rows), dtype=np.int32).reshape(5, -1)
+
+
+def _in_turn(stages: Sequence[Edges]) -> Edges:
+    """Join tables, with each one's steps after those of the one before."""
+    table = np.concatenate([_NO_RUNS, *stages], axis=1)
+    start = taken = 0
+    for stage in stages:
+        steps = table[STEP, start : start + stage.shape[1]]
+        steps[steps >= 0] += taken
+        start += stage.shape[1]
+        taken += int(stage[STEP].max(initial=-1)) + 1
+    return table
+
+
+def _above(node: int, count: int) -> int:
+    """Return the parent of a node other than the top, in a binary tree numbered 1 to `count`."""
+    while True:
+        lowest = node & -node
+        node = node ^ lowest | lowest << 1
+        if node <= count:
+            return node
