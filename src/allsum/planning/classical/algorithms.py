@@ -24,7 +24,7 @@ from allsum.plans.collectives import COLLECTIVES, Collective
 Builder = Callable[[Network, Graph, Collective, int | None, int | None], Plan]
 
 DEFAULT_SIZE_BYTES = 64 << 20
-# The rows of a 2D torus take a run for each rank and place in a row.
+# The rows of a 2D torus take a run for each rank and place in a row, on each rail.
 _MAX_ROW_RUNS = 2**20
 
 
@@ -136,7 +136,10 @@ def grid_for(
     if layout.grid is not None:
         return len(layout.grid), len(layout.grid.T)
     model = layout.model(DEFAULT_SIZE_BYTES if size_bytes is None else size_bytes)
-    return model.hra_grid() if name == "2d-hra" else model.torus_grid(_MAX_ROW_RUNS / model.ranks)
+    if name == "2d-hra":
+        return model.hra_grid()
+    copies = max(map(len, layout.rails), default=1)
+    return model.torus_grid(max(_MAX_ROW_RUNS / model.ranks / copies, 8 * model.gpus))
 
 
 def _build(

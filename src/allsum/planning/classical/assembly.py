@@ -149,7 +149,7 @@ def _leaves_ports_idle(layout: Layout, routing: Routing, rails: Sequence[Floats]
 
 
 def _shares(copies: Sequence[_Routed]) -> Floats:
-    rates = np.array([1 / (routing.busiest or 1.0) for _, routing in copies])
+    rates: Floats = np.array([1 / (routing.busiest or 1.0) for _, routing in copies])
     return rates / float(rates.sum())
 
 
