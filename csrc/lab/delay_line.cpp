@@ -26,7 +26,7 @@ constexpr std::size_t kFrameBytes = 66 << 10;  // The largest batch of segments,
 constexpr std::size_t kMaxHeldBytes = std::size_t{1} << 30;  // In one direction.
 constexpr int kSocketBytes = 64 << 20;
 // Under load, rounds are a quarter of the shortest latency apart, but no more than this.
-constexpr Duration kLongestTick = 500us;
+constexpr Duration kLongestTick = 1ms;
 // Below this latency, looking for arrivals often enough would cost more than waking for each.
 constexpr Duration kShortestNap = 200us;
 constexpr Duration kLongestNap = 2ms;
@@ -58,6 +58,16 @@ Fd open_tap(int interface) {
   address.sll_ifindex = interface;
   check(::bind(raw, reinterpret_cast<sockaddr*>(&address), sizeof address), "binding a socket");
   return fd;
+}
+
+bool is_tcp(std::span<const char> frame) {
+  constexpr std::size_t kOffloadHeaderBytes = 10, kIp = kOffloadHeaderBytes + ETH_HLEN;
+  constexpr std::size_t kProtocol4 = kIp + 9, kProtocol6 = kIp + 6;
+  if (frame.size() <= kProtocol4) return false;
+  std::uint16_t type;
+  std::memcpy(&type, &frame[kIp - sizeof type], sizeof type);
+  return (type == htons(ETH_P_IP) && frame[kProtocol4] == IPPROTO_TCP) ||
+         (type == htons(ETH_P_IPV6) && frame[kProtocol6] == IPPROTO_TCP);
 }
 
 // Room for one call's worth of arrivals, which all directions share.
@@ -158,11 +168,13 @@ class DelayLine::Direction {
     std::vector<char> bytes;
   };
 
-  bool happens(double chance) { return chance > 0 && (random_() >> 11) * 0x1p-53 < chance; }
-
   void admit(std::span<const char> bytes, Time arrival) {
     // Stamps from two processors may cross, and must not reorder anything by themselves.
     latest_ = std::max(latest_, arrival + treatment_.latency);
+    bool spared = treatment_.spare_tcp && is_tcp(bytes);
+    auto happens = [&](double chance) {
+      return !spared && chance > 0 && (random_() >> 11) * 0x1p-53 < chance;
+    };
     if (happens(treatment_.loss)) return;
     for (int copies = happens(treatment_.duplicate) ? 2 : 1; copies > 0; --copies) {
       Time due = happens(treatment_.reorder) ? latest_ + treatment_.hold : latest_;

@@ -23,6 +23,7 @@ struct Treatment {
   double reorder = 0;
   Duration hold{};  // How much later a reordered frame arrives.
   std::uint64_t seed = 0;
+  bool spare_tcp = false;  // TCP's frames take no chances.
 };
 
 class DelayLine {

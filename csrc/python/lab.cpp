@@ -12,8 +12,8 @@ using namespace nb::literals;
 
 void bind(nb::module_& module) {
   nb::class_<Treatment>(module, "Treatment")
-      .def(nb::init<Duration, double, double, double, Duration, std::uint64_t>(), "latency"_a,
-           "loss"_a, "duplicate"_a, "reorder"_a, "hold"_a, "seed"_a);
+      .def(nb::init<Duration, double, double, double, Duration, std::uint64_t, bool>(), "latency"_a,
+           "loss"_a, "duplicate"_a, "reorder"_a, "hold"_a, "seed"_a, "spare_tcp"_a);
   nb::class_<DelayLine>(module, "DelayLine")
       .def(nb::init<>())
       .def("join", &DelayLine::join)

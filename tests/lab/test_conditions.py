@@ -16,7 +16,7 @@ size, own = int(os.environ["WORLD_SIZE"]), address(next(iter(sent())))
 udp = socket.socket(type=socket.SOCK_DGRAM)
 udp.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 22)
 udp.bind(("", 5001))
-group, port = socket.inet_aton("239.1.1.1"), socket.inet_aton(own)
+group, port = socket.inet_aton("224.0.0.200"), socket.inet_aton(own)
 udp.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, group + port)
 udp.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_IF, port)
 udp.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_LOOP, 0)
@@ -34,7 +34,7 @@ def meet(name):
 
 meet("ready")
 for number in range(COUNT):
-    udp.sendto(struct.pack("ii", rank, number) + bytes(92), ("239.1.1.1", 5001))
+    udp.sendto(struct.pack("ii", rank, number) + bytes(92), ("224.0.0.200", 5001))
     listen(0)
 meet("done")
 listen(0.5)
@@ -42,10 +42,14 @@ print(json.dumps([rank, heard, sum(sent().values())]))
 """
 
 
-def multicast(folder, network, count, *options):
+# IGMP's reports would take their chances too, at random moments. A link-local group needs none.
+NO_REPORTS = "open('/proc/sys/net/ipv4/igmp_link_local_mcast_reports', 'w').write('0')"
+
+
+def multicast(folder, network, count, *options, first=""):
     """Return what each rank heard from each other, and the bytes that left each."""
     folder.mkdir(exist_ok=True)
-    code = f"FOLDER, COUNT = {str(folder)!r}, {count}{DATAGRAMS}"
+    code = f"{first}\nFOLDER, COUNT = {str(folder)!r}, {count}{DATAGRAMS}"
     _, heard, sent = zip(*sorted(emulate(network, code, *options)), strict=True)
     return [{int(sender): got for sender, got in each.items()} for each in heard], sent
 
@@ -79,13 +83,13 @@ def test_latencies_add_up_along_a_path_and_bytes_cross_intact():
 def test_frames_are_lost_duplicated_and_reordered_as_the_seed_says(tmp_path):
     def run(name, seed):
         chances = ["--loss", "10%", "--duplicate", "20%", "--reorder", "5%", "--seed", seed]
-        return multicast(tmp_path / name, "line:2", 2000, *chances)[0][0][1]
+        return multicast(tmp_path / name, "line:2", 2000, *chances, first=NO_REPORTS)[0][0][1]
 
     numbers = run("first", 1)
     assert 1740 < len(set(numbers)) < 1860
     assert 290 < len(numbers) - len(set(numbers)) < 430
     assert numbers != sorted(numbers)
-    assert set(run("other", 2)) != set(numbers)
+    assert sorted(run("again", 1)) == sorted(numbers) != sorted(run("other", 2))
 
 
 @needs_namespaces
@@ -106,6 +110,22 @@ def test_each_receiver_of_a_broadcast_loses_its_own_frames(tmp_path):
     left, right = set(heard[3][0]), set(heard[1][0])
     assert 740 < len(left) < 860
     assert 570 < len(left & right) < 710
+
+
+@needs_namespaces
+def test_a_rank_can_make_itself_deaf_to_multicast(tmp_path):
+    first = "from allsum.lab import faults; faults.drop_multicast(rank, dropping=rank == 1)"
+    heard, _ = multicast(tmp_path, "broadcast-ring:3", 5, first=first)
+    assert [sorted(senders) for senders in heard] == [[1, 2], [], [0, 1]]
+
+
+@needs_namespaces
+def test_tcp_can_be_spared():
+    code = """
+        push("198.19.0.2", 1_000_000) if rank == 0 else drain()
+        print(sum(sent().values()))
+    """
+    assert max(emulate("line:2@100Mbit/s", code, "--loss", "99%", "--spare-tcp")) > 1_000_000
 
 
 @needs_namespaces

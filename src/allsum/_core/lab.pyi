@@ -1,6 +1,13 @@
 class Treatment:
     def __init__(
-        self, latency: float, loss: float, duplicate: float, reorder: float, hold: float, seed: int
+        self,
+        latency: float,
+        loss: float,
+        duplicate: float,
+        reorder: float,
+        hold: float,
+        seed: int,
+        spare_tcp: bool,
     ) -> None: ...
 
 class DelayLine:

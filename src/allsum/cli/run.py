@@ -47,6 +47,7 @@ def add_cluster_options(parser: argparse.ArgumentParser) -> None:
             help=f"the share of frames that a link {verb}, as in 1%%",
         )
     group.add_argument("--seed", type=int, help="picks those frames")
+    group.add_argument("--spare-tcp", action="store_true", default=None, help="pick none of TCP's")
     group.add_argument("--ip", choices=["4", "6", "dual"], help="the version of IP (default: 4)")
     group.add_argument(
         "--forward",
@@ -61,7 +62,7 @@ def read_cluster(args: argparse.Namespace) -> "Cluster | None":
 
     given = {name: value for name, value in vars(args).items() if value is not None}
     if args.emulate is None:
-        for option in (*_PASSED_ON, *_CHANCES, "seed", "hide_network"):
+        for option in (*_PASSED_ON, *_CHANCES, "seed", "spare_tcp", "hide_network"):
             if option in given:
                 raise InputError(f"--{option.replace('_', '-')} needs --emulate")
         return None if args.ranks is None else Cluster(args.ranks)
@@ -69,7 +70,7 @@ def read_cluster(args: argparse.Namespace) -> "Cluster | None":
     emulation = Emulation.named(
         args.emulate,
         hidden=bool(args.hide_network),
-        impairment=Impairment(seed=args.seed, **chances),
+        impairment=Impairment(seed=args.seed, spare_tcp=bool(args.spare_tcp), **chances),
         **{name: given[name] for name in _PASSED_ON if name in given},
     )
     return Cluster(len(emulation.network.ranks) if args.ranks is None else args.ranks, emulation)

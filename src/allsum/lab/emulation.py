@@ -23,6 +23,7 @@ class Impairment:
     duplicate: float = 0.0
     reorder: float = 0.0
     seed: int | None = None
+    spare_tcp: bool = False
 
     def __post_init__(self) -> None:
         for name in ("loss", "duplicate", "reorder"):

@@ -5,11 +5,13 @@ A link is named by its place in the network's `links`, counted from 0.
 
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 from pyroute2 import IPRoute
 
 from allsum.errors import InputError
-from allsum.lab.job import HOSTS_VARIABLE
+from allsum.lab import linux
+from allsum.lab.job import HOSTS_VARIABLE, SWITCHES_VARIABLE
 from allsum.lab.wiring import interface_name
 
 _NO_ARP = 0x80
@@ -35,6 +37,24 @@ def drop_everything(link: int, dropping: bool = True) -> None:
             flags=_NO_ARP if dropping else 0,
             change=_NO_ARP,
         )
+
+
+def drop_multicast(link: int, dropping: bool = True) -> None:
+    """Have the switch at the link's far end pass this machine no multicast. `False` mends it."""
+
+    def at_the_switch() -> None:
+        with open(os.environ[SWITCHES_VARIABLE]) as switches:
+            linux.enter_namespace(switches.fileno())
+        prefix = f"{interface_name(link)}s"
+        ports = [index for index, name in socket.if_nameindex() if name.startswith(prefix)]
+        if not ports:
+            raise InputError(f"link {link} does not lead to a switch")
+        with IPRoute() as netlink:
+            netlink.brport("set", index=ports[0], mcast_flood=int(not dropping))
+
+    _interface(link)
+    with ThreadPoolExecutor(1) as other_thread:  # The caller's stays in its own namespace.
+        other_thread.submit(at_the_switch).result()
 
 
 def _interface(link: int) -> int:

@@ -16,6 +16,8 @@ from allsum.lab.wiring import ROUTED_INTERFACE
 MAX_RANKS = 1024
 # Lists `address=path` for every emulated host, where the path opens its network namespace.
 HOSTS_VARIABLE = "ALLSUM_EMULATED_HOSTS"
+# A path that opens the network namespace of the emulated switches.
+SWITCHES_VARIABLE = "ALLSUM_EMULATED_SWITCHES"
 
 _LOOPBACK = "127.0.0.1"
 _LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"

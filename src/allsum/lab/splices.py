@@ -51,7 +51,9 @@ class Splices:
         self._emulation = emulation
         impairment = emulation.impairment
         # netem reorders by hurrying frames, which needs a latency, and pyroute2 gives it no seed.
-        self._try_netem = not impairment.reorder and impairment.seed is None
+        self._try_netem = impairment.seed is None and not (
+            impairment.reorder or impairment.spare_tcp
+        )
         self._line: DelayLine | None = None
         self._partners: dict[int, int] = {}
         self._events: socket.socket | None = None
@@ -117,7 +119,13 @@ class Splices:
         hold = max(_MIN_HOLD_SECONDS, _HELD_FOR_FRAMES * frame_seconds)
         seed = random.Random(f"{chances.seed or 0} {port.link} {port.side}").getrandbits(64)
         return Treatment(
-            float(port.latency), chances.loss, chances.duplicate, chances.reorder, hold, seed
+            latency=float(port.latency),
+            loss=chances.loss,
+            duplicate=chances.duplicate,
+            reorder=chances.reorder,
+            hold=hold,
+            seed=seed,
+            spare_tcp=chances.spare_tcp,
         )
 
     def _mirror(self, events: socket.socket) -> None:

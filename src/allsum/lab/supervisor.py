@@ -22,7 +22,7 @@ import psutil
 
 from allsum.errors import Error, InputError
 from allsum.lab import linux, output
-from allsum.lab.job import HOSTS_VARIABLE, Job, Process
+from allsum.lab.job import HOSTS_VARIABLE, SWITCHES_VARIABLE, Job, Process
 from allsum.lab.launcher import STOP_SIGNALS, Failure
 
 if TYPE_CHECKING:
@@ -78,7 +78,10 @@ class _Supervisor:
             built = emulator.build(self._job.emulation, self._check_wanted)
             namespaces, self._splices = built.namespaces, built.splices
             paths = (f"{host}=/proc/{os.getpid()}/fd/{fd}" for host, fd in namespaces.items())
-            environment = environment | {HOSTS_VARIABLE: ",".join(paths)}
+            environment = environment | {
+                HOSTS_VARIABLE: ",".join(paths),
+                SWITCHES_VARIABLE: f"/proc/{os.getpid()}/ns/net",
+            }
         for process in self._job.processes:
             self._check_wanted()
             self._start(process, environment, namespaces.get(process.host))
