@@ -1,0 +1,235 @@
+#include "coded/channel.h"
+
+#include <algorithm>
+#include <array>
+
+#include "coded/udp.h"
+
+namespace allsum::coded {
+namespace {
+
+constexpr Nanos kHeartbeat = 200 * kMillisecond;
+constexpr Nanos kBurst = 2 * kMillisecond;  // Sleeps are whole milliseconds.
+constexpr Nanos kFirstAsk = 2 * kMillisecond;
+constexpr std::size_t kFrameBytes = 42;  // Ethernet, IP and UDP.
+constexpr int kDatagramsAtOnce = 64;
+
+// Keeps statuses near a hundredth of the traffic, if the socket's buffer and the window allow.
+std::size_t least_quantum(const Sizes& sizes, std::size_t neighbours) {
+  const std::size_t status = kFrameBytes + sizeof(Header) + neighbours * sizeof(Report);
+  const std::size_t room = std::min(sizes.buffer_bytes, sizes.window * sizes.datagram_bytes);
+  return std::max(std::min(128 * status, room / 4), sizes.datagram_bytes);
+}
+
+}  // namespace
+
+Channel::Channel(const Key& key, std::uint32_t node, Fd socket, std::vector<Neighbour> neighbours,
+                 const Sizes& sizes)
+    : key_(key),
+      node_(node),
+      sizes_(sizes),
+      least_quantum_(least_quantum(sizes, neighbours.size())),
+      socket_(std::move(socket)),
+      outgoing_(sizes, neighbours.size(), least_quantum_),
+      buffer_(sizes.datagram_bytes),
+      heard_(neighbours.size()) {
+  require(!neighbours.empty() && sizes.window >= 4 &&
+              sizes.datagram_bytes > sizeof(Header) + sizeof(Report) + sizes.window / 8,
+          "a report must fit in a datagram");
+  for (Neighbour& each : neighbours) {
+    peers_.push_back({each.node, std::move(each.socket), Incoming(sizes)});
+  }
+  for (Peer& peer : peers_) {
+    stamp_arrivals(peer.socket.get());
+    poller_.add(peer.socket.get(), &peer);
+  }
+  poller_.add(socket_.get(), nullptr);
+  poller_.change(socket_.get(), nullptr, false, false);
+}
+
+void Channel::begin_call(Coder& coder) {
+  coder_ = &coder;
+  ++call_;
+  listening_since_ = last_work_ = last_status_ = last_segment_ = now_ns();
+  outgoing_.begin_call(total_);
+  for (Peer& peer : peers_) peer.stream.begin_call(last_work_);
+  filled_ = asks_ = 0;
+  gave_up_ = false;
+  counts_ = {};
+}
+
+Channel::State Channel::state() const {
+  if (gave_up_) return State::kGaveUp;
+  if (!coder_->decoded()) return State::kWorking;
+  return outgoing_.delivered() && filled_ == 0 ? State::kDone : State::kDecoded;
+}
+
+Channel::State Channel::work(Duration limit, Duration patience) {
+  const Nanos until = now_ns() + std::chrono::nanoseconds(limit).count();
+  const State before = state();
+  for (Nanos next = 0;;) {
+    wait(next);
+    const Nanos now = now_ns();
+    next = until;
+    if (!gave_up_) {
+      code();
+      next = std::min(next, send_segments(now));
+      gave_up_ = stalled(now, std::chrono::nanoseconds(patience).count());
+    }
+    if (state() != before) {
+      send_status(0);
+      return state();
+    }
+    next = std::min(next, send_status_if_due(now));
+    if (now >= until) return before;
+  }
+}
+
+bool Channel::stalled(Nanos now, Nanos patience) {
+  // A node that was itself suspended has not listened, and so cannot blame its neighbours.
+  if (now - std::exchange(last_work_, now) > patience / 2) listening_since_ = now;
+  return !coder_->decoded() && std::ranges::any_of(peers_, [&](const Peer& peer) {
+    return now - std::max(peer.stream.alive(), listening_since_) > patience;
+  });
+}
+
+void Channel::wait(Nanos until) {
+  if (full_ != watching_room_) {
+    poller_.change(socket_.get(), nullptr, false, watching_room_ = full_);
+  }
+  std::array<Poller::Event, 64> events;
+  for (const auto& event : poller_.wait(events, std::chrono::nanoseconds(until - now_ns()))) {
+    if (event.tag) {
+      receive(*static_cast<Peer*>(event.tag));
+    } else {
+      full_ = false;
+    }
+  }
+}
+
+void Channel::receive(Peer& peer) {
+  for (int count = 0; count < kDatagramsAtOnce; ++count) {
+    const auto arrival = receive_datagram(peer.socket.get(), buffer_);
+    if (!arrival) return;
+    if (!accept(peer, Bytes(buffer_).first(arrival->bytes), arrival->time)) ++counts_.ignored;
+  }
+}
+
+bool Channel::accept(Peer& peer, Bytes datagram, Nanos arrival) {
+  Header header;
+  if (datagram.size() < sizeof header) return false;
+  std::memcpy(&header, datagram.data(), sizeof header);
+  if (header.call != call_ || header.sender != peer.node ||
+      header.tag != siphash(key_, datagram.subspan(sizeof header.tag)) ||
+      !peer.stream.take(header, datagram, arrival)) {
+    return false;
+  }
+  if (header.flags & Header::kStatus) read_reports(peer, datagram.subspan(sizeof header), arrival);
+  gave_up_ |= (header.flags & Header::kGaveUp) != 0;
+  return true;
+}
+
+void Channel::read_reports(const Peer& peer, Bytes reports, Nanos arrival) {
+  for (Report report; reports.size() >= sizeof report;) {
+    std::memcpy(&report, reports.data(), sizeof report);
+    reports = reports.subspan(sizeof report);
+    if (report.bitmap_bytes > reports.size()) return;
+    if (report.about == node_) {
+      return outgoing_.take(&peer - peers_.data(), report, reports.first(report.bitmap_bytes),
+                            arrival);
+    }
+    reports = reports.subspan(report.bitmap_bytes);
+  }
+}
+
+void Channel::code() {
+  for (std::size_t moved = 1; moved > 0;) {
+    moved = 0;
+    if (const auto room = outgoing_.room(); !room.empty()) {
+      filled_ += moved = coder_->encode(room.subspan(filled_));
+      if (filled_ == room.size()) outgoing_.push(std::exchange(filled_, 0));
+    }
+    std::ranges::transform(peers_, heard_.begin(), [](Peer& peer) { return peer.stream.front(); });
+    if (const std::size_t bytes = coder_->decode(heard_)) {
+      for (Peer& peer : peers_) peer.stream.pop(bytes);
+      moved += bytes;
+    }
+  }
+}
+
+// Returns when there may next be something to send, unless a datagram or room comes first.
+Nanos Channel::send_segments(Nanos now) {
+  for (int count = 0; count < kDatagramsAtOnce; ++count) {
+    if (full_ || !outgoing_.may_send(total_)) return kNever;
+    if (filled_ == 0 && !outgoing_.next()) return kNever;
+    if (paced_until_ > now) return paced_until_;
+    // A segment goes out short only when the transmitter would otherwise be idle.
+    if (!outgoing_.next()) outgoing_.push(std::exchange(filled_, 0));
+    const std::uint32_t segment = *outgoing_.next();
+    const bool repair = outgoing_.is_repair(segment);
+    const auto datagram = outgoing_.datagram(segment);
+    if (!send(datagram, 0, segment)) return kNever;
+    outgoing_.sent(segment, stamp_);
+    counts_.repaired += repair;
+    counts_.stream_bytes += repair ? 0 : datagram.size() - sizeof(Header);
+    last_segment_ = stamp_;
+    asks_ = 0;
+  }
+  return now;
+}
+
+// A sender that can do nothing until it hears asks for reports, less and less often. The question
+// is itself a later datagram, so the answer also shows whether the last segments were lost.
+Nanos Channel::send_status_if_due(Nanos now) {
+  if (full_) return kNever;
+  const bool stuck =
+      !outgoing_.may_send(total_) || (!outgoing_.next() && outgoing_.awaits_report());
+  const Nanos pause = (kFirstAsk + outgoing_.round_trip()) << std::min(asks_ / 2, 7);
+  const Nanos ask = stuck && !gave_up_ ? std::max(last_segment_, last_ask_) + pause : kNever;
+  Nanos due = std::min(ask, last_status_ + kHeartbeat);
+  for (const Peer& peer : peers_) due = std::min(due, peer.stream.report_due(least_quantum_));
+  if (due > now) return due;
+  if (ask <= now) {
+    ++asks_;
+    last_ask_ = now;
+  }
+  send_status(ask <= now ? Header::kAsk : 0);
+  return now;
+}
+
+void Channel::send_status(std::uint8_t flags) {
+  const Nanos now = now_ns();
+  flags |= Header::kStatus | (gave_up_ ? Header::kGaveUp : 0);
+  for (auto first = peers_.begin(); first != peers_.end();) {
+    std::size_t bytes = sizeof(Header);
+    auto last = first;
+    for (; last != peers_.end(); ++last) {
+      const auto more =
+          last->stream.write_report(last->node, std::span(buffer_).subspan(bytes), now);
+      if (more == 0) break;
+      bytes += more;
+    }
+    if (!send(std::span(buffer_).first(bytes), flags, outgoing_.segments_sent())) return;
+    for (; first != last; ++first) first->stream.reported();
+  }
+  last_status_ = now;
+}
+
+bool Channel::send(std::span<std::byte> datagram, std::uint8_t flags, std::uint32_t segment) {
+  const Nanos stamp = std::max(stamp_ + 1, now_ns());
+  const auto total = static_cast<std::uint32_t>(total_ + datagram.size());
+  Header header{0, stamp, call_, node_, flags, segment, total};
+  std::memcpy(datagram.data(), &header, sizeof header);
+  header.tag = siphash(key_, datagram.subspan(sizeof header.tag));
+  std::memcpy(datagram.data(), &header.tag, sizeof header.tag);
+  full_ = !send_datagram(socket_.get(), datagram);
+  if (full_) return false;
+  stamp_ = stamp;
+  total_ = total;
+  counts_.sent_bytes += datagram.size();
+  paced_until_ = std::max(paced_until_, stamp - kBurst) +
+                 static_cast<Nanos>(datagram.size() * kSecond / outgoing_.bytes_per_s());
+  return true;
+}
+
+}  // namespace allsum::coded

@@ -1,0 +1,47 @@
+// What goes on the wire. In a call each node multicasts one stream of bytes, cut into numbered
+// segments. A datagram is a Header and then either a segment, or a status: Reports on the streams
+// that the sender hears.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+
+#include "base/os.h"
+
+namespace allsum::coded {
+
+// Nanoseconds on some node's steady clock. Clocks of different nodes have unrelated origins.
+using Nanos = std::int64_t;
+inline constexpr Nanos kMillisecond = 1'000'000, kSecond = 1000 * kMillisecond;
+inline constexpr Nanos kNever = INT64_MAX;
+
+inline Nanos now_ns() { return std::chrono::nanoseconds(Clock::now().time_since_epoch()).count(); }
+
+struct Header {
+  static constexpr std::uint8_t kStatus = 1, kAsk = 2, kGaveUp = 4;
+
+  std::uint64_t tag;  // The keyed hash of all that follows, to the datagram's end.
+  Nanos stamp;        // When it was sent. It rises with each datagram, so it also numbers them.
+  std::uint32_t call;
+  std::uint32_t sender : 24;
+  std::uint32_t flags : 8;
+  std::uint32_t segment;  // In a status: how many segments have been sent.
+  std::uint32_t total;    // The bytes that the sender has sent so far, modulo 2^32.
+};
+static_assert(sizeof(Header) == 32);
+
+// It is followed by `bitmap_bytes`, in which bit i is set if segment `have` + i has come.
+struct Report {
+  Nanos echo;  // The latest stamp seen.
+  std::uint32_t echo_total;
+  std::uint32_t held_us;      // How long ago that datagram came.
+  std::uint32_t about;        // The node whose stream this is.
+  std::uint32_t have;         // Every segment below this has come,
+  std::uint32_t used;         // and those below this no longer take up room.
+  float bytes_per_s;          // The rate at which to send.
+  std::uint32_t disorder_us;  // How far a datagram has lately been overtaken.
+  std::uint32_t bitmap_bytes;
+};
+static_assert(sizeof(Report) == 40);
+
+}  // namespace allsum::coded

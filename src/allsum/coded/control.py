@@ -1,0 +1,49 @@
+"""What a ring asks of its communicator: agreement, news of faults, and TCP when all else fails.
+
+These are allsum's own calls, in order with the user's. Each carries words that say what it is for,
+and ranks whose words differ raise `MismatchError`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allsum import _core
+from allsum.runtime.arrays import OPS, TYPES
+from allsum.runtime.communicator import Communicator
+
+_ALL_REDUCE, _ALL_GATHER, _ALL_TO_ALL = map(
+    _core.COLLECTIVES.index, ("all_reduce", "all_gather", "all_to_all")
+)
+
+
+class Control:
+    """A communicator, seen from inside."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self.comm, self.job, self._group = comm, comm._group.job, comm._group
+        self._native = self._group.native
+
+    def share(self, what: str, numbers: Sequence[int]) -> NDArray[np.int64]:
+        """Return a row of each rank's numbers."""
+        rows = np.empty((self.comm.size, len(numbers)), np.int64)
+        self.all_gather(what, np.array(numbers, np.int64), rows)
+        return rows
+
+    def all_gather(self, what: str, own: NDArray[Any], out: NDArray[Any]) -> None:
+        self._native.run(_ALL_GATHER, 0, 0, 0, own, out, what, 0, _core.INTERNAL)
+
+    def all_to_all(self, what: str, parts: list[NDArray[Any]], out: list[NDArray[Any]]) -> None:
+        self._native.run(_ALL_TO_ALL, 0, 0, 0, parts, out, what, 0, _core.INTERNAL | _core.UNEVEN)
+
+    def start_max(self, what: str, x: NDArray[Any], timeout_s: float) -> _core.Call:
+        """Begin to replace `x` by the greatest of every rank's."""
+        code, flags = TYPES[x.dtype][0], _core.INTERNAL
+        return self._native.start(_ALL_REDUCE, code, OPS["max"], 0, x, x, what, 0, flags, timeout_s)
+
+    def raise_fault(self) -> None:
+        """Raise if the communicator has failed or been closed."""
+        if fault := self._native.fault():
+            raise self._group.wording.error(fault)

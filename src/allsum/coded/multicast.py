@@ -1,0 +1,179 @@
+"""Opens a ring's multicast sockets, and finds out whether every rank's neighbours hear it.
+
+Each rank sends to a group of its own, which only its neighbours join. Nothing is sent with a TTL
+above 1, or on an interface that the job's connections do not use.
+"""
+
+import contextlib
+import hmac
+import ipaddress
+import os
+import secrets
+import selectors
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from allsum._core import coded as native
+from allsum.coded.control import Control
+from allsum.coded.model import Medium
+from allsum.runtime.wording import name_ranks
+
+_WINDOW_BYTES = 4 << 20  # For each stream,
+_WINDOWS_BYTES = 32 << 20  # and for all of a rank's together.
+_SEGMENTS = (8, 2048)
+_LARGEST_DATAGRAM = 32 << 10
+_IP_AND_UDP_BYTES = 28
+_GROUPS = ipaddress.IPv4Network("239.192.0.0/14")  # Organisation-local scope (RFC 2365).
+_PORTS = range(20000, 32768)  # Below those that the kernel hands out.
+_PORTS_TRIED = 4
+_MOST_INTERFACES = 16
+_LISTEN_S = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8)  # Switches take a while to learn of a new member.
+_WHAT = "a coded ring's set-up"
+
+
+class UnavailableError(Exception):
+    """Multicast does not work here. Every rank raises it, with the same cause."""
+
+
+def open_channel(control: Control, medium: Medium) -> native.Channel:
+    """Return this rank's channel. Every rank must call it."""
+    rank, mtus = control.comm.rank, _interfaces(control)
+    nonce = secrets.randbits(62)
+    ports = control.job.ports or _PORTS
+    offered = [ports[(nonce + turn) % len(ports)] for turn in range(_PORTS_TRIED)]
+    shared = control.share(_WHAT, [min(mtus.values(), default=0), nonce, *offered])
+    if not shared[:, 0].all():
+        lacking = name_ranks(np.flatnonzero(shared[:, 0] == 0).tolist())
+        raise UnavailableError(f"{lacking} cannot reach the other machines by IPv4")
+    key = control.job.derive_key(b"coded ring %d" % shared[0, 1])
+    datagram_bytes = min(int(shared[:, 0].min()) - _IP_AND_UDP_BYTES, _LARGEST_DATAGRAM)
+    for port in shared[0, 2:].tolist():
+        with contextlib.ExitStack() as opened:
+            sockets, error, buffer_bytes = _Sockets(key, port, opened, [], {}), 0, 0
+            try:
+                buffer_bytes = sockets.open(rank, medium.neighbours(rank), list(mtus))
+            except OSError as failure:
+                error = failure.errno or -1
+            errors, buffers = control.share(_WHAT, [error, buffer_bytes]).T
+            if not errors.any():
+                sender = _choose_sender(control, medium, sockets, datagram_bytes)
+                return sockets.hand_over(rank, sender, datagram_bytes, int(buffers.min()))
+    first = int(np.flatnonzero(errors)[0])
+    raise UnavailableError(f"rank {first} could not open its sockets: {os.strerror(errors[first])}")
+
+
+def _interfaces(control: Control) -> dict[str, int]:
+    """Return the addresses to send from, each with its interface's MTU."""
+    import psutil
+
+    job, states = control.job, psutil.net_if_stats()
+    if not job.devices or len({job.wiring.host_of[r] for r in control.comm.job_ranks}) == 1:
+        return {"127.0.0.1": states["lo"].mtu}
+    usable = [each for each in job.devices if ":" not in each.address and each.device in states]
+    return {each.address: states[each.device].mtu for each in usable[:_MOST_INTERFACES]}
+
+
+@dataclass(frozen=True, slots=True)
+class _Sockets:
+    """A sender on each interface, and a listener for each neighbour, which `opened` closes."""
+
+    key: bytes
+    port: int
+    opened: contextlib.ExitStack
+    senders: list[socket.socket]
+    listeners: dict[int, socket.socket]
+
+    def open(self, rank: int, neighbours: Sequence[int], addresses: Sequence[str]) -> int:
+        """Return how many bytes of datagrams a listener can hold."""
+        for address in addresses:
+            self.senders.append(sender := self._socket())
+            sender.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_TTL, 1)
+            sender.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_IF, socket.inet_aton(address))
+            sender.bind((address, 0))
+            sender.connect((self._group(rank), self.port))
+        for neighbour in neighbours:
+            listener = self.listeners[neighbour] = self._socket()
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _window_bytes(len(neighbours)))
+            listener.bind((self._group(neighbour), self.port))
+            for address in addresses:
+                request = socket.inet_aton(self._group(neighbour)) + socket.inet_aton(address)
+                listener.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, request)
+        # Linux reports twice what it granted, and charges a datagram up to twice its length.
+        return listener.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) // 2
+
+    def hello(self, rank: int, interface: int, datagram_bytes: int) -> bytes:
+        """It is as long as any datagram, so a path that drops long frames fails the trial."""
+        proof = hmac.digest(self.key, b"hello %d %d" % (rank, interface), "sha256")
+        return (bytes([interface]) + proof).ljust(datagram_bytes, b"\0")
+
+    def hand_over(
+        self, rank: int, sender: int, datagram_bytes: int, buffer_bytes: int
+    ) -> native.Channel:
+        window = _window_bytes(len(self.listeners)) // datagram_bytes
+        window = min(max(window, _SEGMENTS[0]), _SEGMENTS[1], 4 * datagram_bytes)
+        heard = [(neighbour, each.detach()) for neighbour, each in self.listeners.items()]
+        key, socket_fd = (
+            hmac.digest(self.key, b"tags", "sha256")[:16],
+            self.senders[sender].detach(),
+        )
+        return native.Channel(key, rank, socket_fd, heard, datagram_bytes, buffer_bytes, window)
+
+    def _group(self, rank: int) -> str:
+        first = int.from_bytes(hmac.digest(self.key, b"groups", "sha256"))
+        return str(_GROUPS[(first + rank) % _GROUPS.num_addresses])
+
+    def _socket(self) -> socket.socket:
+        made = self.opened.enter_context(socket.socket(socket.AF_INET, socket.SOCK_DGRAM))
+        made.setblocking(False)
+        return made
+
+
+def _window_bytes(neighbours: int) -> int:
+    return min(_WINDOW_BYTES, _WINDOWS_BYTES // (neighbours + 1))
+
+
+def _choose_sender(control: Control, medium: Medium, sockets: _Sockets, datagram_bytes: int) -> int:
+    """Return an interface on which all of this rank's neighbours hear it."""
+    rank, ranks = control.comm.rank, np.arange(medium.nodes)
+    heard = dict.fromkeys(sockets.listeners, 0)  # A bit for each of that neighbour's interfaces.
+    working = np.zeros_like(ranks)
+    for copies, seconds in enumerate(_LISTEN_S, 1):
+        for interface, sender in enumerate([] if working[rank] else sockets.senders):
+            with contextlib.suppress(OSError):
+                for _ in range(copies):
+                    sender.send(sockets.hello(rank, interface, datagram_bytes))
+        _listen(sockets, heard, datagram_bytes, seconds)
+        masks = control.share(_WHAT, list(heard.values()))
+        by_sender = np.empty_like(masks)
+        for place, offset in enumerate(medium.neighbours()):
+            by_sender[medium.shift(ranks, offset), place] = masks[:, place]
+        working = np.bitwise_and.reduce(by_sender, axis=1)
+        if working.all():
+            return int(working[rank]).bit_length() - 1
+    if by_sender.all():
+        who = name_ranks(np.flatnonzero(working == 0).tolist())
+        raise UnavailableError(f"no single interface of {who} reaches all the neighbours")
+    who = name_ranks(np.flatnonzero(~by_sender.all(axis=1)).tolist())
+    raise UnavailableError(f"multicast from {who} does not reach all the neighbours")
+
+
+def _listen(sockets: _Sockets, heard: dict[int, int], datagram_bytes: int, seconds: float) -> None:
+    """Note hellos until every neighbour has been heard and no more wait, or the time has passed."""
+    deadline = time.monotonic() + seconds
+    with selectors.PollSelector() as selector:
+        for neighbour, listener in sockets.listeners.items():
+            selector.register(listener, selectors.EVENT_READ, neighbour)
+        while (left_s := deadline - time.monotonic()) > 0:
+            ready = selector.select(0 if all(heard.values()) else left_s)
+            if not ready:
+                return
+            for neighbour in (key.data for key, _ in ready):
+                with contextlib.suppress(OSError):
+                    got = sockets.listeners[neighbour].recv(datagram_bytes + 1) or b"\0"
+                    if hmac.compare_digest(got, sockets.hello(neighbour, got[0], datagram_bytes)):
+                        heard[neighbour] |= 1 << got[0]

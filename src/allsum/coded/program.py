@@ -1,0 +1,61 @@
+"""Turns a schedule's proof into what one rank's coder runs (csrc/coded/coder.h)."""
+
+from collections import defaultdict
+
+from allsum._core import coded as native
+from allsum.coded.model import NO_PIECE, Schedule
+from allsum.coded.proof import Deduction, deductions
+from allsum.runtime.words import Words
+
+
+def compile_program(schedule: Schedule, node: int) -> native.Program:
+    """The pieces given are those of `schedule.files(node)`; one value is wanted of every file."""
+    packets = [[piece for piece in row if piece != NO_PIECE] for row in schedule.terms.tolist()]
+    slots = _fixed_slots(schedule, node)
+    steps, last_use = _useful(packets, deductions(schedule), set(slots))
+    given, wanted = 2 * len(schedule.held) * schedule.targets, 2 * schedule.medium.nodes
+    free: list[int] = []
+    freed_after: dict[int, list[int]] = defaultdict(list)
+    decoded_by: dict[int, int] = {}
+    scratch, body = 0, Words(len(packets))
+    for number, terms in enumerate(packets):
+        body.add_list([slots[piece] for piece in terms])
+        body.add(max(decoded_by.get(piece, 0) for piece in terms), len(steps[number]))
+        for step in steps[number]:
+            if step.piece not in slots:
+                if not free:
+                    free.append(given + wanted + scratch)
+                    scratch += 1
+                slots[step.piece] = free.pop()
+                freed_after[last_use[step.piece]].append(slots[step.piece])
+            decoded_by[step.piece] = number + 1
+            body.add(step.neighbour, slots[step.piece])
+            body.add_list([slots[key] for key in step.terms if key not in (step.piece, NO_PIECE)])
+        free += freed_after.pop(number, [])
+    head = Words(len(schedule.medium.neighbours()), given, wanted, scratch)
+    return native.Program(bytes(head) + bytes(body))
+
+
+def _fixed_slots(schedule: Schedule, node: int) -> dict[int, int]:
+    """Return where the pieces that `node` is given, or wants, lie in its arrays."""
+    medium, targets = schedule.medium, schedule.targets
+    given = len(schedule.held) * targets
+    rows = {file * targets: given + medium.shift(file, node) for file in range(medium.nodes)}
+    for place, file in enumerate(schedule.held):
+        for target in range(targets):
+            rows[file * targets + target] = place * targets + (target + node) % targets
+    return {2 * value + half: 2 * row + half for value, row in rows.items() for half in (0, 1)}
+
+
+def _useful(
+    packets: list[list[int]], proof: list[Deduction], kept: set[int]
+) -> tuple[list[list[Deduction]], dict[int, int]]:
+    """Return each packet's deductions that lead somewhere, and the last packet to use a piece."""
+    last_use = {piece: number for number, terms in enumerate(packets) for piece in terms}
+    steps: list[list[Deduction]] = [[] for _ in packets]
+    for step in reversed(proof):
+        if step.piece in kept or step.piece in last_use:
+            steps[step.packet].append(step)
+            for piece in step.terms:
+                last_use[piece] = max(last_use.get(piece, 0), step.packet)
+    return [each[::-1] for each in steps], last_use
