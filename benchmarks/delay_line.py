@@ -18,19 +18,23 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from links import MIB, address, connect, fetch, serve
 
 from allsum.network import load_network
 
 CASES = [
+    ("line:2@200Mbit/s", 9000),
     ("line:2@200Mbit/s,latency=25ms", 9000),
     ("line:2@200Mbit/s,latency=25ms", 1500),
     ("line:2@1Gbit/s,latency=5ms", 9000),
+    ("ring:16@50Mbit/s", 9000),
     ("ring:16@50Mbit/s,latency=5ms", 9000),
     ("ring:16@50Mbit/s,latency=1ms", 9000),
+    ("ring:16@10Mbit/s,latency=1ms", 9000),
 ]
 # Seconds after the ranks' common start: idle round trips, then a warm-up, then the measurement.
-LOAD_FROM, MEASURE_FROM, MEASURE_TO = 1.5, 3.0, 6.0
+LOAD_FROM, MEASURE_FROM, MEASURE_TO = 1.2, 2.7, 5.0
 
 
 def line_seconds() -> float:
@@ -72,36 +76,38 @@ def be_rank(folder: Path) -> None:
             while count := streams[index].recv_into(buffer):
                 received[index] += count
 
-    def sample(moment: float) -> tuple[float, int, float]:
+    def sample(moment: float) -> tuple[float, int, float, float]:
         time.sleep(max(0, start + moment - time.time()))
-        return time.time(), sum(received), line_seconds()
+        return time.time(), sum(received), line_seconds(), psutil.cpu_times().idle
 
     sample(0)
     trips = [fetch(streams[0], 1) for _ in range(20 if rank == 0 else 0)]
     sample(LOAD_FROM)
     for index in range(len(streams)):
         threading.Thread(target=pull, args=[index], daemon=True).start()
-    seconds, size, cpu = (
+    seconds, size, line, idle = (
         end - begin for begin, end in zip(sample(MEASURE_FROM), sample(MEASURE_TO), strict=True)
     )
     share = size / seconds / len(streams) / network.links[0].bandwidth
-    print(json.dumps([trips, share, resent_segments(), cpu / seconds]))
+    busy = psutil.cpu_count() - idle / seconds
+    print(json.dumps([trips, share, resent_segments(), line / seconds, busy]))
     sample(MEASURE_TO + 0.3)
     os._exit(0)
 
 
 def main() -> None:
-    print("| Network | MTU | Idle round trip | Goodput | Segments resent | Share of a core |")
-    print("|---|---|---|---|---|---|", flush=True)
+    print("| Network | MTU | Idle round trip | Goodput | Resent | Cores: line | Cores: all |")
+    print("|---|---|---|---|---|---|---|", flush=True)
     for network, mtu in CASES:
         launch = [sys.executable, "-m", "allsum", "run", "--emulate", network, "--mtu", str(mtu)]
         with tempfile.TemporaryDirectory() as folder:
             command = [*launch, "--congestion", "cubic", "--", sys.executable, __file__, folder]
             lines = subprocess.check_output(command, text=True, timeout=120).splitlines()
-        trips, shares, resent, cpu = zip(*map(json.loads, lines), strict=True)
+        trips, shares, resent, line, busy = zip(*map(json.loads, lines), strict=True)
         print(
             f"| `{network}` | {mtu} | {statistics.median(max(trips)) * 1e3:.2f} ms "
-            f"| {statistics.mean(shares):.3f} | {sum(resent)} | {max(cpu):.0%} |",
+            f"| {statistics.mean(shares):.3f} | {sum(resent)} | {max(line):.2f} "
+            f"| {statistics.median(busy):.2f} |",
             flush=True,
         )
 

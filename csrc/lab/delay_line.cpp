@@ -139,9 +139,11 @@ class DelayLine::Direction {
     return refused;
   }
 
+  Time due() const { return frames_.empty() ? Time::max() : frames_.front().due; }
+
   // Sends what is due by `horizon`, and returns when the next frame is.
   Time send(Time horizon) {
-    while (!frames_.empty() && frames_.front().due <= horizon) {
+    while (due() <= horizon) {
       std::array<mmsghdr, kBatch> messages{};
       std::array<iovec, kBatch> parts;
       int count = 0;
@@ -159,7 +161,7 @@ class DelayLine::Direction {
         frames_.pop_front();
       }
     }
-    return frames_.empty() ? Time::max() : frames_.front().due;
+    return due();
   }
 
  private:
@@ -235,7 +237,7 @@ void DelayLine::run() {
   const Duration tick = std::min(shortest_ / 4, kLongestTick);
   Inbox inbox;
   std::array<Poller::Event, 64> events;
-  Time previous{};
+  Time last_sending{};
   while (!stopping_) {
     for (std::size_t seen = 0; seen < directions_.size(); seen += events.size()) {
       auto ready = poller_.wait(events, Duration::zero());
@@ -244,18 +246,21 @@ void DelayLine::run() {
       }
       if (ready.size() < events.size()) break;
     }
-    // In a run of rounds, half of the frames go a little early, so that the mean delay is true.
+    // Under load, half of the frames go a little early, so that the mean delay is true.
     Time now = Clock::now(), next = Time::max();
-    Time horizon = now - previous < 2 * tick ? now + tick / 2 : now;
-    for (auto& direction : directions_) next = std::min(next, direction->send(horizon));
-    previous = now;
+    Time horizon = now - last_sending < 2 * tick ? now + tick / 2 : now;
+    for (auto& direction : directions_) {
+      if (direction->due() <= horizon) last_sending = now;
+      next = std::min(next, direction->send(horizon));
+    }
     if (next == Time::max()) {
       sleep_until(now + 1h, true);
     } else if (shortest_ < kShortestNap) {
       sleep_until(next, true);
     } else {
       // Whatever arrives during the nap is not due before its end.
-      sleep_until(std::clamp(next, now + tick, now + std::min(shortest_, kLongestNap)), false);
+      sleep_until(std::clamp(next, last_sending + tick, now + std::min(shortest_, kLongestNap)),
+                  false);
     }
   }
 }
