@@ -15,6 +15,7 @@ from allsum.plans.forest import Edges
 
 # The rows of a table of runs. Trees FIRST to STOP - 1 join CHILD to PARENT at STEP.
 CHILD, PARENT, STEP, FIRST, STOP = range(5)
+_Stage = tuple[Edges, int]  # A table, and the number of steps that it takes.
 _NO_RUNS = np.empty((5, 0), dtype=np.int32)
 
 
@@ -25,6 +26,7 @@ class Sketch:
     roots: Ints
     reduce: Edges
     broadcast: Edges
+    steps: int = 0  # How many a phase has, be they numbered or not.
 
     def rooted_at(self, root: int) -> "Sketch":
         """Keep only the trees of one root."""
@@ -43,9 +45,9 @@ def rings(grid: Ints) -> Sketch:
     for axis, side in enumerate(grid.shape):
         later = math.prod(grid.shape[axis + 1 :])
         lines = grid.reshape(-1, side, later)
-        inward.append(_round(lines, later, inward=True))
-        outward.append(_round(lines, later, inward=False))
-    return Sketch(grid.ravel(), _in_turn(inward), _in_turn(outward[::-1]))
+        inward.append((_round(lines, later, inward=True), side - 1))
+        outward.append((_round(lines, later, inward=False), side - 1))
+    return _staged(grid.ravel(), inward, outward)
 
 
 def folded(core: Sketch, guests: Ints, partners: Ints, guests_root: bool) -> Sketch:
@@ -53,9 +55,13 @@ def folded(core: Sketch, guests: Ints, partners: Ints, guests_root: bool) -> Ske
 
     With `guests_root`, each also roots a copy of its partner's tree, which lies next to that tree.
     """
+    if not len(guests):
+        return core
     if not guests_root:
-        fold = _table(guests, partners, 0, 0, len(core.roots))
-        return Sketch(core.roots, _in_turn([fold, core.reduce]), _in_turn([core.broadcast, fold]))
+        fold = _table(guests, partners, 0, 0, len(core.roots)), 1
+        return _staged(
+            core.roots, [fold, (core.reduce, core.steps)], [fold, (core.broadcast, core.steps)]
+        )
     order = np.argsort(core.roots)
     twins = order[np.searchsorted(core.roots[order], partners)]
     moved = np.arange(len(core.roots) + 1)
@@ -64,11 +70,12 @@ def folded(core: Sketch, guests: Ints, partners: Ints, guests_root: bool) -> Ske
     roots = np.repeat(core.roots, np.diff(moved))
     roots[own] = guests
     inward, outward = (
-        _table(*table[:FIRST], *moved[table[FIRST:]]) for table in (core.reduce, core.broadcast)
+        (_table(*table[:FIRST], *moved[table[FIRST:]]), core.steps)
+        for table in (core.reduce, core.broadcast)
     )
-    fold = _except(guests, partners, 0, 0, own, len(roots))
-    back = _table(partners, guests, 0, own, own + 1)
-    return Sketch(roots, _in_turn([fold, inward, back]), _in_turn([back, outward, fold]))
+    fold = _except(guests, partners, 0, 0, own, len(roots)), 1
+    back = _table(partners, guests, 0, own, own + 1), 1
+    return _staged(roots, [fold, inward, back], [fold, outward, back])
 
 
 def double_binary_tree(members: Ints, root: int | None) -> Sketch:
@@ -103,11 +110,11 @@ def within_servers(servers: Ints, between: Sketch) -> Sketch:
         child, parent = columns[:, table[CHILD]], columns[:, table[PARENT]]
         return _table(child, parent, table[STEP], table[FIRST] + shifts, table[STOP] + shifts)
 
-    return Sketch(
-        servers.T[:, between.roots].ravel(),
-        _in_turn([_round(servers.T[None], count, inward=True), spread(between.reduce)]),
-        _in_turn([spread(between.broadcast), _round(servers.T[None], count, inward=False)]),
+    inward, outward = (
+        [(_round(servers.T[None], count, way), len(columns) - 1), (spread(table), between.steps)]
+        for way, table in ((True, between.reduce), (False, between.broadcast))
     )
+    return _staged(servers.T[:, between.roots].ravel(), inward, outward)
 
 
 def _round(lines: Ints, trees: int, inward: bool) -> Edges:
@@ -140,15 +147,21 @@ def _table(*rows: Ints | Edges | int) -> Edges:
     return np.array(np.broadcast_arrays(*rows), dtype=np.int32).reshape(5, -1)
 
 
-def _in_turn(stages: Sequence[Edges]) -> Edges:
+def _staged(roots: Ints, inward: Sequence[_Stage], outward: Sequence[_Stage]) -> Sketch:
+    """Join stages, which both phases list from the leaves to the root."""
+    steps = sum(length for _, length in inward)
+    return Sketch(roots, _in_turn(inward), _in_turn(outward[::-1]), steps)
+
+
+def _in_turn(stages: Sequence[_Stage]) -> Edges:
     """Join tables, with each one's steps after those of the one before."""
-    table = np.concatenate([_NO_RUNS, *stages], axis=1)
+    table = np.concatenate([_NO_RUNS, *(runs for runs, _ in stages)], axis=1)
     start = taken = 0
-    for stage in stages:
-        steps = table[STEP, start : start + stage.shape[1]]
+    for runs, length in stages:
+        steps = table[STEP, start : start + runs.shape[1]]
         steps[steps >= 0] += taken
-        start += stage.shape[1]
-        taken += int(stage[STEP].max(initial=-1)) + 1
+        start += runs.shape[1]
+        taken += length
     return table
 
 
