@@ -9,7 +9,8 @@ from planning.reference import random_network
 from allsum.errors import InputError
 from allsum.network import load_network
 from allsum.network.graph import Graph
-from allsum.planning.classical import BUILDERS, supports
+from allsum.planning import plan as best_plan
+from allsum.planning.classical import BUILDERS, supports, two_way_packings
 from allsum.planning.classical.layout import layout_of
 from allsum.planning.ring import find_ring
 from allsum.plans import COLLECTIVES, depth, verify
@@ -63,16 +64,30 @@ def test_a_form_that_does_not_exist_is_refused(name, collective):
         ("halving-doubling", "hypercube:4", 1),
         ("double-binary-tree", "star:31", 1 / 2),
         ("double-binary-tree", "star:32", 1 / 2),
-        ("hierarchical-ring", "ring:8", 2 * 8 / 14),
+        ("hierarchical-ring", "ring:8", 8 / 14),
         ("hierarchical-ring", "servers:4x8,ports=2", 2 * 4 / 6),
         ("hierarchical-ring", "rail-optimised:4x8", 8 * 4 / 6),
-        ("2d-torus", "torus:5x5", 4 * 25 / 48),
-        ("2d-hra", "torus:6x6", 4 * 36 / 70),
+        ("2d-torus", "torus:5x5", 2 * 25 / 48),
+        ("2d-hra", "torus:6x6", 2 * 36 / 70),
         ("2d-hra", "rails:16x2", 2 * 16 / 30),
     ],
 )
 def test_textbook_rates(name, shape, links):
     assert build(name, shape).rate == pytest.approx(links * LINK)
+
+
+@pytest.mark.parametrize("collective", ["all-reduce", "all-gather", "reduce-scatter"])
+@pytest.mark.parametrize("shape", ["ring:7", "torus:5x5", "torus:3x3,gpus=2"])
+def test_rings_run_both_ways_are_an_optimal_packing(shape, collective):
+    network = load_network(shape)
+    (found,) = two_way_packings(network, Graph.of(network), COLLECTIVES[collective], None)
+    assert verify(found).rate == pytest.approx(best_plan(network, collective).tree_bound)
+
+
+@pytest.mark.parametrize("shape", ["star:4", "cycle:4", "line:3"])
+def test_no_second_way_without_idle_links(shape):
+    network = load_network(shape)
+    assert not two_way_packings(network, Graph.of(network), COLLECTIVES["all-reduce"], None)
 
 
 def test_unequal_rails_get_unequal_shares():

@@ -1,7 +1,7 @@
 """Each classical algorithm, placed on a network's servers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -105,14 +105,13 @@ def _hra(job: _Job) -> list[Sketch]:
     return [job.hierarchy(rings(job.directed(half)), *guests) for half in halves]
 
 
-# How each is drawn, and whether a second copy may run round its rings the other way.
-_ALGORITHMS: dict[str, tuple[Callable[[_Job], list[Sketch]], bool]] = {
-    "ring": (_ring, False),
-    "halving-doubling": (_halving_doubling, False),
-    "double-binary-tree": (_double_binary_tree, False),
-    "hierarchical-ring": (_hierarchical_ring, True),
-    "2d-torus": (_torus, True),
-    "2d-hra": (_hra, True),
+_SKETCHES: dict[str, Callable[[_Job], list[Sketch]]] = {
+    "ring": _ring,
+    "halving-doubling": _halving_doubling,
+    "double-binary-tree": _double_binary_tree,
+    "hierarchical-ring": _hierarchical_ring,
+    "2d-torus": _torus,
+    "2d-hra": _hra,
 }
 
 
@@ -149,6 +148,7 @@ def _build(
     collective: Collective,
     root: int | None,
     size_bytes: int | None = None,
+    both_ways: bool = False,
 ) -> Plan:
     if not supports(name, collective):
         known = ", ".join(each.name for each in COLLECTIVES.values() if supports(name, each))
@@ -156,13 +156,29 @@ def _build(
             f"there is no {name} algorithm for {collective.name}; use 'trees' ({name} does {known})"
         )
     layout, sides = layout_of(network, graph), grid_for(name, network, graph, size_bytes)
-    sketch, both_ways = _ALGORITHMS[name]
 
     def draw(variant: Variant) -> list[Sketch]:
-        return sketch(_Job(layout, collective, root, sides, variant))
+        return _SKETCHES[name](_Job(layout, collective, root, sides, variant))
 
     return assemble(layout, name, collective, root, draw, both_ways)
 
 
+def two_way_packings(
+    network: Network, graph: Graph, collective: Collective, root: int | None
+) -> list[Plan]:
+    """Return packings in which half the buffer goes round the rings of a cabled grid each way.
+
+    On even links they fill the network from the first step, which few trees cannot. There are
+    none for other networks, or where the second direction gains nothing.
+    """
+    name = "2d-hra"
+    if not supports(name, collective) or layout_of(network, graph).grid is None:
+        return []
+    one_way, two_way = (
+        _build(name, network, graph, collective, root, None, both) for both in (False, True)
+    )
+    return [replace(two_way, algorithm="trees")] if two_way.rate > one_way.rate else []
+
+
 # Each returns a plan at the rate that the links' loads allow, with no certificate.
-BUILDERS: dict[str, Builder] = {name: partial(_build, name) for name in _ALGORITHMS}
+BUILDERS: dict[str, Builder] = {name: partial(_build, name) for name in _SKETCHES}
