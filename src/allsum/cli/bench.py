@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from allsum.cli.outputs import check_outputs
 from allsum.cli.run import add_cluster_options, read_cluster
 from allsum.errors import Error, InputError
 
@@ -42,6 +43,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "--seconds", type=float, help="stop sampling a size after this long (default: 2)"
     )
     parser.add_argument("--json", action="store_true", help="print the rows as JSON")
+    parser.add_argument("--html", metavar="FILE", help="plot the curves in a page that works offline")
     parser.set_defaults(handler=_bench)
 
 
@@ -76,14 +78,28 @@ def _bench(args: argparse.Namespace) -> int:
     from allsum.lab.bench import bench_joined, bench_launched
 
     settings, cluster = _read_settings(args), read_cluster(args)
+    if cluster:  # In another launcher's job, only rank 0's machine needs the folder.
+        check_outputs({"--html": args.html}, args.emulate, "network")
     measured = bench_launched(cluster, settings) if cluster else bench_joined(settings)
     rows = list(measured) if args.json else _print_table(measured)
     if args.json and rows:
         json.dump([dataclasses.asdict(row) for row in rows], sys.stdout, indent=2)
         print()
+    if args.html is not None and rows:
+        _write_page(args, rows, launched=bool(cluster))
     if wrong := dict.fromkeys(f"{row.library}'s {row.collective}" for row in rows if row.wrong):
         raise Error(f"wrong results from {', '.join(wrong)}")
     return 0
+
+
+def _write_page(args: argparse.Namespace, rows: list["Row"], launched: bool) -> None:
+    from allsum.lab.bench.page import bench_page
+    from allsum.network.documents import write_text
+
+    where = "on one machine" if launched else "in a launched job"
+    if args.emulate:
+        where = f"on emulated links ({args.emulate})"
+    write_text(args.html, bench_page(rows, where))
 
 
 def _print_table(measured: Iterable["Row"]) -> list["Row"]:

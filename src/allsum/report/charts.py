@@ -10,7 +10,6 @@ from allsum.report.svg import FAINT, INK, LETTER_WIDTH, RULE, Figure, add, blend
 _COLOURS = ("#2459d6", "#e0701b", "#12967a", "#c93a6e", "#7d55c7", "#2aa5d4", "#94701f", "#6c9a1c")
 _HEAT = ("#f4f9d4", "#a5dbb7", "#41b0c2", "#2563a8", "#14235e")
 _DASHES = ("6 4", "2 3", "9 3 2 3")
-_MOST_TICKS = 8
 _MOST_MARKERS = 40
 
 
@@ -53,9 +52,9 @@ class _Scale:
         share = (self._warp(value) - self._low) / (self._high - self._low)
         return self.start + share * (self.end - self.start)
 
-    def widen_to_ticks(self) -> list[float]:
+    def widen_to_ticks(self, most: float) -> list[float]:
         """Return round values that span the data, and stretch the scale to hold them."""
-        step = (self._high - self._low) / _MOST_TICKS
+        step = (self._high - self._low) / most
         if self.axis.log:
             step = math.ceil(step)
             low, count = math.floor(self._low + 1e-9), 1
@@ -75,12 +74,12 @@ class _Scale:
 
 
 def line_plot(
-    series: Sequence[Series], x: Axis, y: Axis, title: str = "", height: int = 360
+    series: Sequence[Series], x: Axis, y: Axis, title: str = "", width: int = 548
 ) -> Figure:
-    """Plot curves, with a legend beside them. Points that an axis cannot hold are left out."""
+    """Plot curves `width` wide, and a legend. Points that an axis cannot hold are left out."""
     shown = [[(a, b) for a, b in one.points if x.holds(a) and y.holds(b)] for one in series]
-    left, right, top = 92.0, 640.0, 44.0 if title else 16.0
-    height = max(height, int(top) + 20 * len(series) + 20)
+    left, right, top = 100.0, 100.0 + width, 44.0 if title else 16.0
+    height = max(360, int(top) + 20 * len(series) + 20)
     legend = max((len(one.label) for one in series), default=0) * LETTER_WIDTH
     figure = Figure.blank(right + 66 + legend, height, title or f"{y.label} against {x.label}")
     across = _Scale(x, (a for points in shown for a, _ in points), left, right)
@@ -154,11 +153,11 @@ def _title(figure: Figure, title: str, left: float) -> None:
 
 def _grid(root: Element, across: _Scale, up: _Scale) -> None:
     rules, labels = add(root, "g", stroke=RULE), add(root, "g", fill=FAINT)
-    for tick in across.widen_to_ticks():
+    for tick in across.widen_to_ticks((across.end - across.start) / 64):
         x = across(tick)
         add(rules, "line", x1=x, x2=x, y1=up.start, y2=up.end)
         add(labels, "text", across.axis.write(tick), x=x, y=up.start + 18, text_anchor="middle")
-    for tick in up.widen_to_ticks():
+    for tick in up.widen_to_ticks((up.start - up.end) / 28):
         y = up(tick)
         add(rules, "line", x1=across.start, x2=across.end, y1=y, y2=y)
         add(labels, "text", up.axis.write(tick), x=across.start - 8, y=y + 4, text_anchor="end")

@@ -1,13 +1,15 @@
 """What is said about a plan, for the terminal, for JSON and for the page alike."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from allsum.network import Network, format_bandwidth, format_duration, format_size
-from allsum.planning.upgrade import Advice, Connection, Upgrade
-from allsum.plans import Plan, depth, estimate_time
+from allsum.planning import ring_rate
+from allsum.planning.upgrade import Advice, Connection, Upgrade, advise
+from allsum.plans import COLLECTIVES, Plan, depth
 from allsum.plans.model import OPTIMAL_GAP, finite_or_none
+from allsum.plans.simulator import simulate
 
 LINKS_SHOWN = 6
 
@@ -25,18 +27,31 @@ class Summary:
     """A plan, and what else was asked about it."""
 
     plan: Plan
-    advice: Advice = field(default_factory=Advice)
-    ring_rate: float | None = None
-    size_bytes: int | None = None
-    outage: Outage | None = None
+    advice: Advice
+    ring_rate: float | None
+    size_bytes: int | None
+    outage: Outage | None
+
+    @classmethod
+    def of(
+        cls,
+        plan: Plan,
+        size_bytes: int | None = None,
+        outage: Outage | None = None,
+        replans: int | None = None,
+    ) -> "Summary":
+        """Compare with the best ring, and find the upgrades with at most `replans` new plans."""
+        ring = None
+        if plan.algorithm != "ring" and not COLLECTIVES[plan.collective].personal:
+            ring = ring_rate(plan.network, plan.collective, plan.root or 0)
+        advice = advise(plan, replans if plan.algorithm == "trees" else 0)
+        return cls(plan, advice, ring, size_bytes, outage)
 
     @property
     def title(self) -> str:
-        """Such as "all-reduce on 8 ranks"."""
-        plan, ranks = self.plan, self.plan.network.ranks
-        title = f"{plan.collective} on {count(len(ranks), 'rank')}"
-        title += "" if plan.root is None else f", root {ranks[plan.root]}"
-        return title + (f", without {' and '.join(self.outage.links)}" if self.outage else "")
+        """What was planned."""
+        failed = f", without {' and '.join(self.outage.links)}" if self.outage else ""
+        return title_of(self.plan) + failed
 
     @property
     def loss(self) -> float:
@@ -66,7 +81,7 @@ class Summary:
         parts = count(len(plan.trees), "tree") if plan.trees else count(len(plan.paths), "path")
         rows.append(("plan", parts, f"at most {count(depth(plan), 'hop')} from input to result"))
         if self.size_bytes is not None:
-            seconds = format_duration(estimate_time(plan, self.size_bytes))
+            seconds = format_duration(simulate(plan, self.size_bytes))
             rows.append(("time", seconds, f"simulated, for {format_size(self.size_bytes)}"))
         return rows
 
@@ -146,8 +161,15 @@ class Summary:
             intact = finite_or_none(self.outage.intact_rate)
             summary |= {"without": list(self.outage.links), "intact_rate": intact, "loss": self.loss}
         if self.size_bytes is not None:
-            summary |= {"size": self.size_bytes, "time": estimate_time(plan, self.size_bytes)}
+            summary |= {"size": self.size_bytes, "time": simulate(plan, self.size_bytes)}
         return summary
+
+
+def title_of(plan: Plan) -> str:
+    """Write "all-reduce on 8 ranks"."""
+    ranks = plan.network.ranks
+    root = "" if plan.root is None else f", root {ranks[plan.root]}"
+    return f"{plan.collective} on {count(len(ranks), 'rank')}{root}"
 
 
 def describe_gap(plan: Plan) -> str:

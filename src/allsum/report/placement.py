@@ -1,0 +1,163 @@
+"""Where to draw each vertex of a graph."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import isotonic_regression
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import shortest_path
+from scipy.spatial import KDTree
+
+from allsum.network.graph import Floats, Graph, Ints
+
+_MOST_IN_A_ROW = 48
+_MOST_TO_RELAX = 1500
+_PIVOTS = 40
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """`points` lie within a box from (0, 0) to `size`, and neighbours are about `spacing` apart.
+
+    With `rows`, vertices stand in lines, so a long link along one has to bend or wrap round.
+    `turns` gives each vertex the direction of its label in degrees, or NaN for a level one.
+    """
+
+    points: Floats
+    size: tuple[float, float]
+    spacing: float
+    turns: Floats
+    rows: bool = False
+
+
+def place(graph: Graph, width: float, height: float) -> Placement:
+    """Choose tiers for a switched network, a grid for a lattice, or else keep distances."""
+    count, hosts = graph.size, graph.host_count
+    direct = int(np.count_nonzero((graph.tails < hosts) & (graph.heads < hosts)))
+    if count > hosts and 2 * direct <= len(graph.tails):
+        return _in_tiers(graph, width, height)
+    if count == hosts and (columns := _lattice_columns(graph)):
+        row, column = np.divmod(np.arange(count), columns)
+        return _fitted(np.column_stack([column, row]) * 1.0, width, height, rows=True)
+    if count < 4 or 2 * len(graph.tails) > count * (count - 1) or _is_numbered_ring(graph):
+        angles = 2 * np.pi * np.arange(count) / count + np.pi * (count == 2) / 2
+        circle = _fitted(np.column_stack([np.sin(angles), -np.cos(angles)]), width, height)
+        circle.turns[:] = np.degrees(angles) - 90 if count > 24 else np.nan
+        return circle
+    return _fitted(_by_distance(graph), width, height)
+
+
+def _fitted(points: Floats, width: float, height: float, rows: bool = False) -> Placement:
+    points = points - points.min(axis=0)
+    tallest = min(height, 130 * math.sqrt(len(points)))
+    extent = np.maximum(points.max(axis=0), 1e-9)
+    points = points * min(width / extent[0], tallest / extent[1])
+    nearest = KDTree(points).query(points, 2)[0][:, 1]
+    spacing = min(float(np.quantile(np.minimum(nearest, width), 0.3)), width)
+    points[:, 0] += (width - points[:, 0].max()) / 2
+    size = width, float(points[:, 1].max())
+    return Placement(points, size, max(spacing, 0.5), np.full(len(points), np.nan), rows)
+
+
+def _is_numbered_ring(graph: Graph) -> bool:
+    return bool(np.isin(np.abs(graph.tails - graph.heads), (1, graph.size - 1)).all()) and (
+        graph.size > 12
+    )
+
+
+def _lattice_columns(graph: Graph) -> int | None:
+    """Return the width of the squarest grid in which every link keeps to a row or a column."""
+    count, tails, heads = graph.size, graph.tails, graph.heads
+    widths = [w for w in range(3, count // 3 + 1) if count % w == 0 and 1 / 4 <= w * w / count <= 4]
+    for columns in sorted(widths, key=lambda w: (max(w, count // w), -w)):
+        if ((tails // columns == heads // columns) | (tails % columns == heads % columns)).all():
+            return columns
+    return None
+
+
+def _adjacency(graph: Graph) -> csr_array:
+    return csr_array((np.ones(len(graph.tails)), (graph.tails, graph.heads)), (graph.size,) * 2)
+
+
+def _hops(graph: Graph, sources: Ints) -> Floats:
+    hops: Floats = shortest_path(_adjacency(graph), "D", directed=False, indices=sources)
+    return np.minimum(hops, hops[np.isfinite(hops)].max() + 1)
+
+
+def _by_distance(graph: Graph) -> Floats:
+    """Scale from a few pivots (Brandes and Pich), then lower the stress (Gansner and others)."""
+    count, random = graph.size, np.random.default_rng(0)
+    squares = _hops(graph, random.permutation(count)[:_PIVOTS]).T ** 2
+    squares += squares.mean() - squares.mean(axis=0) - squares.mean(axis=1, keepdims=True)
+    left, strengths, _ = np.linalg.svd(squares, full_matrices=False)
+    points: Floats = left[:, :2] * np.sqrt(strengths[:2])
+    points += random.normal(0, 0.02 * points.std(), points.shape)
+    if count > _MOST_TO_RELAX:
+        return points
+    hops = _hops(graph, np.arange(count)).astype(np.float32) + np.eye(count, dtype=np.float32)
+    weights = hops**-2 - np.eye(count, dtype=np.float32)
+    spots = (points @ [1, 1j]).astype(np.complex64) * (hops.mean() / 2 / points.std())
+    for _ in range(max(30, min(300, 10**7 // count**2))):
+        pulls = weights * hops / np.maximum(np.abs(spots[:, None] - spots), 1e-3)
+        spots = ((weights - pulls) @ spots + pulls.sum(axis=1) * spots) / weights.sum(axis=1)
+    points = np.column_stack([spots.real, spots.imag]).astype(np.float64)
+    points -= points.mean(axis=0)
+    return points @ np.linalg.svd(points, full_matrices=False)[2].T  # The long side lies level.
+
+
+def _in_tiers(graph: Graph, width: float, height: float) -> Placement:
+    """Put hosts in a row under their switches, or many hosts in a circle round them."""
+    hosts = graph.host_count
+    tier, along = _tiers(graph)
+    top, turns = int(tier.max()), np.full(graph.size, np.nan)
+    if hosts <= _MOST_IN_A_ROW:
+        rise = min(130.0, height / top)
+        points = np.column_stack([along * width, (top - tier) * rise])
+        turns[:hosts] = 90 if hosts > 12 else np.nan
+        return Placement(points, (width, top * rise), width / hosts, turns, rows=True)
+    centred = np.count_nonzero(tier == top) == 1
+    radii = height / 2 * (1 - tier / (top if centred else top + 0.6))
+    angles = 2 * np.pi * along
+    points = np.column_stack([np.sin(angles), -np.cos(angles)]) * radii[:, None]
+    turns[:hosts] = np.degrees(angles[:hosts]) - 90
+    return Placement(points + np.array([width, height]) / 2, (width, height), np.pi * height / hosts, turns)
+
+
+def _tiers(graph: Graph) -> tuple[Ints, Floats]:
+    """Return each vertex's tier, and its place along the tier from 0 to 1."""
+    neighbours: list[dict[int, float]] = [{} for _ in range(graph.size)]
+    for tail, head, speed in zip(graph.tails, graph.heads, graph.capacity, strict=True):
+        neighbours[tail][int(head)] = neighbours[head][int(tail)] = speed
+    layers, seen = [list(range(graph.host_count))], set(range(graph.host_count))
+    while len(seen) < graph.size:
+        reached = {other for vertex in layers[-1] for other in neighbours[vertex]} - seen
+        layers.append(sorted(reached or set(range(graph.size)) - seen))
+        seen.update(layers[-1])
+    # Rails span many servers, and would hide among the servers' own switches.
+    for index in reversed(range(1, len(layers))):
+        usual = np.median([len(neighbours[vertex]) for vertex in layers[index]])
+        if wide := [vertex for vertex in layers[index] if len(neighbours[vertex]) > 2 * usual]:
+            layers[index : index + 1] = [sorted(set(layers[index]) - set(wide)), wide]
+    tier = np.zeros(graph.size, dtype=np.intp)
+    for index, layer in enumerate(layers):
+        tier[layer] = index
+    lineage: dict[int, tuple[int, ...]] = {}
+    for vertex in (vertex for layer in reversed(layers) for vertex in layer):
+        above = [(tier[v], -speed, v) for v, speed in neighbours[vertex].items() if tier[v] > tier[vertex]]
+        lineage[vertex] = (*(lineage[min(above)[2]] if above else ()), vertex)
+    along = np.zeros(graph.size)
+    along[sorted(layers[0], key=lineage.__getitem__)] = _spread(np.zeros(graph.host_count), 1.0)
+    for layer in layers[1:]:
+        below = ([along[v] for v in neighbours[u] if tier[v] < tier[u]] or [0.5] for u in layer)
+        along[layer] = _spread(np.array([np.mean(places) for places in below]), 0.9)
+    return tier, along
+
+
+def _spread(wanted: Floats, room: float) -> Floats:
+    """Return the nearest places that are at least `room` over their number apart."""
+    order, gap = np.argsort(wanted.round(9), kind="stable"), room / len(wanted)
+    steps = gap * (np.arange(len(wanted)) + 0.5)
+    places = np.empty(len(wanted))
+    places[order] = steps + np.clip(isotonic_regression(wanted[order] - steps).x, 0, 1 - room)
+    return places

@@ -1,0 +1,90 @@
+"""The page of `allsum plan --html`."""
+
+import json
+import math
+from xml.etree.ElementTree import Element
+
+from allsum.network import format_duration, format_size
+from allsum.plans import Plan
+from allsum.plans.simulator import Simulator
+from allsum.report.charts import Series
+from allsum.report.curves import size_plots
+from allsum.report.document import Document, add_figures, add_table
+from allsum.report.drawing import Drawing
+from allsum.report.selection import pack
+from allsum.report.summary import Summary, count
+from allsum.report.svg import add
+
+SIZES = tuple(2**power for power in range(10, 35, 2))
+LINKS_LISTED = 200
+
+
+def plan_page(summary: Summary, source: str = "") -> str:
+    """Return the page. `source` is what the user called the network."""
+    plan, network = summary.plan, summary.plan.network
+    counts = [
+        count(len(things), noun)
+        for things, noun in ((network.machines, "machine"), (network.links, "link"))
+        if things
+    ]
+    subtitle = " · ".join(filter(None, [source, *counts, f"algorithm: {plan.algorithm}"]))
+    document = Document(summary.title, subtitle, scripted=True)
+    facts = add(document.main, "dl", class_="facts")
+    for label, value, note in summary.facts():
+        fact = add(facts, "div")
+        add(fact, "dt", label)
+        add(fact, "dd", value, class_="value")
+        add(fact, "dd", note, class_="note")
+    _add_network(add(document.main, "section", class_="split"), summary)
+    if math.isfinite(plan.rate):
+        _add_times(document, plan)
+    return document.html()
+
+
+def _add_network(section: Element, summary: Summary) -> None:
+    plan, drawing = summary.plan, Drawing.of(summary.plan)
+    left, aside = add(section, "div"), add(section, "aside")
+    add(left, "h2", "Load on each link")
+    zoom = add(left, "div", class_="controls")
+    add(zoom, "button", "+", id="closer", aria_label="Zoom in")
+    add(zoom, "button", "\N{MINUS SIGN}", id="farther", aria_label="Zoom out")
+    add(zoom, "p", "Point at a link for its figures. Double-click to zoom, drag to move.", class_="note")
+    data = pack(plan, drawing.line_of_arc)
+    holder = add_figures(left, drawing.figure())
+    holder.attrib |= {"id": "map", "data-plan": json.dumps(data, separators=(",", ":"))}
+
+    add(aside, "h2", "Paths" if plan.paths else "Trees")
+    controls = add(aside, "div", class_="controls")
+    add(add(controls, "select", id="tree", aria_label="Tree", disabled=""), "option", "All together")
+    add(controls, "select", id="phase", aria_label="Phase", hidden="")
+    add(controls, "button", "←", id="previous", aria_label="Previous tree")
+    add(controls, "button", "→", id="next", aria_label="Next tree")
+    if (held := len(data["choices"])) < len(plan.trees):
+        add(aside, "p", f"To stay small, the page holds the first {held:,} trees.", class_="note")
+    add(aside, "p", id="about", class_="note")
+    add(aside, "svg", id="outline")
+    if summary.advice.upgrades:
+        _add_upgrades(aside, summary)
+
+
+def _add_upgrades(aside: Element, summary: Summary) -> None:
+    add(aside, "h2", "What to upgrade" if summary.has_gains else "What sets the tree bound")
+    for remark in summary.remarks():
+        add(aside, "p", remark)
+    headings = ("limiting link", "bandwidth", "doubling gains" * summary.has_gains)
+    add_table(aside, headings, summary.link_rows(LINKS_LISTED))
+    if (more := len(summary.advice.upgrades) - LINKS_LISTED) > 0:
+        add(aside, "p", f"And {more:,} more, which --json lists.", class_="note")
+
+
+def _add_times(document: Document, plan: Plan) -> None:
+    note = "Simulated from the links' bandwidths and latencies, not measured."
+    section = document.section("Time against size", note)
+    simulator = Simulator(plan)
+    times = {plan.algorithm: [simulator.seconds(size) for size in SIZES]}
+    series = [Series(name, list(zip(SIZES, row, strict=True))) for name, row in times.items()]
+    for name, rate in (("tree bound", plan.tree_bound), ("cut bound", plan.cut_bound)):
+        series.append(Series(name, [(size, size / rate) for size in SIZES], bound=True))
+    add_figures(section, *size_plots(series))
+    rows = ([name, *map(format_duration, row[::2])] for name, row in times.items())
+    add_table(section, ["algorithm", *map(format_size, SIZES[::2])], rows)
