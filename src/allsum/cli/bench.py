@@ -43,7 +43,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "--seconds", type=float, help="stop sampling a size after this long (default: 2)"
     )
     parser.add_argument("--json", action="store_true", help="print the rows as JSON")
-    parser.add_argument("--html", metavar="FILE", help="plot the curves in a page that works offline")
+    parser.add_argument(
+        "--html", metavar="FILE", help="plot the curves in a page that works offline"
+    )
     parser.set_defaults(handler=_bench)
 
 

@@ -106,7 +106,10 @@ def limiting_links(plan: Plan) -> dict[Connection, float]:
     worth: dict[Connection, float] = {}
     for arc, price in prices.items():
         if price > 0:
-            link, bandwidth = Connection.of(network, arc), sum(x.bandwidth for x in network.arcs[arc])
+            link, bandwidth = (
+                Connection.of(network, arc),
+                sum(x.bandwidth for x in network.arcs[arc]),
+            )
             worth[link] = worth.get(link, 0.0) + price * bandwidth
     total = sum(worth.values())
     return {link: value / total for link, value in worth.items()}
@@ -152,11 +155,13 @@ class _Study:
         """Take a link from each bottleneck in turn; failing that, all that the plan fills."""
         chosen: tuple[Connection, ...] = ()
         while self._left > 1:
-            _, parts = min(self._ceilings, key=lambda ceiling: _raised(*ceiling, chosen))
+            _, parts = min(self._ceilings, key=lambda pair: _raised(pair[0], pair[1], chosen))
             fresh = [link for link in parts if link not in chosen]
             if not fresh:
                 break
-            chosen += (max(fresh, key=parts.__getitem__),)
+            # A link at fresh nodes is likelier to lie in other bottlenecks too.
+            ends = {end for link in chosen for end in (link.source, link.target)}
+            chosen += (min(fresh, key=lambda x: (len(ends & {x.source, x.target}), -parts[x])),)
             if self._upgrade(chosen, 0.0).gain is None:
                 upgrade = self._upgrade(chosen, self._replan(chosen).rate)
                 if upgrade.least > NO_GAIN:
@@ -195,5 +200,7 @@ class _Study:
         self._ceilings.append((sum(parts.values()) if parts else plan.tree_bound, parts))
 
 
-def _raised(bound: float, parts: Mapping[Connection, float], links: Collection[Connection]) -> float:
+def _raised(
+    bound: float, parts: Mapping[Connection, float], links: Collection[Connection]
+) -> float:
     return bound + sum(parts.get(link, 0.0) for link in links)

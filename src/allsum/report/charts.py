@@ -74,14 +74,14 @@ class _Scale:
 
 
 def line_plot(
-    series: Sequence[Series], x: Axis, y: Axis, title: str = "", width: int = 548
+    series: Sequence[Series], x: Axis, y: Axis, title: str = "", width: int = 548, legend: bool = True
 ) -> Figure:
     """Plot curves `width` wide, and a legend. Points that an axis cannot hold are left out."""
     shown = [[(a, b) for a, b in one.points if x.holds(a) and y.holds(b)] for one in series]
     left, right, top = 100.0, 100.0 + width, 44.0 if title else 16.0
     height = max(360, int(top) + 20 * len(series) + 20)
-    legend = max((len(one.label) for one in series), default=0) * LETTER_WIDTH
-    figure = Figure.blank(right + 66 + legend, height, title or f"{y.label} against {x.label}")
+    room = 36 + max((len(one.label) for one in series), default=0) * LETTER_WIDTH
+    figure = Figure.blank(right + 30 + room * legend, height, title or f"{y.label} against {x.label}")
     across = _Scale(x, (a for points in shown for a, _ in points), left, right)
     up = _Scale(y, (b for points in shown for _, b in points), height - 50, top)
     _title(figure, title, left)
@@ -96,8 +96,9 @@ def line_plot(
         stroke = add(group, "g", fill="none", stroke=colour, stroke_width=1.5 if one.bound else 2)
         stroke.set("stroke-dasharray", _DASHES[alike % len(_DASHES)] if dashed else "none")
         add(stroke, "polyline", points=line, stroke_linejoin="round")
-        add(stroke, "path", d=f"M{right + 24} {row}h24")
-        add(group, "text", one.label, x=right + 56, y=row + 4)
+        if legend:
+            add(stroke, "path", d=f"M{right + 24} {row}h24")
+            add(group, "text", one.label, x=right + 56, y=row + 4)
         if len(points) == 1 or not (one.bound or len(points) > _MOST_MARKERS):
             for a, b in points:
                 marker = add(group, "circle", cx=across(a), cy=up(b), r=3, fill=colour)

@@ -11,16 +11,17 @@ from allsum.network.graph import Floats, Graph
 from allsum.planning.upgrade import limiting_links
 from allsum.plans import Plan
 from allsum.plans.traffic import arc_loads
-from allsum.report.placement import place
+from allsum.report.placement import neighbours_of, place
 from allsum.report.summary import count, describe_gap, title_of
 from allsum.report.svg import FAINT, INK, LETTER_WIDTH, Figure, add, blend
 
 MOST_LINKS = 10_000
-WIDTH, HEIGHT = 660.0, 560.0
+WIDTH, HEIGHT = 580.0, 560.0
 
 _LOADS = ("#d3d9e3", "#8fc1e3", "#3b82d6", "#173b8f")
 _LIMIT = "#ffab66"
-_MARGIN = 50.0
+_MARGIN = 40.0
+_SIDE = 110.0  # Room for a name beside the outermost vertex.
 _SMALLEST_TEXT = 7.0
 _LONGEST_LABEL = 16
 
@@ -74,14 +75,14 @@ class Drawing:
     def figure(self, title: str = "") -> Figure:
         """Return the picture and its key."""
         width, height = self._placement.size
-        top = _MARGIN + 24 * bool(title)
-        turned = not np.isnan(self._placement.turns).all()
-        bottom = top + height + _MARGIN + 40 * (turned and self._placement.rows)
-        figure = Figure.blank(width + 2 * _MARGIN, bottom + 30, title or "the network")
+        margin = _MARGIN if np.isnan(self._placement.turns).all() else 2 * _MARGIN
+        top = (_MARGIN if self._placement.rows else margin) + 30 * bool(title)
+        bottom = top + height + margin
+        figure = Figure.blank(width + 2 * _SIDE, bottom + 30, title or "the network")
         if title:
             add(figure.root, "text", title, x=16, y=24, font_size=14, font_weight=600)
         window = add(figure.root, "svg", width=figure.width, height=bottom, class_="window")
-        view = add(add(window, "g", class_="view"), "g", transform=f"translate({_MARGIN} {top})")
+        view = add(add(window, "g", class_="view"), "g", transform=f"translate({_SIDE} {top})")
         self._draw_lines(view)
         self._draw_vertices(view)
         self._draw_labels(view)
@@ -155,9 +156,16 @@ class Drawing:
         shown = "visible" if size >= _SMALLEST_TEXT else "hidden"
         group = add(view, "g", class_="names", font_size=size, visibility=shown, **style)
         group.attrib |= {"text-anchor": "middle", "pointer-events": "none"}
-        for label, (x, y), turn in zip(labels, placement.points, placement.turns, strict=True):
+        for vertex, neighbours in enumerate(neighbours_of(graph)):
+            label, (x, y), turn = labels[vertex], placement.points[vertex], placement.turns[vertex]
             if np.isnan(turn):
-                add(group, "text", label, x=x, y=y + self._radius + size * 1.1)
+                way = _widest_gap(placement.points[list(neighbours)] - (x, y))
+                if placement.rows:
+                    way = math.pi / (4 if graph.size == graph.host_count else 2)
+                    way *= 1 if vertex < graph.host_count else -0.5
+                reach = self._radius + size * 0.8
+                x += math.cos(way) * (reach + size * 0.26 * len(label))
+                add(group, "text", label, x=x, y=y + math.sin(way) * reach + size / 3)
                 continue
             side = -1 if 90 < turn < 270 else 1  # On the left, text would be upside down.
             motion = f"translate({x:.1f} {y:.1f})rotate({turn - 90 + 90 * side:.0f})"
@@ -184,10 +192,17 @@ class Drawing:
         notes = ["□ switch"] * (graph.size > graph.host_count)
         if self._lines:
             speeds = sorted({graph.capacity.min(), graph.capacity.max()})
-            notes.append(" to ".join(format_bandwidth(float(f"{s:.4g}")) for s in speeds))
+            notes.append(" to ".join(format_bandwidth(float(f"{8 * s:.4g}") / 8) for s in speeds))
         notes += ["dashed: one way"] * any(len(arcs) == 1 for arcs in self._lines)
         notes += [f"{self._left_out:,} emptier links not drawn"] * (self._left_out > 0)
         add(key, "text", "  ·  ".join(notes), x=x)
+
+
+def _widest_gap(offsets: Floats) -> float:
+    """Return the direction that lies farthest from those of a vertex's links."""
+    angles = np.sort(np.arctan2(offsets[:, 1], offsets[:, 0])) if len(offsets) else np.zeros(1)
+    gaps = np.diff(angles, append=angles[0] + 2 * np.pi)
+    return float(angles[gaps.argmax()] + gaps.max() / 2)
 
 
 def _clip(label: str) -> str:

@@ -41,16 +41,25 @@ def place(graph: Graph, width: float, height: float) -> Placement:
         row, column = np.divmod(np.arange(count), columns)
         return _fitted(np.column_stack([column, row]) * 1.0, width, height, rows=True)
     if count < 4 or 2 * len(graph.tails) > count * (count - 1) or _is_numbered_ring(graph):
-        angles = 2 * np.pi * np.arange(count) / count + np.pi * (count == 2) / 2
+        angles = 2 * np.pi * (np.arange(count) + 0.5) / count
         circle = _fitted(np.column_stack([np.sin(angles), -np.cos(angles)]), width, height)
         circle.turns[:] = np.degrees(angles) - 90 if count > 24 else np.nan
         return circle
     return _fitted(_by_distance(graph), width, height)
 
 
+def neighbours_of(graph: Graph) -> list[set[int]]:
+    """Return the vertices that each shares a link with, in either direction."""
+    neighbours: list[set[int]] = [set() for _ in range(graph.size)]
+    for tail, head in graph.arc_between:
+        neighbours[tail].add(head)
+        neighbours[head].add(tail)
+    return neighbours
+
+
 def _fitted(points: Floats, width: float, height: float, rows: bool = False) -> Placement:
     points = points - points.min(axis=0)
-    tallest = min(height, 130 * math.sqrt(len(points)))
+    tallest = min(height, 150 * math.sqrt(len(points)))
     extent = np.maximum(points.max(axis=0), 1e-9)
     points = points * min(width / extent[0], tallest / extent[1])
     nearest = KDTree(points).query(points, 2)[0][:, 1]
@@ -82,7 +91,8 @@ def _adjacency(graph: Graph) -> csr_array:
 
 def _hops(graph: Graph, sources: Ints) -> Floats:
     hops: Floats = shortest_path(_adjacency(graph), "D", directed=False, indices=sources)
-    return np.minimum(hops, hops[np.isfinite(hops)].max() + 1)
+    hops[np.isinf(hops)] = hops[np.isfinite(hops)].max() + 1
+    return hops
 
 
 def _by_distance(graph: Graph) -> Floats:
@@ -103,7 +113,8 @@ def _by_distance(graph: Graph) -> Floats:
         spots = ((weights - pulls) @ spots + pulls.sum(axis=1) * spots) / weights.sum(axis=1)
     points = np.column_stack([spots.real, spots.imag]).astype(np.float64)
     points -= points.mean(axis=0)
-    return points @ np.linalg.svd(points, full_matrices=False)[2].T  # The long side lies level.
+    axes: Floats = np.linalg.svd(points, full_matrices=False)[2]
+    return points @ axes.T  # The long side lies level.
 
 
 def _in_tiers(graph: Graph, width: float, height: float) -> Placement:
@@ -114,21 +125,21 @@ def _in_tiers(graph: Graph, width: float, height: float) -> Placement:
     if hosts <= _MOST_IN_A_ROW:
         rise = min(130.0, height / top)
         points = np.column_stack([along * width, (top - tier) * rise])
-        turns[:hosts] = 90 if hosts > 12 else np.nan
+        turns[:hosts] = 90 if hosts > 16 else np.nan
         return Placement(points, (width, top * rise), width / hosts, turns, rows=True)
     centred = np.count_nonzero(tier == top) == 1
     radii = height / 2 * (1 - tier / (top if centred else top + 0.6))
     angles = 2 * np.pi * along
     points = np.column_stack([np.sin(angles), -np.cos(angles)]) * radii[:, None]
     turns[:hosts] = np.degrees(angles[:hosts]) - 90
-    return Placement(points + np.array([width, height]) / 2, (width, height), np.pi * height / hosts, turns)
+    return Placement(
+        points + np.array([width, height]) / 2, (width, height), np.pi * height / hosts, turns
+    )
 
 
 def _tiers(graph: Graph) -> tuple[Ints, Floats]:
     """Return each vertex's tier, and its place along the tier from 0 to 1."""
-    neighbours: list[dict[int, float]] = [{} for _ in range(graph.size)]
-    for tail, head, speed in zip(graph.tails, graph.heads, graph.capacity, strict=True):
-        neighbours[tail][int(head)] = neighbours[head][int(tail)] = speed
+    neighbours = neighbours_of(graph)
     layers, seen = [list(range(graph.host_count))], set(range(graph.host_count))
     while len(seen) < graph.size:
         reached = {other for vertex in layers[-1] for other in neighbours[vertex]} - seen
@@ -144,8 +155,8 @@ def _tiers(graph: Graph) -> tuple[Ints, Floats]:
         tier[layer] = index
     lineage: dict[int, tuple[int, ...]] = {}
     for vertex in (vertex for layer in reversed(layers) for vertex in layer):
-        above = [(tier[v], -speed, v) for v, speed in neighbours[vertex].items() if tier[v] > tier[vertex]]
-        lineage[vertex] = (*(lineage[min(above)[2]] if above else ()), vertex)
+        above = [(tier[v], v) for v in neighbours[vertex] if tier[v] > tier[vertex]]
+        lineage[vertex] = (*(lineage[min(above)[1]] if above else ()), vertex)
     along = np.zeros(graph.size)
     along[sorted(layers[0], key=lineage.__getitem__)] = _spread(np.zeros(graph.host_count), 1.0)
     for layer in layers[1:]:

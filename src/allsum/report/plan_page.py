@@ -48,14 +48,21 @@ def _add_network(section: Element, summary: Summary) -> None:
     zoom = add(left, "div", class_="controls")
     add(zoom, "button", "+", id="closer", aria_label="Zoom in")
     add(zoom, "button", "\N{MINUS SIGN}", id="farther", aria_label="Zoom out")
-    add(zoom, "p", "Point at a link for its figures. Double-click to zoom, drag to move.", class_="note")
+    add(
+        zoom,
+        "p",
+        "Point at a link for its figures. Double-click to zoom, drag to move.",
+        class_="note",
+    )
     data = pack(plan, drawing.line_of_arc)
     holder = add_figures(left, drawing.figure())
     holder.attrib |= {"id": "map", "data-plan": json.dumps(data, separators=(",", ":"))}
 
     add(aside, "h2", "Paths" if plan.paths else "Trees")
     controls = add(aside, "div", class_="controls")
-    add(add(controls, "select", id="tree", aria_label="Tree", disabled=""), "option", "All together")
+    add(
+        add(controls, "select", id="tree", aria_label="Tree", disabled=""), "option", "All together"
+    )
     add(controls, "select", id="phase", aria_label="Phase", hidden="")
     add(controls, "button", "←", id="previous", aria_label="Previous tree")
     add(controls, "button", "→", id="next", aria_label="Next tree")

@@ -69,7 +69,10 @@ def _trees(plan: Plan) -> Iterator[_Choice]:
 def _paths_by_rank(plan: Plan) -> Iterator[_Choice]:
     """Take together each sender's paths, or in a scatter each receiver's."""
     arrays = plan.route_arrays
-    routes, rates = np.array([path.route for path in plan.paths], dtype=np.intp), np.array(plan.rates)
+    routes, rates = (
+        np.array([path.route for path in plan.paths], dtype=np.intp),
+        np.array(plan.rates),
+    )
     owners = (arrays.targets if plan.collective == "scatter" else arrays.sources)[routes]
     for rank in np.unique(owners).tolist():
         yield _Choice(rank, float(rates[owners == rank].sum()), [routes[owners == rank]])

@@ -111,7 +111,10 @@ class Summary:
             labels = [link.label(network) for link in together.links]
             links = ", ".join(labels[:LINKS_SHOWN])
             links += f" and {len(labels) - LINKS_SHOWN:,} more" * (len(labels) > LINKS_SHOWN)
-        return ["No single link helps.", f"Doubling {links} together gains {_describe_gain(together)}."]
+        return [
+            "No single link helps.",
+            f"Doubling {links} together gains {_describe_gain(together)}.",
+        ]
 
     def to_text(self) -> str:
         """Return the report for a terminal."""
@@ -144,7 +147,11 @@ class Summary:
             "trees": len(plan.trees) + len(plan.paths),
             "depth": depth(plan),
             "bottleneck": [
-                {"from": names[a], "to": names[b], "bandwidth": sum(x.bandwidth for x in arcs[a, b])}
+                {
+                    "from": names[a],
+                    "to": names[b],
+                    "bandwidth": sum(x.bandwidth for x in arcs[a, b]),
+                }
                 for a, b in plan.bottleneck
             ],
         }
@@ -159,7 +166,11 @@ class Summary:
             }
         if self.outage:
             intact = finite_or_none(self.outage.intact_rate)
-            summary |= {"without": list(self.outage.links), "intact_rate": intact, "loss": self.loss}
+            summary |= {
+                "without": list(self.outage.links),
+                "intact_rate": intact,
+                "loss": self.loss,
+            }
         if self.size_bytes is not None:
             summary |= {"size": self.size_bytes, "time": simulate(plan, self.size_bytes)}
         return summary

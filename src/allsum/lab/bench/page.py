@@ -37,11 +37,13 @@ def _fill(section: Element, rows: Sequence[Row]) -> None:
             row.library,
             format_size(row.size),
             format_duration(row.time),
-            format_bandwidth(float(f"{row.algbw:.4g}")),
+            format_bandwidth(float(f"{8 * row.algbw:.4g}") / 8),
             "-" if row.share is None else f"{row.share:.3f}",
             f"{row.wrong:,}",
             row.variant,
         )
         for row in rows
     )
-    add_table(section, ("library", "size", "time", "algbw", "of bound", "wrong", "at its best"), cells)
+    add_table(
+        section, ("library", "size", "time", "algbw", "of bound", "wrong", "at its best"), cells
+    )
