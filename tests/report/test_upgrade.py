@@ -17,7 +17,9 @@ def true_gain(network, collective, links):
         replace(x, bandwidth=x.bandwidth * (1 + ((hosts[x.source], hosts[x.target]) in arcs)))
         for x in network.links
     ]
-    rates = [reference.RATE(n, collective, 0) for n in (replace(network, links=faster), network)]
+    rates = [
+        reference.flow_rate(n, collective, 0) for n in (replace(network, links=faster), network)
+    ]
     return rates[0] / rates[1] - 1
 
 

@@ -11,6 +11,7 @@ _COLOURS = ("#2459d6", "#e0701b", "#12967a", "#c93a6e", "#7d55c7", "#2aa5d4", "#
 _HEAT = ("#f4f9d4", "#a5dbb7", "#41b0c2", "#2563a8", "#14235e")
 _DASHES = ("6 4", "2 3", "9 3 2 3")
 _MOST_MARKERS = 40
+_LARGEST = 1e150  # Leaves room for a tick beyond it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +34,7 @@ class Axis:
 
     def holds(self, value: float) -> bool:
         """Whether the value has a place on this kind of axis."""
-        return math.isfinite(value) and (value > 0 or not self.log)
+        return 1 / _LARGEST < value < _LARGEST if self.log else abs(value) < _LARGEST
 
 
 class _Scale:
@@ -74,14 +75,21 @@ class _Scale:
 
 
 def line_plot(
-    series: Sequence[Series], x: Axis, y: Axis, title: str = "", width: int = 548, legend: bool = True
+    series: Sequence[Series],
+    x: Axis,
+    y: Axis,
+    title: str = "",
+    width: int = 548,
+    legend: bool = True,
 ) -> Figure:
     """Plot curves `width` wide, and a legend. Points that an axis cannot hold are left out."""
     shown = [[(a, b) for a, b in one.points if x.holds(a) and y.holds(b)] for one in series]
     left, right, top = 100.0, 100.0 + width, 44.0 if title else 16.0
     height = max(360, int(top) + 20 * len(series) + 20)
     room = 36 + max((len(one.label) for one in series), default=0) * LETTER_WIDTH
-    figure = Figure.blank(right + 30 + room * legend, height, title or f"{y.label} against {x.label}")
+    figure = Figure.blank(
+        right + 30 + room * legend, height, title or f"{y.label} against {x.label}"
+    )
     across = _Scale(x, (a for points in shown for a, _ in points), left, right)
     up = _Scale(y, (b for points in shown for _, b in points), height - 50, top)
     _title(figure, title, left)

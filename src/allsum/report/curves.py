@@ -18,6 +18,8 @@ def size_plots(times: Sequence[Series]) -> tuple[Figure, Figure]:
     ]
     rate = Axis("size over time", write=lambda bits: format_bandwidth(bits / 8), from_zero=True)
     return (
-        line_plot(times, _SIZE, Axis("time", log=10, write=format_duration), "Time", 400, legend=False),
+        line_plot(
+            times, _SIZE, Axis("time", log=10, write=format_duration), "Time", 400, legend=False
+        ),
         line_plot(rates, _SIZE, rate, "Rate", 400),
     )
