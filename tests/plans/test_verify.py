@@ -10,7 +10,7 @@ import pytest
 
 from allsum.errors import InputError
 from allsum.planning import plan
-from allsum.plans import InvalidPlanError, estimate_time, load_plan, load_verified_plan, verify
+from allsum.plans import InvalidPlanError, load_plan, load_verified_plan, verify
 from allsum.plans.cheapest import cheapest_trees
 
 DATA = Path(__file__).parent / "data"
@@ -50,7 +50,6 @@ def check(document, tmp_path):
 def test_a_plan_by_hand(document, tmp_path):
     found = check(document, tmp_path)
     assert (found.rate, found.tree_bound, found.optimal) == (100, 100, True)
-    assert estimate_time(found, 1000) == pytest.approx(10 + 2 * (1 + 10 + 2.5))
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,6 @@
 import argparse
 import json
 
-from allsum.cli.plan import describe_gap
-
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     """Add the subcommand."""
@@ -23,6 +21,7 @@ def run(args: argparse.Namespace) -> int:
     """Verify and report."""
     from allsum.network import format_bandwidth
     from allsum.plans import InvalidPlanError, Verdict, load_plan, verify
+    from allsum.report.summary import describe_gap
 
     try:
         plan = load_plan(args.plan)

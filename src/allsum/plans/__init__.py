@@ -5,7 +5,7 @@ from allsum.plans.collectives import COLLECTIVES
 from allsum.plans.forest import Tree
 from allsum.plans.model import InvalidPlanError, Path, Plan
 from allsum.plans.reader import load_plan
-from allsum.plans.traffic import depth, estimate_time
+from allsum.plans.traffic import depth
 from allsum.plans.verifier import Verdict, load_verified_plan, verify
 
 __all__ = [
@@ -17,7 +17,6 @@ __all__ = [
     "Tree",
     "Verdict",
     "depth",
-    "estimate_time",
     "load_plan",
     "load_verified_plan",
     "verify",

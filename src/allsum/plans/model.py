@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -131,6 +132,10 @@ class Plan:
     def save(self, path: FilePath) -> None:
         """Write the plan as JSON. If that fails, `InputError` says why and an old file stays."""
         write_text(path, _layout(self.to_dict()) + "\n")
+
+    def _repr_svg_(self) -> str:
+        """Draw in a notebook. The drawing code lies above this layer, so it is found by name."""
+        return str(import_module("allsum.report.drawing").draw_plan(self).svg())
 
     def _plain(self) -> dict[str, Any]:
         names = self.network.names

@@ -1,4 +1,4 @@
-"""What a plan does to a network: the load on each arc, the depth of its trees, its time."""
+"""What a plan does to a network: the load on each arc, and the depth of its trees."""
 
 import itertools
 
@@ -7,8 +7,6 @@ import numpy as np
 from allsum.network.graph import Floats, Graph, Route
 from allsum.plans.model import Plan
 from allsum.plans.walk import walk
-
-CHUNK_BYTES = 32 * 1024
 
 
 def arcs_of(graph: Graph, route: Route) -> list[int]:
@@ -44,21 +42,3 @@ def depth(plan: Plan) -> int:
     """Return the most times that a byte is passed on between hosts, reduce and broadcast added."""
     relays = (plan.graph.heads < plan.graph.host_count).astype(np.float64)
     return int(longest_ways(plan, plan.route_arrays.sums(relays)).max(initial=0.0))
-
-
-def estimate_time(plan: Plan, size_bytes: int) -> float:
-    """Return the seconds to stream `size_bytes` at the plan's rate and to fill its pipeline.
-
-    Filling takes as long as one chunk needs for the slowest way through a tree, paying on each
-    link its latency and the chunk's time on the wire. Work inside a machine is free.
-    """
-    graph = plan.graph
-    latency = np.array([max(link.latency for link in arc) for arc in plan.network.arcs.values()])
-    largest = max(plan.rates, default=0.0)
-    chunk_bytes = min(CHUNK_BYTES, size_bytes * largest / plan.nominal_rate)
-    per_arc = latency + chunk_bytes / graph.capacity
-    # A link that the plan barely uses never sees a whole chunk.
-    carried = arc_loads(plan) * size_bytes / plan.nominal_rate
-    per_arc = np.minimum(per_arc, latency + carried / graph.capacity)
-    fill = longest_ways(plan, plan.route_arrays.sums(per_arc)).max(initial=0.0)
-    return size_bytes / plan.rate + float(fill)
