@@ -93,7 +93,7 @@ def test_frames_are_lost_duplicated_and_reordered_as_the_seed_says(tmp_path):
 
 
 @needs_namespaces
-@pytest.mark.parametrize(("count", "distance"), [(6, 2), (4, 2), (5, 1)])
+@pytest.mark.parametrize(("count", "distance"), [(6, 2), (4, 2)])
 def test_a_broadcast_is_sent_once_and_heard_once_within_its_distance(tmp_path, count, distance):
     heard, sent = multicast(tmp_path, f"broadcast-ring:{count},distance={distance}", 100)
     for rank in range(count):

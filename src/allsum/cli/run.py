@@ -46,8 +46,12 @@ def add_cluster_options(parser: argparse.ArgumentParser) -> None:
             metavar="PERCENT",
             help=f"the share of frames that a link {verb}, as in 1%%",
         )
-    group.add_argument("--seed", type=int, help="picks those frames")
-    group.add_argument("--spare-tcp", action="store_true", default=None, help="pick none of TCP's")
+    group.add_argument(
+        "--seed", type=int, help="picks the frames that are lost, duplicated or held"
+    )
+    group.add_argument(
+        "--spare-tcp", action="store_true", default=None, help="leave TCP unimpaired"
+    )
     group.add_argument("--ip", choices=["4", "6", "dual"], help="the version of IP (default: 4)")
     group.add_argument(
         "--forward",
