@@ -1,4 +1,5 @@
 from collections import defaultdict
+from dataclasses import replace
 
 import networkx
 import numpy as np
@@ -10,7 +11,7 @@ from allsum.errors import InputError
 from allsum.network import load_network
 from allsum.network.graph import Graph
 from allsum.planning import plan as best_plan
-from allsum.planning.classical import BUILDERS, supports, two_way_packings
+from allsum.planning.classical import BUILDERS, sketch, supports, two_way_packings
 from allsum.planning.classical.layout import layout_of
 from allsum.planning.ring import find_ring
 from allsum.plans import COLLECTIVES, depth, verify
@@ -160,8 +161,32 @@ def test_a_mesh_is_a_grid_too():
     ["servers:5x4,inner=100GB/s", "rail-optimised:5x4,inner=100GB/s", "fat-tree:5x4,uneven=3"],
 )
 def test_servers_are_read_off_the_switches(shape):
-    assert sorted(layout(shape).servers.tolist()) == np.arange(20).reshape(5, 4).tolist()
+    assert (
+        sorted(map(sorted, layout(shape).servers.tolist())) == np.arange(20).reshape(5, 4).tolist()
+    )
     assert layout(shuffled(shape)).servers.shape == (5, 4)
+
+
+def test_each_shard_keeps_to_its_rail_in_any_order():
+    plan = build("hierarchical-ring", shuffled("rail-optimised:5x4,inner=100GB/s"))
+    assert (plan.rate, max(map(len, plan.routes))) == (pytest.approx(4 * LINK * 5 / 8), 3)
+
+
+def test_a_torus_with_a_fast_dimension_is_still_a_torus():
+    network = load_network("torus:5x6")
+    links = [
+        replace(x, bandwidth=4 * LINK) if x.source // 6 == x.target // 6 else x
+        for x in network.links
+    ]
+    assert layout(replace(network, links=links)).grid.shape == (5, 6)
+
+
+def test_a_plan_too_large_for_steps_is_the_same_without_them(monkeypatch):
+    numbered = build("2d-hra", "servers:12x3,ports=2", "all-gather", size_bytes=1)
+    monkeypatch.setattr(sketch, "_MAX_NUMBERED", 0)
+    plain = build("2d-hra", "servers:12x3,ports=2", "all-gather", size_bytes=1)
+    assert verify(plain).rate == pytest.approx(numbered.rate)
+    assert len(plain.forest.broadcast.rank) < len(numbered.forest.broadcast.rank)
 
 
 def test_fast_cables_make_servers():

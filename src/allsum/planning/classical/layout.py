@@ -44,14 +44,17 @@ class Layout:
 
         Unequal servers are cut into parts of the greatest size that divides them all.
         """
-        groups: dict[int, list[int]] = {}
+        graph, groups, rails = self.graph, defaultdict(list), defaultdict(list)
         for host in self.ring.order:
-            groups.setdefault(self._groups[host], []).extend(self.graph.members[host])
-        size = math.gcd(*map(len, groups.values())) if len(groups) > 1 else 1
-        # In rank order, the same place in each server is on the same rail.
-        switched = self.graph.size > self.graph.host_count
-        rows = [sorted(ranks) if switched else ranks for ranks in groups.values()]
-        return np.concatenate(rows).reshape(-1, size)
+            groups[self._groups[host]].append(host)
+        size = math.gcd(*(int(graph.weights[hosts].sum()) for hosts in groups.values()))
+        # The same place in each server should be on the same rail.
+        for tail, head in sorted(graph.arc_between):
+            if self._owners[head] < 0:
+                rails[tail].append(head)
+        hosts = (host for each in groups.values() for host in sorted(each, key=rails.__getitem__))
+        ranks = [rank for host in hosts for rank in graph.members[host]]
+        return np.reshape(ranks, (-1, size if len(groups) > 1 else 1))
 
     @cached_property
     def torus(self) -> Ints | None:
@@ -95,9 +98,8 @@ class Layout:
         """
         hosts = np.arange(self.graph.size)
         hosts[self.graph.host_count :] = -1
-        levels = (
-            [hosts] if self.servers.shape[1] == self.graph.weights[0] else [hosts, self._owners]
-        )
+        grouped = len(set(self._groups)) < self.graph.host_count
+        levels = [hosts, self._owners] if grouped else [hosts]
         return [rails for owners in levels if len(rails := self._rails(owners)) > 1]
 
     def _rails(self, owners: Ints) -> list[Floats]:
@@ -129,9 +131,8 @@ class Layout:
         """For each vertex, its server's place on the ring, or -1 for a shared switch."""
         graph = self.graph
         owners = np.full(graph.size, -1)
-        rows = {
-            g: row for row, g in enumerate(dict.fromkeys(self._groups[h] for h in self.ring.order))
-        }
+        in_order = dict.fromkeys(self._groups[host] for host in self.ring.order)
+        rows = {group: row for row, group in enumerate(in_order)}
         owners[: graph.host_count] = [rows[group] for group in self._groups]
         if len(rows) < graph.host_count:
             served = defaultdict(set)
@@ -172,6 +173,9 @@ def _groupings(graph: Graph) -> Iterator[Iterable[Hashable]]:
     if all(own):
         yield map(frozenset, own)
         yield (max(each, key=each.__getitem__) for each in own)
+    torus = find_torus(hosts, (arc for arc in graph.arc_between if max(arc) < hosts))
+    if torus is not None and torus.ndim > 1:
+        return  # Its fastest dimension is still a dimension.
     speeds = np.unique(graph.capacity)
     for gap in np.flatnonzero(speeds[1:] >= _INNER_RATIO * speeds[:-1])[::-1]:
         yield _components(graph, speeds[gap + 1])[:hosts]

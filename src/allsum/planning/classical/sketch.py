@@ -15,7 +15,10 @@ from allsum.plans.forest import Edges
 
 # The rows of a table of runs. Trees FIRST to STOP - 1 join CHILD to PARENT at STEP.
 CHILD, PARENT, STEP, FIRST, STOP = range(5)
+_Range = tuple[Ints | int, Ints | int]
 _Stage = tuple[Edges, int]  # A table, and the number of steps that it takes.
+# Steps take a run for each rank and place on its ring. Past this many, slices travel alone.
+_MAX_NUMBERED = 2**23
 _NO_RUNS = np.empty((5, 0), dtype=np.int32)
 
 
@@ -73,7 +76,7 @@ def folded(core: Sketch, guests: Ints, partners: Ints, guests_root: bool) -> Ske
         (_table(*table[:FIRST], *moved[table[FIRST:]]), core.steps)
         for table in (core.reduce, core.broadcast)
     )
-    fold = _except(guests, partners, 0, 0, own, len(roots)), 1
+    fold = _except(guests, partners, 0, (0, own), (own + 1, len(roots))), 1
     back = _table(partners, guests, 0, own, own + 1), 1
     return _staged(roots, [fold, inward, back], [fold, outward, back])
 
@@ -125,21 +128,19 @@ def _round(lines: Ints, trees: int, inward: bool) -> Edges:
     lines = lines.astype(np.int32)
     parents = np.roll(lines, -1 if inward else 1, axis=1)
     ends = np.arange(groups * side, dtype=np.int32).reshape(groups, side, 1)
-    if trees == 1:
-        # No two slices travel together, so steps would only break up the runs.
-        return _except(lines, parents, -1, ends[:, :1], ends, ends[:, :1] + side)
+    if trees == 1 or lines.size * side > _MAX_NUMBERED:
+        # With one tree a place, no two slices travel together and steps would only break up runs.
+        first, own = ends[:, :1] * trees, ends * trees
+        return _except(lines, parents, -1, (first, own), (own + trees, first + side * trees))
     steps = np.arange(side - 1, dtype=np.int32)
     places = (np.arange(side)[:, None] + steps + 1) % side
     first = ends[..., None] * trees
     return _table(lines[:, places], parents[:, places], steps[:, None], first, first + trees)
 
 
-def _except(
-    child: Ints, parent: Ints, step: int, first: Ints | int, own: Ints, stop: Ints | int
-) -> Edges:
-    """Return runs over the trees from `first` up to `stop`, but for the tree `own`."""
-    halves = _table(child, parent, step, first, own), _table(child, parent, step, own + 1, stop)
-    table = np.concatenate(halves, axis=1)
+def _except(child: Ints, parent: Ints, step: int, before: _Range, after: _Range) -> Edges:
+    """Return runs over two ranges of trees, which leave out those that the child itself ends."""
+    table = np.concatenate([_table(child, parent, step, *each) for each in (before, after)], axis=1)
     return table[:, table[FIRST] < table[STOP]]
 
 
