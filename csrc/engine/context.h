@@ -4,12 +4,10 @@
 #include <condition_variable>
 
 #include "engine/call.h"
+#include "engine/chunks.h"
 #include "transport/mesh.h"
 
 namespace allsum {
-
-// The first bytes of a stream or a message may be sent without credit.
-inline constexpr std::size_t kEagerBytes = 64 << 10;
 
 class Context {
  public:

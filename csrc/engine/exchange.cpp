@@ -1,16 +1,17 @@
 #include "engine/exchange.h"
 
-#include "engine/program.h"
-
 namespace allsum {
 namespace {
 
 using enum Collective;
 
-std::size_t parts_in_value(Collective collective, std::size_t members) {
+constexpr std::size_t kTinyBytes = 1024;
+
+std::size_t parts_in_value(Collective collective, std::size_t members, Ride ride) {
+  if (ride == Ride::kNone) return 0;
   if (collective == kAllToAll) return members * members;
   auto [inputs, outputs] = part_counts(collective, true, members);
-  return std::max(inputs, outputs);
+  return std::max<std::size_t>({inputs, outputs, 1}) * (ride == Ride::kGathered ? members : 1);
 }
 
 }  // namespace
@@ -18,7 +19,6 @@ std::size_t parts_in_value(Collective collective, std::size_t members) {
 Pattern Pattern::read(Bytes bytes, Rank size) {
   Reader in(bytes);
   Pattern pattern;
-  pattern.tiny_bytes = in.below(kMaxPayload / 2);
   pattern.steps.resize(in.count());
   for (Step& step : pattern.steps) {
     step.sends.resize(in.count());
@@ -29,29 +29,36 @@ Pattern Pattern::read(Bytes bytes, Rank size) {
   return pattern;
 }
 
-bool Pattern::carries(const Call& call, std::size_t members) const {
+bool Exchange::always_carries(const Call& call, std::size_t members) {
   const Signature& signature = call.signature;
-  if (signature.collective == kBarrier) return true;
+  const std::size_t most = signature.flags & Signature::kInternal ? kTinyBytes : 0;
   return !(signature.flags & Signature::kUneven) &&
-         signature.bytes <= tiny_bytes / parts_in_value(signature.collective, members);
+         signature.bytes <= most / parts_in_value(call.collective(), members, Ride::kFolded);
+}
+
+bool Exchange::can_carry(const Call& call, std::size_t members, Ride ride) {
+  const std::size_t room = kMaxPayload - sizeof(Signature);
+  return !(call.signature.flags & Signature::kUneven) && (call.kernel || ride != Ride::kGathered) &&
+         call.signature.bytes <= room / parts_in_value(call.collective(), members, ride);
 }
 
 Exchange::Exchange(Context& context, const Pattern& pattern, const Call& call, const Header& stamp,
-                   std::uint32_t member, std::uint32_t members)
+                   std::uint32_t member, std::uint32_t members, Ride ride)
     : context_(context),
       pattern_(pattern),
       call_(call),
       stamp_(stamp),
       member_(member),
       members_(members),
-      carries_data_(pattern.carries(call, members)),
-      bytes_(carries_data_ ? call.signature.bytes * parts_in_value(call.collective(), members) : 0),
+      ride_(ride),
+      bytes_(call.signature.bytes * parts_in_value(call.collective(), members, ride)),
       message_(context.pool.take(sizeof(Signature) + bytes_)),
       balance_(call.balance) {
   std::memcpy(message_.get(), &call.signature, sizeof(Signature));
-  if (!call.kernel) std::memset(value(), 0, bytes_);
+  if (!call.kernel || ride == Ride::kGathered) std::memset(value(), 0, bytes_);
+  std::byte* own = value() + (ride == Ride::kGathered ? bytes_ / members * member : 0);
   for (std::uint32_t part = 0; bytes_ && part < call.inputs.size(); ++part) {
-    call.inputs[part].read(0, call.signature.bytes, value() + place_of(true, part));
+    call.inputs[part].read(0, call.signature.bytes, own + place_of(true, part));
   }
   send_step();
   advance();
@@ -119,18 +126,29 @@ void Exchange::advance() {
     }
     if (!values.empty()) {
       balance_ = balance;
-      Kernel kernel = call_.kernel ? call_.kernel : find_kernel(DType::kUInt8, Op::kBor);
+      const bool folds = call_.kernel && ride_ == Ride::kFolded;
+      Kernel kernel = folds ? call_.kernel : find_kernel(DType::kUInt8, Op::kBor);
       kernel({values.data(), values.size(), value(), nullptr, bytes_,
-              step.completes ? call_.divisor : 1});
+              folds && step.completes ? call_.divisor : 1});
     }
     mismatched_ = step.completes && balance_ != 0;
     if (mismatched_) return;
     ++step_;
     send_step();
-    if (step_ < pattern_.steps.size() || bytes_ == 0) continue;
-    for (std::uint32_t part = 0; part < call_.outputs.size(); ++part) {
-      call_.outputs[part].write(0, call_.signature.bytes, value() + place_of(false, part));
+    if (step_ == pattern_.steps.size() && bytes_ > 0) deliver();
+  }
+}
+
+void Exchange::deliver() {
+  for (std::uint32_t part = 0; part < call_.outputs.size(); ++part) {
+    std::byte* result = value() + place_of(false, part);
+    if (ride_ == Ride::kGathered) {
+      std::vector<const std::byte*> inputs;
+      for (std::size_t at = 0; at < bytes_; at += bytes_ / members_) inputs.push_back(result + at);
+      call_.kernel(
+          {inputs.data(), members_, result, nullptr, call_.signature.bytes, call_.divisor});
     }
+    call_.outputs[part].write(0, call_.signature.bytes, result);
   }
 }
 

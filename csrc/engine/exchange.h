@@ -1,13 +1,14 @@
 // The signature check that runs beside every collective of a group on several machines.
 //
 // It is a small all-reduce over one fixed pattern, so it meets its peers whatever they have
-// called. A member that sees another signature stops, and then no member can finish. A tiny call's
-// data rides along: reduced by its own op, or, if it is only moved, laid out in zeros and ORed.
+// called. A member that sees another signature stops, and then no member can finish. A small call's
+// data may ride along: reduced by its own op, or else laid out in zeros and ORed.
 #pragma once
 
 #include <unordered_map>
 
 #include "engine/context.h"
+#include "engine/program.h"
 
 namespace allsum {
 
@@ -18,23 +19,23 @@ struct Pattern {
     bool completes;              // That fold covers every member.
   };
   std::vector<Step> steps;
-  std::size_t tiny_bytes = 0;
 
   static Pattern read(Bytes bytes, Rank size);
-
-  // Whether the call's data rides on the check. Members with one signature agree on it.
-  bool carries(const Call& call, std::size_t members) const;
 };
 
 class Exchange final : Client {
  public:
+  // Whether a call rides with no program to say so: it is empty, or allsum's own and tiny.
+  static bool always_carries(const Call& call, std::size_t members);
+  static bool can_carry(const Call& call, std::size_t members, Ride ride);
+
   Exchange(Context& context, const Pattern& pattern, const Call& call, const Header& stamp,
-           std::uint32_t member, std::uint32_t members);
+           std::uint32_t member, std::uint32_t members, Ride ride);
   Exchange(const Exchange&) = delete;
   ~Exchange();
 
   void receive(Frame frame);
-  bool carries_data() const { return carries_data_; }
+  bool carries_data() const { return ride_ != Ride::kNone; }
   bool mismatched() const { return mismatched_; }
   bool done() const { return step_ == pattern_.steps.size() && unwritten_ == 0 && !mismatched_; }
 
@@ -45,13 +46,14 @@ class Exchange final : Client {
   std::size_t place_of(bool input, std::uint32_t part) const;
   void send_step();
   void advance();
+  void deliver();
 
   Context& context_;
   const Pattern& pattern_;
   const Call& call_;
   Header stamp_;
   std::uint32_t member_, members_;
-  bool carries_data_;
+  Ride ride_;
   std::size_t bytes_;
   Block message_;  // The signature, then the value so far.
   std::uint64_t balance_;

@@ -1,12 +1,12 @@
 #include "engine/forest.h"
 
 #include <algorithm>
-#include <cmath>
 
 namespace allsum {
 namespace {
 
-constexpr std::size_t kMinChunk = 2 << 10;
+// The stream of a parcel, whose offset is the number of streams that it lists.
+constexpr std::uint32_t kParcel = UINT32_MAX;
 constexpr std::size_t kCopyBytes = 256 << 10;
 
 std::size_t share_of(std::size_t count, std::uint64_t share) {
@@ -23,13 +23,6 @@ std::size_t size_of(const Call& call) {
   return std::max({total(call.inputs), total(call.outputs), std::size_t{1}});
 }
 
-std::size_t chunk_for(const Program& program, std::size_t bytes) {
-  double ideal = std::sqrt(2.0 * double(bytes) * double(program.chunk_scale));
-  ideal = std::min(std::max(ideal, double(kMinChunk)), double(program.max_chunk));
-
-  return std::bit_floor(static_cast<std::size_t>(ideal));
-}
-
 }  // namespace
 
 Forest::Forest(Context& context, const Program& program, const Call& call, const Header& stamp)
@@ -37,9 +30,10 @@ Forest::Forest(Context& context, const Program& program, const Call& call, const
       call_(call),
       stamp_(stamp),
       eager_(!call.is_message()),
-      chunk_(chunk_for(program, size_of(call))) {
+      chunk_(program.chunks.chunk_for(size_of(call))) {
   for (const Program::Node& node : program.nodes) add(node);
   open_streams();
+  form_parcels();
   for (std::uint32_t i = 0; i < outflows_.size(); ++i) pump(i);
 }
 
@@ -74,6 +68,8 @@ void Forest::add(const Program::Node& node) {
   };
   slice.first_child = inflows_.size();
   slice.children = node.children.size();
+  slice.own_place = node.own_place;
+  slice.divisor = node.parent && !node.completes ? 1 : call_.divisor;
   for (Rank child : node.children) receive(child, true);
   if (node.feeder) receive(*node.feeder, false);
 
@@ -108,6 +104,27 @@ void Forest::open_streams() {
     }
     // A short stream usually arrives on the eager allowance, and then credit would be wasted.
     if (!eager_ || length(in) > kEagerBytes) grant(stream, slices_[in.slice].begin + in.window);
+  }
+}
+
+void Forest::form_parcels() {
+  const std::size_t limit = parcel_limit(chunk_);
+  std::map<std::uint32_t, std::uint32_t> open;  // By bundle.
+  for (std::uint32_t i = 0; i < outflows_.size(); ++i) {
+    Outflow& out = outflows_[i];
+    const std::size_t bytes = slices_[out.slice].end - slices_[out.slice].begin;
+    if (out.edge->bundle == 0 || bytes == 0 || bytes > limit) continue;
+    auto [found, fresh] = open.try_emplace(out.edge->bundle);
+    if (fresh || parcels_[found->second].bytes + bytes > limit) {
+      found->second = parcels_.size();
+      parcels_.emplace_back();
+    }
+    out.parcel = found->second;
+    parcels_[found->second].outflows.push_back(i);
+    parcels_[found->second].bytes += bytes;
+  }
+  for (const Parcel& parcel : parcels_) {
+    if (parcel.outflows.size() == 1) outflows_[parcel.outflows[0]].parcel.reset();
   }
 }
 
@@ -157,10 +174,13 @@ Placement Forest::place(const Header& header) {
 
 void Forest::receive(Frame frame) {
   const Header& header = frame.header;
-  if (header.kind == Kind::kData) return receive_data(std::move(frame));
+  if (header.kind == Kind::kData) {
+    return header.stream == kParcel ? receive_parcel(frame) : receive_data(std::move(frame));
+  }
   if (header.kind == Kind::kCredit) return receive_credit(header);
   Inflow* in = inflow_for(header);
-  if (in && in->granted == 0) grant(header.stream, slices_[in->slice].end);
+  if (header.kind != Kind::kWant || !in || in->granted > 0) return;
+  grant(header.stream, slices_[in->slice].end);
 }
 
 void Forest::receive_data(Frame frame) {
@@ -190,6 +210,24 @@ void Forest::receive_data(Frame frame) {
   }
 }
 
+void Forest::receive_parcel(const Frame& parcel) {
+  const std::size_t count = parcel.header.offset;
+  if (count > parcel.header.length / sizeof kParcel) return;
+  Bytes rest = parcel.bytes().subspan(count * sizeof kParcel);
+  for (std::size_t i = 0; i < count; ++i) {
+    Header header = parcel.header;
+    std::memcpy(&header.stream, parcel.payload + i * sizeof kParcel, sizeof kParcel);
+    const Inflow* in = inflow_for(header);
+    if (!in) return;
+    const Slice& slice = slices_[in->slice];
+    const std::size_t bytes = slice.end - slice.begin;
+    if (bytes > rest.size()) return;
+    header.offset = slice.begin;
+    receive_data(make_frame(context_.pool, header, rest.first(bytes)));
+    rest = rest.subspan(bytes);
+  }
+}
+
 void Forest::receive_credit(const Header& header) {
   if (header.check != stamp_.check) return;
   auto [first, last] = outflows_by_stream_.equal_range({header.source, header.stream});
@@ -206,12 +244,14 @@ void Forest::reduce(Slice& slice) {
   while (std::ranges::all_of(children, has_next)) {
     const std::size_t offset = slice.reduced, bytes = std::min(chunk_, slice.end - offset);
     Block packed = slice.input->direct(0) ? Block() : context_.pool.take(bytes);
-    operands_.assign({slice.input->contiguous(offset, bytes, packed.get())});
+    operands_.clear();
     for (Inflow& child : children) operands_.push_back(child.held.begin()->second.get());
+    operands_.insert(operands_.begin() + slice.own_place,
+                     slice.input->contiguous(offset, bytes, packed.get()));
     Block sum = std::move(children[0].held.begin()->second);
     std::byte* direct = slice.parent ? nullptr : slice.output->direct(offset);
     call_.kernel({operands_.data(), operands_.size(), direct ? direct : sum.get(), nullptr, bytes,
-                  slice.parent ? 1 : call_.divisor});
+                  slice.divisor});
     for (Inflow& child : children) child.held.erase(child.held.begin());
     slice.reduced += bytes;
     if (slice.parent) {
@@ -235,7 +275,7 @@ void Forest::publish(const Slice& slice, std::size_t ready) {
 }
 
 bool Forest::may_send(Outflow& out, Header& header) {
-  if (header.offset + header.length <= out.credit) return true;
+  if (out.parcel ? out.credit > 0 : header.offset + header.length <= out.credit) return true;
   if (out.credit > 0 || !eager_ || out.asked) return false;
   const Slice& slice = slices_[out.slice];
   const Rank receiver = rank_of(out.edge->route.back());
@@ -254,6 +294,7 @@ bool Forest::may_send(Outflow& out, Header& header) {
 
 void Forest::pump(std::uint32_t index) {
   Outflow& out = outflows_[index];
+  if (out.parcel) return pump_parcel(parcels_[*out.parcel]);
   const Slice& slice = slices_[out.slice];
   const std::size_t bytes = std::min(chunk_, slice.end - out.next);
   if (out.queued || bytes == 0 || out.next + bytes > out.ready) return;
@@ -271,11 +312,53 @@ void Forest::pump(std::uint32_t index) {
   } else {
     frame.lend(context_.pool, *out.view, out.next, bytes);
   }
+  out.next += bytes;
+  queue(index, std::move(frame));
+}
+
+void Forest::pump_parcel(Parcel& parcel) {
+  const std::size_t count = parcel.outflows.size();
+  for (; parcel.ready < count; ++parcel.ready) {
+    const Outflow& out = outflows_[parcel.outflows[parcel.ready]];
+    if (out.ready < slices_[out.slice].end) return;
+  }
+  if (count == 0) return;
+  const std::uint32_t first = parcel.outflows[0];
+  Frame frame{stamp_};
+  Header& header = frame.header;
+  header.stream = outflows_[first].edge->stream;
+  header.offset = outflows_[first].next;
+  header.length = count * sizeof kParcel + parcel.bytes;
+  if (!may_send(outflows_[first], header)) return;
+
+  header.stream = kParcel;
+  header.offset = count;
+  frame.hold(context_.pool.take(header.length));
+  std::byte *streams = frame.block.get(), *data = streams + count * sizeof kParcel;
+  for (std::uint32_t index : std::exchange(parcel.outflows, {})) {
+    Outflow& out = outflows_[index];
+    const std::size_t bytes = out.ready - out.next;
+    std::memcpy(streams, &out.edge->stream, sizeof kParcel);
+    if (out.view) {
+      out.view->read(out.next, bytes, data);
+    } else {
+      std::memcpy(data, out.partials.front().get(), bytes);
+      out.partials.clear();
+    }
+    out.next = out.ready;
+    streams += sizeof kParcel;
+    data += bytes;
+  }
+  remaining_ += count * sizeof kParcel;
+  queue(first, std::move(frame));
+}
+
+void Forest::queue(std::uint32_t index, Frame frame) {
+  Outflow& out = outflows_[index];
   frame.client = this;
   frame.token = index;
-  out.next += bytes;
   out.queued = true;
-  out.queued_eager = header.flags & kEager ? bytes : 0;
+  out.queued_eager = frame.header.flags & kEager ? frame.header.length : 0;
   context_.mesh.send(out.edge->route, std::move(frame));
 }
 

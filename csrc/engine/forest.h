@@ -4,6 +4,9 @@
 // here. Each edge is a stream, and its receiver gives credit for it: all of it at once where the
 // bytes go straight to the output, and a sliding window where they wait in scratch memory for their
 // siblings. A window is never under two chunks, so every tree can always move.
+//
+// Short slices whose edges have one route and step travel together, in a parcel: a frame that
+// lists their streams and then holds their bytes. It needs the credit of the first of them.
 #pragma once
 
 #include <list>
@@ -49,12 +52,18 @@ class Forest final : Client {
     bool queued = false;             // Only one frame at a time waits in the mesh.
     std::uint32_t queued_eager = 0;  // Its length, if it is on the eager allowance.
     bool asked = false;
+    std::optional<std::uint32_t> parcel{};
+  };
+  struct Parcel {
+    std::vector<std::uint32_t> outflows{};  // None once it is sent.
+    std::size_t bytes = 0, ready = 0;       // So many of the first outflows are known to be ready.
   };
   struct Slice {
     const View *input, *output;
     std::size_t begin, end;
     std::size_t reduced;  // Or copied, at a root with no children.
-    std::uint32_t first_child, children;
+    std::uint32_t first_child, children, own_place;
+    std::uint32_t divisor;
     std::optional<std::uint32_t> parent;
     std::uint32_t first_follower, followers;
   };
@@ -64,16 +73,20 @@ class Forest final : Client {
 
   void add(const Program::Node& node);
   void open_streams();
+  void form_parcels();
   Inflow* inflow_for(const Header& header);
   bool expects(const Inflow& inflow, const Header& header) const;
   void receive_data(Frame frame);
+  void receive_parcel(const Frame& parcel);
   void receive_credit(const Header& header);
   void reduce(Slice& slice);
   void publish(const Slice& slice, std::size_t ready);
   void slide_windows(const Slice& slice, std::size_t consumed);
   void grant(std::uint32_t stream, std::size_t limit);
   void pump(std::uint32_t outflow);
+  void pump_parcel(Parcel& parcel);
   bool may_send(Outflow& out, Header& header);
+  void queue(std::uint32_t outflow, Frame frame);
 
   Context& context_;
   const Call& call_;
@@ -86,6 +99,7 @@ class Forest final : Client {
   std::vector<Slice> slices_;
   std::vector<Inflow> inflows_;
   std::vector<Outflow> outflows_;
+  std::vector<Parcel> parcels_;
   std::multimap<std::pair<Rank, std::uint32_t>, std::uint32_t> outflows_by_stream_;
   std::vector<std::uint32_t> to_copy_;
   std::vector<const std::byte*> operands_;

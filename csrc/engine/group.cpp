@@ -4,6 +4,12 @@
 #include <system_error>
 
 namespace allsum {
+namespace {
+
+constexpr std::uint32_t kRiderStream = 1;
+constexpr const char* kMisfit = "its program does not fit its call";
+
+}  // namespace
 
 Group::Group(Context& context, Watch& watch, GroupSpec spec)
     : context_(context), watch_(watch), spec_(std::move(spec)) {
@@ -31,7 +37,7 @@ void Group::receive_memory(const Fd& memory) {
 bool Group::needs_own_plan(const Call& call) const {
   if (!spec_.pattern || call.collective() == Collective::kRecv) return false;
   if (call.is_message()) return call.signature.bytes > kEagerBytes && call.peer != member_;
-  return member_ == 0 && !spec_.pattern->carries(call, size());
+  return member_ == 0 && !Exchange::always_carries(call, size());
 }
 
 void Group::submit(std::shared_ptr<Call> call) {
@@ -64,18 +70,34 @@ void Group::start() {
   }
   if (board_) board_->begin(call);
   if (!spec_.pattern) return;
-  exchange_.emplace(context_, *spec_.pattern, call, stamp(), member_, size());
-  start_forest();
+  Ride ride = Ride::kNone;
+  if (Exchange::always_carries(call, size())) {
+    ride = Ride::kFolded;
+  } else if (auto known = rides_.find(program_key(call)); known != rides_.end()) {
+    ride = known->second;
+    if (!Exchange::can_carry(call, size(), ride)) return abort(kMisfit);
+  }
+  exchange_.emplace(context_, *spec_.pattern, call, stamp(), member_, size(), ride);
+  start_program();
 }
 
-// Also replays what came early. Frames for a forest that cannot start yet are put back.
-void Group::start_forest() {
+// Also replays what came early. Frames for a program that cannot start yet are put back.
+void Group::start_program() {
   if (!exchange_) return;
-  if (!forest_ && !exchange_->carries_data()) {
-    auto found = programs_.find(program_key(*current()));
-    if (found != programs_.end()) {
-      if (!found->second.fits(*current())) return abort("its program does not fit its call");
-      forest_.emplace(context_, found->second, *current(), stamp());
+  const Call& call = *current();
+  const bool started = forest_ || rider_ || exchange_->carries_data();
+  if (auto found = started ? programs_.end() : programs_.find(program_key(call));
+      found != programs_.end()) {
+    const Program& program = found->second;
+    if (program.ride == Ride::kNone) {
+      if (!program.fits(call)) return abort(kMisfit);
+      forest_.emplace(context_, program, call, stamp());
+    } else {
+      if (!Exchange::can_carry(call, size(), program.ride)) return abort(kMisfit);
+      Header header = stamp();
+      header.stream = kRiderStream;
+      rider_.emplace(context_, *spec_.pattern, call, header, member_, size(), program.ride);
+      rides_[found->first] = program.ride;
     }
   }
   for (Frame& frame : std::exchange(early_, {})) receive_for_call(std::move(frame));
@@ -83,6 +105,7 @@ void Group::start_forest() {
 
 void Group::stop() {
   forest_.reset();
+  rider_.reset();
   exchange_.reset();
   if (board_) board_->set_asleep(false);
 }
@@ -116,8 +139,9 @@ bool Group::advance() {
     mismatched |= state == Board::State::kMismatched;
   } else if (exchange_) {
     worked |= forest_ && forest_->advance();
-    done = exchange_->done() && (forest_ ? forest_->done() : exchange_->carries_data());
-    mismatched |= exchange_->mismatched();
+    done = exchange_->done() && (exchange_->carries_data() || (forest_ && forest_->done()) ||
+                                 (rider_ && rider_->done()));
+    mismatched |= exchange_->mismatched() || (rider_ && rider_->mismatched());
   }
   if (mismatched) {
     dispute();
@@ -162,8 +186,9 @@ void Group::receive(Frame frame) {
 void Group::receive_for_call(Frame frame) {
   const Header header = frame.header;
   const bool is_current = exchange_ && header.call == current()->number;
-  if (is_current && header.kind == Kind::kVerdict) {
-    exchange_->receive(std::move(frame));
+  std::optional<Exchange>& exchange = header.stream == kRiderStream ? rider_ : exchange_;
+  if (is_current && header.kind == Kind::kVerdict && exchange) {
+    exchange->receive(std::move(frame));
   } else if (is_current && forest_) {
     forest_->receive(std::move(frame));
   } else if (header.call > finished_ && (!fault_ || is_current)) {
@@ -180,7 +205,7 @@ void Group::hand_out(std::uint32_t member, std::uint32_t key, Bytes program) {
   if (fault_ && !running_) return;
   if (member == member_) {
     programs_.try_emplace(key, Program::read(program, context_.size));
-    return start_forest();
+    return start_program();
   }
   Header header{.kind = Kind::kProgram, .stream = key, .group = spec_.id, .call = program.size()};
   for (; header.offset < program.size(); header.offset += kEagerBytes) {

@@ -58,7 +58,7 @@ class Group {
   Call* current() const { return running_ ? calls_.front().get() : nullptr; }
   Header stamp() const;
   void start();
-  void start_forest();
+  void start_program();
   void stop();
   void finish_current();
   void receive_for_call(Frame frame);
@@ -85,11 +85,15 @@ class Group {
   std::uint64_t made_ = 0, finished_ = 0, counted_ = 0;
   std::optional<Board> board_;
   std::optional<Exchange> exchange_;
+  // A program comes too late for the exchange of its first call. If it says to ride, that call
+  // makes a second one. After that, every member is known to have it.
+  std::optional<Exchange> rider_;
   std::optional<Forest> forest_;
   std::optional<Mailbox> mailbox_;
   std::vector<Frame> early_;  // Frames that came before their call, or its program.
 
   std::set<std::uint32_t> claimed_;
+  std::map<std::uint32_t, Ride> rides_;  // The programs that have ridden once.
   std::map<std::uint32_t, Program> programs_;
   std::map<std::uint32_t, std::map<std::uint64_t, std::string>> program_pieces_;
 

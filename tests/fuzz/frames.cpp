@@ -27,21 +27,22 @@ std::shared_ptr<Call> make_call(Collective collective, std::vector<std::byte>& m
 }
 
 // Two trees: this rank is the root of one, and in the middle of the other.
-Writer program() {
+Writer program(Ride ride) {
   const std::uint64_t half = Program::kWhole / 2;
   const std::array<Rank, 1> peer = {1}, to_peer = {kPeer}, to_other = {kOther};
   Writer out;
-  out.word(1).word(64).word(2);
-  out.word(1).word(1).word(0).word(half).numbers(peer).word(0).word(0);
-  out.word(1).numbers(to_peer).word(0);
-  out.word(1).word(1).word(half).word(2 * half).numbers(peer);
-  out.word(1).numbers(to_other).word(0).word(2);
-  out.word(1).numbers(to_other).word(1);
+  out.word(static_cast<int>(ride)).word(1).word(64).word(2);
+  out.word(1).word(1).word(0).word(half).numbers(peer).word(0).word(0).word(0).word(0);
+  out.word(1).numbers(to_peer).word(0).word(0);
+  out.word(1).word(1).word(half).word(2 * half).numbers(peer).word(0);
+  out.word(1).numbers(to_other).word(0).word(0).word(0).word(2);
+  out.word(1).numbers(to_other).word(1).word(0);
   return out;
 }
 
 // Random headers would almost never name a live call, so most are bent towards one.
-void bend(std::vector<std::byte>& stream, std::uint32_t call_check, std::uint32_t message_check) {
+void bend(std::vector<std::byte>& stream, std::uint32_t key, std::uint32_t call_check,
+          std::uint32_t message_check) {
   for (std::size_t at = 0; at + sizeof(Header) <= stream.size();) {
     Header header;
     std::memcpy(&header, &stream[at], sizeof header);
@@ -50,7 +51,9 @@ void bend(std::vector<std::byte>& stream, std::uint32_t call_check, std::uint32_
       header.hops = header.hops % 16 == 15;
       header.length %= 512;
       header.source %= 3;
-      header.stream %= header.kind == Kind::kProgram ? 2 : 8;
+      const bool parcel = header.stream % 16 == 15;
+      header.stream = parcel ? UINT32_MAX : header.stream % 8;
+      if (header.kind == Kind::kProgram) header.stream = key;
       header.group = kGroup + (header.group % 16 == 15);
       header.call %= 3;
       header.offset %= 512;
@@ -75,10 +78,11 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     far_ends[rank_of(hop) - 1] = Fd(pair[1]);
   }
   core.set_routes({{}, {kPeer}, {kOther}}, true);
-  const Pattern pattern{{{{{kPeer}}, {0, 1}, true}}, data[0] & 1 ? 1024u : 0u};
+  const Pattern pattern{{{{{kPeer}}, {0, 1}, true}}};
   auto group = core.open({kGroup, {0, 1, 2}, {0, 1, 2}, {}, pattern});
-  if (data[0] & 2) group->hand_out(0, 0, program().bytes());
   const auto sum = make_call(Collective::kAllReduce, summed);
+  const Ride ride = data[0] & 1 ? Ride::kFolded : Ride::kNone;
+  if (data[0] & 2) group->hand_out(0, program_key(*sum), program(ride).bytes());
   const auto message = make_call(Collective::kSend, sent);
   for (const auto& call :
        {sum, message, make_call(Collective::kRecv, first), make_call(Collective::kRecv, second)}) {
@@ -88,7 +92,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
 
   const auto* bytes = reinterpret_cast<const std::byte*>(data);
   std::vector<std::byte> stream(bytes + 1, bytes + size);
-  bend(stream, sum->signature.hash(), message->signature.hash());
+  bend(stream, program_key(*sum), sum->signature.hash(), message->signature.hash());
   auto settle = [&] {
     std::array<Poller::Event, 4> events;
     Mesh& mesh = core.context.mesh;

@@ -28,8 +28,8 @@ class Fault:
     def sides(self) -> list[str]: ...
 
 class _Hooks(Protocol):
-    def plan(self, group: Group, collective: str, root: int, key: int, /) -> None:
-        """Hand out the programs, sooner or later; for a message, before returning."""
+    def plan(self, group: Group, collective: str, peer: int, key: int, /) -> None:
+        """Hand out the programs, sooner or later; for a message to `peer`, before returning."""
     def error(self, fault: Fault, /) -> BaseException: ...
     def warn(self, fault: Fault, /) -> None: ...
 

@@ -56,7 +56,8 @@ class Simulator:
     def _slices(self, size_bytes: int) -> Floats:
         """Slices hold whole elements, so a short buffer leaves some trees idle."""
         count = -(-size_bytes // _ELEMENT_BYTES)
-        return np.diff(np.round(self._ends * float(count))) * _ELEMENT_BYTES
+        ends: Floats = np.round(self._ends * float(count)) * _ELEMENT_BYTES
+        return np.diff(ends)
 
 
 def wires_for(network: Network, graph: Graph, routes: RouteArrays) -> native.Wires:

@@ -7,16 +7,14 @@ import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from allsum import _core, planning
 from allsum.errors import Error
-from allsum.plans import Plan
-from allsum.plans.collectives import find_collective
 from allsum.runtime.fabric import Fabric
 from allsum.runtime.job import Job
 from allsum.runtime.lowering import Lowering
 from allsum.runtime.pattern import encode_pattern
+from allsum.runtime.programs import Programs, Request
 from allsum.runtime.wording import Wording
 
 _log = logging.getLogger("allsum")
@@ -39,24 +37,23 @@ class Lineage:
 class _Hooks:
     """What the core calls back. The garbage collector cannot see the core's reference to it."""
 
-    def __init__(self, job: Job, fabric: Fabric, members: Sequence[int], wording: Wording) -> None:
-        self._fabric, self._members, self._wording = fabric, members, wording
-        self._rank, self._algorithm, self._saved = job.rank, job.algorithm, job.plan
+    def __init__(self, programs: Programs, member: int, wording: Wording) -> None:
+        self._programs, self._member, self._wording = programs, member, wording
 
-    @cached_property
+    @property
     def lowering(self) -> Lowering:
-        return Lowering(self._fabric, self._members)
+        return self._programs.lowering
 
-    def plan(self, group: _core.Group, collective: str, root: int, key: int) -> None:
+    def plan(self, group: _core.Group, collective: str, peer: int, key: int) -> None:
         if collective == "send":
-            member = self._members.index(self._rank)
-            routes = planning.plan_send(self.lowering.network, member, root)
-            return group.hand_out(member, key, self.lowering.message_program(routes))
+            routes = planning.plan_send(self.lowering.network, self._member, peer)
+            return group.hand_out(self._member, key, self.lowering.message_program(routes))
 
         def plan_and_hand_out() -> None:
             try:
-                programs = self.lowering.programs(self._choose(collective, root))
-                for member, program in enumerate(programs):
+                programs = self._programs.for_request(Request.read(collective, key))
+                # Our own comes last: with it, we might finish and leave.
+                for member, program in reversed(list(enumerate(programs))):
                     group.hand_out(member, key, program)
             except Exception as error:
                 _log.debug("planning failed", exc_info=True)
@@ -68,17 +65,6 @@ class _Hooks:
             threading.Thread(target=plan_and_hand_out, name="allsum planner", daemon=False).start()
         except RuntimeError:  # At exit, no thread can start.
             plan_and_hand_out()
-
-    def _choose(self, collective: str, root: int) -> Plan:
-        kind, saved, network = find_collective(collective), self._saved, self.lowering.network
-        if saved and (saved.network, saved.collective, saved.root or 0) == (
-            network,
-            kind.name,
-            root,
-        ):
-            return saved
-        algorithm = "trees" if kind.personal else self._algorithm or "trees"
-        return planning.plan(network, kind.name, root=root, algorithm=algorithm)
 
     def error(self, fault: _core.Fault) -> Error:
         return self._wording.error(fault)
@@ -105,7 +91,15 @@ class Group:
         self.id, self.name, self.lineage = id, name, lineage or Lineage(id)
         names = job.wiring.network.names
         self.wording = Wording(name, self.members, [names[host] for host in job.wiring.host_of])
-        self.hooks = _Hooks(job, fabric, self.members, self.wording)
+        programs = Programs(
+            fabric,
+            self.members,
+            name,
+            algorithm=job.algorithm,
+            saved=job.plan,
+            reproducible=job.reproducible,
+        )
+        self.hooks = _Hooks(programs, self.members.index(job.rank), self.wording)
         pattern = encode_pattern(fabric, self.members, job.rank)
         self.needed = sorted(fabric.ranks if pattern and fabric.can_relay else self.members)
         self.native = _core.Group(
@@ -116,14 +110,17 @@ class Group:
         self._ancestors: list[weakref.WeakSet[Group]] = []
         self._descendants: weakref.WeakSet[Group] = weakref.WeakSet()
 
-    def child(self, ranks: Sequence[int], name: str | None = None) -> "Group":
+    def child(
+        self, ranks: Sequence[int], name: str | None = None, fabric: Fabric | None = None
+    ) -> "Group":
         """Return a group of these members. Each of them must make its groups in the same order."""
         members = tuple(self.members[rank] for rank in ranks)
         with self._lock:
             self._children[members] += 1
             id = make_id(self.id, members, self._children[members])
         name = name or f"{self.name}/{id % 0x10000:04x}"
-        child = Group(self.job, self.fabric, members, id=id, name=name, timeout=self.native.timeout)
+        fabric = fabric or self.fabric
+        child = Group(self.job, fabric, members, id=id, name=name, timeout=self.native.timeout)
         child._ancestors = [*self._ancestors, self._descendants]
         for descendants in child._ancestors:
             descendants.add(child)

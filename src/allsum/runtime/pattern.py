@@ -1,19 +1,22 @@
 """The fixed pattern over which a group on several machines compares its calls.
 
-Members hand their value to their machine's first member. Those exchange by recursive doubling, or
-all at once if they are few, and hand the result back. csrc/engine/exchange.h runs it.
+Members hand their value to their machine's first member, and those to their site's, if long links
+part the machines into sites. The rest exchange by recursive doubling, or all at once if they are
+few, and hand the result back. csrc/engine/exchange.h runs it.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from allsum.network import Network
 from allsum.runtime.fabric import Fabric
 from allsum.runtime.words import Words
 
 _ALL_AT_ONCE = 4
-# Data rides on the check while sending all of it in every step takes less time than this.
-_TINY_S = 100e-6
-_TINY_BYTES = (1024, 64 << 10)
+# A link is long if its latency is at least this, and this share of the longest link's.
+_LONG_S, _LONG_SHARE = 1e-3, 1 / 8
+
+Groups = Sequence[Sequence[int]]
 
 
 class Step(NamedTuple):
@@ -24,26 +27,37 @@ class Step(NamedTuple):
     completes: bool = False
 
 
-def steps_for(rank: int, machines: Sequence[Sequence[int]]) -> list[Step]:
-    """Return one rank's steps. Partners list their operands alike, and so get the same bits."""
+def steps_for(rank: int, machines: Groups, sites: Groups = ()) -> list[Step]:
+    """Return one rank's steps. Partners list their operands alike, and so get the same bits.
+
+    `sites`, if any, part the machines' first members.
+    """
     first, *rest = next(machine for machine in machines if rank in machine)
     if rank != first:
         return [Step([first], [first])]
-    between = _between(rank, [machine[0] for machine in machines])
+    between = steps_for(rank, sites) if sites else _between(rank, [each[0] for each in machines])
     return [Step(operands=[first, *rest]), *between, Step(rest)] if rest else between
+
+
+def group_members(fabric: Fabric, members: Sequence[int]) -> tuple[Groups, Groups]:
+    """Return the machines and the sites, as `steps_for` takes them."""
+    machines: dict[int, list[int]] = {}
+    for member in members:
+        machines.setdefault(fabric.wiring.host_of[member], []).append(member)
+    site_of = _sites(fabric.wiring.network)
+    sites: dict[int, list[int]] = {}
+    for host, there in machines.items():
+        sites.setdefault(site_of[host], []).append(there[0])
+    return list(machines.values()), list(sites.values()) if len(sites) > 1 else []
 
 
 def encode_pattern(fabric: Fabric, members: Sequence[int], rank: int) -> bytes | None:
     """Return `rank`'s part, or None if the members share a machine and need no pattern."""
-    machines: dict[int, list[int]] = {}
-    for member in members:
-        machines.setdefault(fabric.wiring.host_of[member], []).append(member)
+    machines, sites = group_members(fabric, members)
     if len(machines) == 1:
         return None
-    slowest = min(link.bandwidth for link in fabric.wiring.network.links)
-    tiny_bytes = slowest * _TINY_S / (len(machines) - 1).bit_length()
-    steps = steps_for(rank, list(machines.values()))
-    words = Words(int(min(max(tiny_bytes, _TINY_BYTES[0]), _TINY_BYTES[1])), len(steps))
+    steps = steps_for(rank, machines, sites)
+    words = Words(len(steps))
     for step in steps:
         words.add(len(step.sends))
         for target in step.sends:
@@ -51,6 +65,23 @@ def encode_pattern(fabric: Fabric, members: Sequence[int], rank: int) -> bytes |
         words.add_list(step.operands)
         words.add(step.completes)
     return bytes(words)
+
+
+def _sites(network: Network) -> list[int]:
+    """Label the nodes, alike if no long link parts them."""
+    longest_s = max((link.latency for link in network.links), default=0.0)
+    if longest_s < _LONG_S:
+        return [0] * len(network.names)
+    parts = {node: [node] for node in range(len(network.names))}
+    labels = list(parts)
+    for link in network.links:
+        ends = {labels[network.hosts[link.source]], labels[network.hosts[link.target]]}
+        if len(ends) == 2 and link.latency < longest_s * _LONG_SHARE:
+            small, large = sorted(ends, key=lambda label: (len(parts[label]), label))
+            for node in parts.pop(small):
+                labels[node] = large
+                parts[large].append(node)
+    return labels
 
 
 def _between(rank: int, ranks: Sequence[int]) -> list[Step]:
