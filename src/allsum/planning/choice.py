@@ -47,7 +47,7 @@ class Chooser:
         return _fastest(self._packings, size_bytes)
 
     def forced(self, algorithm: str, size_bytes: int) -> Choice:
-        """Return that algorithm's plan, or the best packing if it has no form for the collective."""
+        """Return that algorithm's plan, or a packing if it has no form for the collective."""
         found = [] if algorithm == "trees" else list(self._classical([algorithm], size_bytes))
         return _fastest(found or self._packings, size_bytes)
 

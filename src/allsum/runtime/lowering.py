@@ -134,7 +134,7 @@ class _Builder:
             own.append(node)
 
     def _owner(self, tree: Tree) -> int:
-        """Return whose slice it is. A sum in a fixed order may be finished elsewhere, and sent on."""
+        """Return whose slice it is. A sum in a fixed order may be finished elsewhere."""
         if COLLECTIVES[self._plan.collective].outward or tree.broadcast is None:
             return tree.root
         return int(tree.broadcast.argmax()) if tree.broadcast.max() >= 0 else tree.root
