@@ -10,7 +10,7 @@ from runtime.checks import EVERY, REDUCING, check
 from runtime.ranks import caught, run
 
 import allsum
-from allsum.planning.classical import BUILDERS
+from allsum.planning import ALGORITHMS
 
 TREES = [*REDUCING, "broadcast", "all_gather"]
 
@@ -58,7 +58,7 @@ def every_size(comm):
     return choices(comm, [3])
 
 
-@pytest.mark.parametrize("algorithm", BUILDERS)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("place", [(5, "ring:5"), (8, "star:4")])
 def test_a_forced_algorithm_runs_every_collective(algorithm, place):
     first, *_ = run(every_size, place, variables={"ALLSUM_ALGORITHM": algorithm})

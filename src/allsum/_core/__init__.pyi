@@ -44,6 +44,9 @@ class Engine:
     def add_socket(self, spec: _LaneSpec, socket: int, /) -> None: ...
     def set_routes(self, routes: Sequence[Sequence[int]], relaying: bool, /) -> None: ...
     def start(self) -> None: ...
+    def tcp_infos(self) -> dict[tuple[int, int], bytes]:
+        """Return the kernel's struct tcp_info of each open TCP lane, by peer and number."""
+
     @property
     def inherited(self) -> bool:
         """Whether this process is a forked child of the one that made the engine."""

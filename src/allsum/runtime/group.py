@@ -110,6 +110,11 @@ class Group:
         self._ancestors: list[weakref.WeakSet[Group]] = []
         self._descendants: weakref.WeakSet[Group] = weakref.WeakSet()
 
+    @property
+    def has_subgroups(self) -> bool:
+        """Whether a group that was made from this one is still there."""
+        return bool(self._descendants)
+
     def child(
         self, ranks: Sequence[int], name: str | None = None, fabric: Fabric | None = None
     ) -> "Group":
