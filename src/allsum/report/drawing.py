@@ -11,7 +11,7 @@ from allsum.network.graph import Floats, Graph
 from allsum.planning.upgrade import limiting_links
 from allsum.plans import Plan
 from allsum.plans.traffic import arc_loads
-from allsum.report.placement import neighbours_of, place
+from allsum.report.placement import gaps_round, neighbours_of, place
 from allsum.report.summary import count, describe_gap, title_of
 from allsum.report.svg import FAINT, INK, LETTER_WIDTH, Figure, add, blend
 
@@ -134,12 +134,12 @@ class Drawing:
     def _draw_vertices(self, view: Element) -> None:
         graph, radius = self._graph, self._radius
         group = add(view, "g", class_="nodes", fill=INK, stroke="#fff", stroke_width=radius / 5)
-        switches = graph.size - graph.host_count
-        side = max(2 * radius, min(14.0, 300 / max(switches, 1)))
+        room = gaps_round(self._placement.points)
         for vertex, (x, y) in enumerate(self._placement.points.tolist()):
             if vertex < graph.host_count:
                 mark = add(group, "circle", cx=x, cy=y, r=radius)
             else:
+                side = max(2 * radius, min(14.0, 0.6 * room[vertex]))
                 box = {"x": x - side / 2, "y": y - side / 2, "width": side, "height": side}
                 mark = add(group, "rect", fill="#fff", stroke=INK, stroke_width=side / 8, **box)
             add(mark, "title", self._label(vertex))

@@ -57,13 +57,18 @@ def neighbours_of(graph: Graph) -> list[set[int]]:
     return neighbours
 
 
+def gaps_round(points: Floats) -> Floats:
+    """Return each point's distance to the nearest other."""
+    gaps: Floats = KDTree(points).query(points, 2)[0][:, 1]
+    return gaps
+
+
 def _fitted(points: Floats, width: float, height: float, rows: bool = False) -> Placement:
     points = points - points.min(axis=0)
     tallest = min(height, 150 * math.sqrt(len(points)))
     extent = np.maximum(points.max(axis=0), 1e-9)
     points = points * min(width / extent[0], tallest / extent[1])
-    nearest = KDTree(points).query(points, 2)[0][:, 1]
-    spacing = min(float(np.quantile(np.minimum(nearest, width), 0.3)), width)
+    spacing = float(np.quantile(np.minimum(gaps_round(points), width), 0.3))
     points[:, 0] += (width - points[:, 0].max()) / 2
     size = width, float(points[:, 1].max())
     return Placement(points, size, max(spacing, 0.5), np.full(len(points), np.nan), rows)
@@ -153,10 +158,13 @@ def _tiers(graph: Graph) -> tuple[Ints, Floats]:
     tier = np.zeros(graph.size, dtype=np.intp)
     for index, layer in enumerate(layers):
         tier[layer] = index
+    ports = {(a, b): graph.capacity[i] for (a, b), i in graph.arc_between.items() if not tier[a]}
     lineage: dict[int, tuple[int, ...]] = {}
     for vertex in (vertex for layer in reversed(layers) for vertex in layer):
-        above = [(tier[v], v) for v in neighbours[vertex] if tier[v] > tier[vertex]]
-        lineage[vertex] = (*(lineage[min(above)[1]] if above else ()), vertex)
+        # A host goes with the switch that it reaches fastest: its server's, if it has one.
+        above = [v for v in neighbours[vertex] if tier[v] > tier[vertex]]
+        parent = min(above, key=lambda v: (tier[v], -ports.get((vertex, v), 0), v), default=None)
+        lineage[vertex] = (*(() if parent is None else lineage[parent]), vertex)
     along = np.zeros(graph.size)
     along[sorted(layers[0], key=lineage.__getitem__)] = _spread(np.zeros(graph.host_count), 1.0)
     for layer in layers[1:]:
