@@ -2,7 +2,9 @@
 
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from allsum.errors import Error, InputError
@@ -89,6 +91,9 @@ def export(
     # A chunk is sent and received up to twice a rank. Half of the events are kept for relays.
     choices = rounder.choices(MAX_EVENTS // (8 * ranks)) if chunks is None else [rounder.to(chunks)]
     for rounding in choices:
+        if (peers := _most_peers(plan, rounding)) > rules.PORTABLE.blocks:
+            reasons.append(f"{peers} blocks on a GPU, where the limit is {rules.PORTABLE.blocks}")
+            continue
         program = _fit(blank, plan, rounding)
         if excess := next(rules.excesses(program, rules.PORTABLE), None):
             reasons.append(excess)
@@ -122,6 +127,17 @@ def _check_request(plan: Plan, chunks: int | None) -> None:
             f"each of the {ranks} ranks of this {plan.collective} has an equal part, so the chunks "
             f"must be a multiple of {ranks}, such as {math.ceil(chunks / ranks) * ranks}"
         )
+
+
+def _most_peers(plan: Plan, rounding: Rounding) -> int:
+    """Each peer that a rank sends to, or receives from, takes a block."""
+    used: set[int] = set()
+    for tree, count in zip(plan.trees, rounding.counts, strict=True):
+        for edges in (tree.reduce, tree.broadcast):
+            if count and edges is not None:
+                used.update(edges[edges >= 0].tolist())
+    pairs = {pair for route in used for pair in pairwise(stops(plan.graph, plan.routes[route]))}
+    return max(max(Counter(side).values()) for side in zip(*pairs, strict=True))
 
 
 def _fit(blank: Program, plan: Plan, rounding: Rounding) -> Program:
