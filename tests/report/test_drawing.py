@@ -23,13 +23,17 @@ def test_every_vertex_has_a_place_of_its_own(network):
     root = fromstring(figure.svg())
     marks = root.find(".//*[@class='nodes']")
     assert len(marks) == len(set(network.hosts))
-    spots = np.array([[float(m.get(c + "x") or 0), float(m.get(c + "y") or 0)] for m in marks
-                      for c in ["c" * m.tag.endswith("circle")]])  # fmt: skip
+    spots = np.array([[float(m.get(f"c{axis}") or m.get(axis)) for axis in "xy"] for m in marks])
     apart = np.linalg.norm(spots[:, None] - spots, axis=2) + 1e9 * np.eye(len(spots))
     assert apart.min() > 8
     assert np.ptp(spots[:, 0]) < figure.width
     assert np.ptp(spots[:, 1]) < figure.height
     assert len(root.find(".//*[@class='links']")) == len(set(map(frozenset, network.arcs)))
+
+
+def test_a_notebook_draws_networks_and_plans():
+    plan = allsum.plan("sites:2x3")
+    assert "s0 → s1: 100% of 100 Mbit/s" in "".join(fromstring(plan._repr_svg_()).itertext())
 
 
 def test_too_many_links_keep_the_limiting_ones(monkeypatch):

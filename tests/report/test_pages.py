@@ -10,7 +10,7 @@ from allsum.cli import main
 from allsum.lab.bench import Row
 from allsum.lab.bench.page import bench_page
 from allsum.network import Link, Network
-from allsum.planning import ALGORITHMS
+from allsum.planning.classical import BUILDERS
 from allsum.report import selection
 from allsum.report.plan_page import plan_page
 from allsum.report.summary import Summary
@@ -58,7 +58,7 @@ def test_the_command_writes_a_whole_report(browser, show, tmp_path):
     (marked,) = browser.each(".limits path", "e.getAttribute('d')")
     assert "s0 → s1: 100% of 20 Mbit/s" in browser.each(f'.links path[d="{marked}"]')[0]
     assert browser.each("aside td") == ["s0 <-> s1", "20 Mbit/s", "100%"]
-    assert set(browser.each(".series text")) <= {*ALGORITHMS, "tree bound", "cut bound"}
+    assert set(browser.each(".series text")) == {"trees", *BUILDERS, "tree bound", "cut bound"}
     assert browser.value("document.documentElement.scrollWidth <= innerWidth")
 
 

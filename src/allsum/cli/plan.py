@@ -10,7 +10,6 @@ from allsum.cli.outputs import check_outputs
 from allsum.errors import InputError
 
 if TYPE_CHECKING:
-    from allsum.plans import Plan
     from allsum.report.summary import Summary
 
 
@@ -117,10 +116,3 @@ def _plan(args: argparse.Namespace) -> "Summary":
     replans = 0 if hurried and args.upgrades is None else args.upgrades
     outage = Outage(tuple(args.without), others[0].rate) if others else None
     return Summary.of(plan, size_bytes, outage, replans)
-
-
-def describe_gap(plan: "Plan") -> str:
-    """Say how near the plan is to the best possible."""
-    from allsum.report import summary
-
-    return summary.describe_gap(plan)

@@ -5,8 +5,8 @@ import math
 from xml.etree.ElementTree import Element
 
 from allsum.network import format_duration, format_size
+from allsum.planning.compare import Contenders
 from allsum.plans import Plan
-from allsum.plans.simulator import Simulator
 from allsum.report.charts import Series
 from allsum.report.curves import size_plots
 from allsum.report.document import Document, add_figures, add_table
@@ -85,13 +85,18 @@ def _add_upgrades(aside: Element, summary: Summary) -> None:
 
 
 def _add_times(document: Document, plan: Plan) -> None:
-    note = "Simulated from the links' bandwidths and latencies, not measured."
+    note = (
+        "Simulated for allsum's own executor, not measured. "
+        f"The curve of {plan.algorithm} is this very plan at every size."
+    )
     section = document.section("Time against size", note)
-    simulator = Simulator(plan)
-    times = {plan.algorithm: [simulator.seconds(size) for size in SIZES]}
-    series = [Series(name, list(zip(SIZES, row, strict=True))) for name, row in times.items()]
+    ranks, contenders = len(plan.network.ranks), Contenders.around(plan)
+    sizes = SIZES[:: 1 if ranks <= 128 else 2 if ranks <= 512 else 4]
+    times = {size: contenders.times(size) for size in sizes}
+    series = [Series(name, [(s, times[s][name]) for s in sizes]) for name in contenders.names]
     for name, rate in (("tree bound", plan.tree_bound), ("cut bound", plan.cut_bound)):
-        series.append(Series(name, [(size, size / rate) for size in SIZES], bound=True))
+        series.append(Series(name, [(size, size / rate) for size in sizes], bound=True))
     add_figures(section, *size_plots(series))
-    rows = ([name, *map(format_duration, row[::2])] for name, row in times.items())
-    add_table(section, ["algorithm", *map(format_size, SIZES[::2])], rows)
+    listed = [size for size in SIZES[::2] if size in times]
+    rows = ([name, *(format_duration(times[s][name]) for s in listed)] for name in contenders.names)
+    add_table(section, ["algorithm", *map(format_size, listed)], rows)
