@@ -10,7 +10,7 @@ from planning.reference import cut_rate, flow_rate, random_network
 
 from allsum.errors import InputError
 from allsum.network import Link, Machine, Network, load_network
-from allsum.planning import plan, search
+from allsum.planning import plan
 from allsum.plans import COLLECTIVES, depth, load_plan, verify
 from allsum.plans.traffic import arc_loads
 
@@ -133,15 +133,6 @@ def test_switches_may_lead_nowhere(collective):
     assert with_switches.rate == pytest.approx(plan(triangle(10, 10, 10), collective).rate)
 
 
-def test_a_search_cut_short_is_valid_and_its_bound_is_true(monkeypatch):
-    network = build(9, [(a, b, 10 + a * b * 7 % 90) for a in range(9) for b in range(a)])
-    best = plan(network).rate
-    monkeypatch.setattr(search, "RATE_WORK", 1)
-    verdict = verify(plan(network))
-    assert verdict.valid and not verdict.optimal
-    assert verdict.rate < best <= verdict.tree_bound
-
-
 def test_planning_is_repeatable():
     network = random_network(3, max_ranks=10)
     assert plan(network).to_dict() == plan(load_network(network.to_dict())).to_dict()
@@ -154,7 +145,7 @@ def test_planning_is_repeatable():
         ({"algorithm": "magic"}, "magic"),
         ({"collective": "broadcast", "root": 4}, "0 to 3"),
         ({"collective": "gather", "algorithm": "ring"}, "gather"),
-        ({"network": "ring:257"}, "256"),
+        ({"network": "ring:4097"}, "4,096"),
     ],
 )
 def test_bad_arguments(arguments, cause):

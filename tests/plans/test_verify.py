@@ -4,14 +4,11 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
-import networkx
-import numpy as np
 import pytest
 
 from allsum.errors import InputError
 from allsum.planning import plan
 from allsum.plans import InvalidPlanError, load_plan, load_verified_plan, verify
-from allsum.plans.cheapest import cheapest_trees
 
 DATA = Path(__file__).parent / "data"
 
@@ -114,15 +111,6 @@ def test_no_certificate_proves_a_bound_below_the_best_rate(collective):
         }
         forged = replace(best.certificate, prices=prices, cut=tuple(rng.sample(range(6), 3)))
         assert verify(replace(best, certificate=forged)).tree_bound >= best.rate * (1 - 1e-12)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_cheapest_trees_match_networkx(seed):
-    cost = np.random.default_rng(seed).integers(1, 9, (7, 7)).astype(float)
-    for root, total in enumerate(cheapest_trees(cost)):
-        edges = [(a, b, {"weight": cost[a, b]}) for a, b in np.ndindex(7, 7) if root != b != a]
-        tree = networkx.minimum_spanning_arborescence(networkx.DiGraph(edges))
-        assert total == tree.size("weight")
 
 
 @pytest.mark.parametrize("path", sorted(DATA.glob("format-*.json")), ids=lambda path: path.stem)

@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allsum.network.graph import Floats, Graph
-from allsum.planning.flows import Residual
 from allsum.plans.bounds import cut_bound
-from allsum.plans.cheapest import cheapest_paths
+from allsum.plans.cheapest import cheapest_paths, native_graph
 from allsum.plans.collectives import COLLECTIVES, Collective
 
 EXHAUSTIVE_VERTICES = 14
@@ -42,29 +41,7 @@ def tightest_cut(graph: Graph, collective: Collective, root: int | None) -> set[
 
 def _starved(graph: Graph, shares: Floats, sinks: Iterable[int]) -> set[int]:
     """Return the set around a sink with the least bandwidth in, per share that starts outside."""
-    residual = Residual(graph)
-    share = np.append(shares, np.zeros(graph.size - graph.host_count))
-    filled = np.zeros(graph.size, dtype=bool)
-    rate, tightest = math.inf, set[int]()
-    for sink in sinks:
-        side: set[int] | None = {sink}
-        # Dinkelbach's method: each cut that cannot carry the rate gives the next, lower rate.
-        while side is not None:
-            inside = np.zeros(graph.size, dtype=bool)
-            inside[list(side)] = True
-            entering = graph.capacity[inside[graph.heads] & ~inside[graph.tails]].sum()
-            needed = share[~inside].sum()
-            if needed > 0 and entering / needed < rate:
-                rate, tightest = float(entering / needed), side
-            elif side != {sink} or math.isinf(rate):
-                break
-            # No tighter cut has an earlier sink inside, so those may supply without limit.
-            supply = np.where(filled, math.inf, share * rate).tolist()
-            side = residual.starved_side(supply, sink, rate * (1 - 1e-12))
-            if side == {sink}:
-                break
-        filled[sink] = True
-    return tightest
+    return set(native_graph(graph).starved_side(graph.capacity, shares, list(sinks)))
 
 
 def sparsest_cut(graph: Graph, prices: Floats, known: Iterable[set[int]]) -> set[int]:

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from allsum.network.graph import Graph
 
@@ -15,8 +15,7 @@ class Residual:
         self.into: list[list[int]] = [[] for _ in range(graph.size)]
         for edge in range(len(self.tails)):
             self.into[self.tails[edge ^ 1]].append(edge)
-        self._empty = [room for capacity in graph.capacity.tolist() for room in (capacity, 0.0)]
-        self.room = self._empty.copy()
+        self.room = [room for capacity in graph.capacity.tolist() for room in (capacity, 0.0)]
 
     def push(self, edges: list[int], limit: float = math.inf) -> float:
         """Send as much as fits along `edges`, up to `limit`, and return the amount."""
@@ -26,32 +25,6 @@ class Residual:
             self.room[edge ^ 1] += amount
         return amount
 
-    def starved_side(self, supply: list[float], sink: int, wanted: float) -> set[int] | None:
-        """Return the sink's side of a minimum cut, or None if `wanted` can flow to it.
-
-        Starts from an empty flow and uses up `supply`, which has an entry for each vertex.
-        """
-        self.room = self._empty.copy()
-        wanted -= supply[sink]
-        supply[sink] = 0.0
-        while wanted > 0:
-            onward = {sink: -1}
-            pushed = False
-            for edge in self._search_back(sink, onward):
-                tail = self.tails[edge]
-                if supply[tail] > 0:
-                    amount = self.push(self.follow(edge, onward), supply[tail])
-                    supply[tail] -= amount
-                    wanted -= amount
-                    pushed = True
-                    if wanted <= 0:
-                        return None
-                if supply[tail] == 0:
-                    onward[tail] = edge
-            if not pushed:
-                return set(onward)
-        return None
-
     def follow(self, edge: int, onward: dict[int, int]) -> list[int]:
         """Return the path that starts with `edge` and leaves each vertex by its `onward` edge."""
         edges = []
@@ -59,16 +32,6 @@ class Residual:
             edges.append(edge)
             edge = onward[self.tails[edge ^ 1]]
         return edges
-
-    def _search_back(self, sink: int, onward: dict[int, int]) -> Iterator[int]:
-        """Search breadth first, going on from those vertices that the caller adds to `onward`."""
-        queue = [sink]
-        for vertex in queue:
-            for edge in self.into[vertex]:
-                if self.room[edge] > 0 and (tail := self.tails[edge]) not in onward:
-                    yield edge
-                    if tail in onward:
-                        queue.append(tail)
 
 
 class PathFinder:

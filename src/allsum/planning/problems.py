@@ -5,29 +5,57 @@ the paths of one pair. A *mix* turns rate in its groups into rate of the collect
 share from each. All-gather has one mix of all roots; all-reduce has one for each root, which takes
 equally from its reduce and its broadcast trees. The problem is to make the mixes add up to as much
 as the *rows*, which are the arcs, can carry.
+
+Work is counted, never timed, in units that take about a nanosecond.
 """
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
+from allsum._core import planning as native
 from allsum.network.graph import Floats, Graph, Ints
-from allsum.planning.growth import Bias, Forest, grow
-from allsum.plans.cheapest import cheapest_paths, entry_fees
+from allsum.plans.cheapest import cheapest_paths, native_graph
 from allsum.plans.collectives import Collective
 
-TIE_BREAK = 1e-10
+Arcs = NDArray[np.int32]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Column:
+    """One path, or one tree as its edges in a row: each a path from host to host, parents first."""
+
+    group: int
+    arcs: Arcs
+    depth: int
+    penalty: float  # How much it is disliked among packings of equal rate.
 
 
 @dataclass(frozen=True, eq=False)
-class Proposals:
-    """Candidate columns. `arcs[i, e]` lists the arcs of candidate i's edge e, padded with -1."""
+class Batch:
+    """Columns as arrays. Column i has `arcs[starts[i]:starts[i + 1]]`."""
 
     groups: Ints
-    arcs: Ints
     depths: Ints
-    penalties: Floats  # How much each is disliked among packings of equal rate.
+    penalties: Floats
+    starts: Ints
+    arcs: Arcs
+
+    def costs(self, prices: Floats) -> Floats:
+        """Return what each column pays, given a price for each arc."""
+        return np.add.reduceat(prices[self.arcs], self.starts[:-1])
+
+    def columns(self, chosen: Ints | slice = slice(None)) -> list[Column]:
+        """Return some of the columns, or all. A few do not keep the whole batch in memory."""
+        fields = self.groups, self.starts[:-1], self.starts[1:], self.depths, self.penalties
+        return [
+            Column(group, self.arcs[start:end].copy(), depth, penalty)
+            for group, start, end, depth, penalty in zip(
+                *(field[chosen].tolist() for field in fields), strict=True
+            )
+        ]
 
 
 class Problem(ABC):
@@ -41,18 +69,14 @@ class Problem(ABC):
         self.graph, self.collective, self.root = graph, collective, root
         self.row_of_arc = np.arange(len(graph.capacity))
         self.capacity = graph.capacity
-        # What one call of `propose` and its bounds cost, in the units of `Master.work`.
-        self.round_work = graph.host_count * (
-            3e5 + 3e3 * graph.host_count + 100 * np.count_nonzero(graph.tails >= graph.host_count)
-        )
 
     @abstractmethod
     def propose(
         self, prices: Floats, limit: int | None, random: "np.random.Generator"
-    ) -> list[Proposals]:
-        """Offer columns no deeper than `limit` for every group, given a price for each arc.
+    ) -> tuple[Batch, float]:
+        """Offer columns no deeper than `limit` for every group, given a price for each row.
 
-        With no limit, the cheapest column of each group is among them.
+        With no limit, the cheapest column of each group is among them. Also returns the work.
         """
 
 
@@ -68,24 +92,30 @@ class PathProblem(Problem):
 
     def propose(
         self, prices: Floats, limit: int | None, random: "np.random.Generator"
-    ) -> list[Proposals]:
-        paths = cheapest_paths(self.graph, prices, hosts_relay=True)
-        arcs = paths.arcs(self.sources, self.targets)
+    ) -> tuple[Batch, float]:
+        # A gather's paths all end at one host, so one search back from there finds them.
+        inward = self.collective.inward
+        near, far = (self.targets, self.sources) if inward else (self.sources, self.targets)
+        origins, near = np.unique(near, return_inverse=True)
+        graph = self.graph.reversed if inward else self.graph
+        arcs = cheapest_paths(graph, prices, True, origins).arcs(near, far)
+        arcs = arcs if inward else arcs[:, ::-1]
         hops = (arcs >= 0).sum(axis=1)
-        return [Proposals(np.arange(len(arcs)), arcs[:, None, :], hops, hops + hops**2 / 16)]
+        starts, flat = np.append(0, hops.cumsum()), arcs[arcs >= 0].astype(np.int32)
+        work = 5e5 + 100 * len(origins) * len(prices) + 30 * arcs.size
+        return Batch(np.arange(len(arcs)), hops, hops + hops**2 / 16, starts, flat), work
 
-    def balance(self, capacity: Floats, random: "np.random.Generator") -> list[Proposals]:
+    def balance(self, capacity: Floats, random: "np.random.Generator") -> list[Batch]:
         """Spread the load by multiplicative weights, and return the paths of the last rounds."""
-        batches: list[Proposals] = []
+        batches: list[Batch] = []
         loads = capacity
         for turn in range(24):
             use = loads / capacity
             prices = np.exp(4 * use / use.max()) / capacity * random.uniform(1, 1.02, len(use))
-            batches = batches[-5:] + self.propose(prices, None, random)
-            arcs = batches[-1].arcs[:, 0]
-            demands = np.broadcast_to(self.share_of_group[:, None], arcs.shape)
-            latest = np.bincount(arcs[arcs >= 0], demands[arcs >= 0], len(loads))
-            loads = (loads * turn + latest) / (turn + 1)
+            batch, _ = self.propose(prices, None, random)
+            batches = [*batches[-5:], batch]
+            demands = np.repeat(self.share_of_group, batch.depths)
+            loads = (loads * turn + np.bincount(batch.arcs, demands, len(loads))) / (turn + 1)
         return batches
 
 
@@ -100,68 +130,48 @@ class TreeProblem(Problem):
     def __init__(self, graph: Graph, collective: Collective, root: int | None) -> None:
         super().__init__(graph, collective, root)
         shares = collective.root_shares(graph, root)
-        self.folded = shares is None and graph.opposite is not None
+        opposite = graph.opposite if shares is None else None
+        self.folded = opposite is not None
         self.directions = [graph] if collective.outward else []
         if collective.inward and not self.folded:
             self.directions.append(graph.reversed)
         self.roots = np.arange(graph.host_count) if shares is None else np.flatnonzero(shares)
-        self._hops = [_hop_counts(direction) for direction in self.directions]
-        self._reach = np.max([hops[self.roots].max(axis=1) for hops in self._hops], axis=0)
+        graphs = [native_graph(direction) for direction in self.directions]
+        depths = [each.least_depths(self.roots) for each in graphs]
+        self._reach = np.max(depths, axis=0).astype(np.intp)
         self.least_depth = int(self._reach.min() if shares is None else self._reach.max())
+        self._shares = np.zeros(0) if shares is None else shares[self.roots]
         if shares is not None:
-            self.mix_of_group, self.share_of_group = np.zeros_like(self.roots), shares[self.roots]
-        elif graph.opposite is not None:
+            self.mix_of_group, self.share_of_group = np.zeros_like(self.roots), self._shares
+        elif opposite is not None:
             self.mix_of_group, self.share_of_group = np.zeros(1, dtype=np.intp), np.ones(1)
-            firsts = np.minimum(self.row_of_arc, graph.opposite)
+            firsts = np.minimum(self.row_of_arc, opposite)
             arcs, self.row_of_arc = np.unique(firsts, return_inverse=True)
             self.capacity = graph.capacity[arcs]
         else:
             self.mix_of_group = np.tile(self.roots, 2)
             self.share_of_group = np.ones(len(self.mix_of_group))
+        folding = np.zeros(0, dtype=np.intp) if opposite is None else opposite
+        self._native = native.Problem(graphs, self.row_of_arc, folding)
 
     def propose(
         self, prices: Floats, limit: int | None, random: "np.random.Generator"
-    ) -> list[Proposals]:
-        usable = np.flatnonzero(self._reach <= (limit or np.inf))
+    ) -> tuple[Batch, float]:
+        limit = limit or self.graph.host_count
+        usable = self.roots[self._reach <= limit]
         copies = max(1 if self.folded and len(usable) > 1 else 2, -(-48 // len(usable)))
-        picks = np.tile(usable, copies)
+        picks = np.tile(random.permutation(usable), copies)[: 64 if self.folded else None]
         exact = len(picks) // 8 if self.folded else len(usable)
-        batches = []
-        for index, direction in enumerate(self.directions):
-            paths = cheapest_paths(direction, prices, hosts_relay=False)
-            forest = _grow(paths.between_hosts, self.roots[picks], exact, limit, random)
-            arcs = paths.arcs(forest.parents, np.arange(direction.host_count))
-            groups = index * len(self.roots) + picks
-            depths = forest.depths.max(axis=1)
-            if self.folded:
-                groups, depths = np.zeros_like(picks), (forest.heights()[1] + 1) // 2
-            load = (arcs >= 0).sum(axis=(1, 2)) / direction.host_count
-            penalties = depths + forest.depths.mean(axis=1) + load
-            batches.append(Proposals(groups, arcs, depths, penalties))
-        return batches
+        trees, work = self._native.propose(prices, picks, exact, limit, int(random.integers(2**62)))
+        return self.batch(trees), work + 3e5
 
+    def balancer(self, capacity: Floats) -> native.Balancer:
+        """Return a balancer that holds no trees yet."""
+        return native.Balancer(self._native, capacity, self.roots, self._reach, self._shares)
 
-def _hop_counts(graph: Graph) -> Floats:
-    """Return the fewest tree edges from each host to each other."""
-    joined = cheapest_paths(graph, np.ones(len(graph.capacity)), hosts_relay=False).between_hosts
-    hops = np.where(np.isfinite(joined), np.minimum(joined, 1.0), np.inf)
-    for middle in range(graph.host_count):
-        np.minimum(hops, hops[:, middle, None] + hops[middle], out=hops)
-    return hops
-
-
-def _grow(
-    cost: Floats, roots: Ints, exact: int, limit: int | None, random: "np.random.Generator"
-) -> Forest:
-    """Grow a tree from each root. The first `exact` have only enough bias to break ties."""
-    fees = entry_fees(cost)
-    typical = cost[np.isfinite(cost)].mean()
-    strength = typical * 10 ** random.uniform(-3, 0, len(roots))
-    strength[:exact] = typical * TIE_BREAK
-    bias = Bias(strength * 10 ** random.uniform(-1.5, 0.5, len(roots)), strength)
-    if limit is None:
-        return grow(cost, fees, roots, bias, None, random)
-    # A vertex may sink only as far as leaves room for its subtree in some breadth-first tree.
-    level_first = Bias(np.full(len(roots), 4 * (cost[np.isfinite(cost)].max() + typical)), strength)
-    heights, _ = grow(cost, np.zeros_like(fees), roots, level_first, None, random).heights()
-    return grow(cost, fees, roots, bias, limit - heights, random)
+    def batch(self, trees: "native.Trees") -> Batch:
+        """Take over trees from the native code."""
+        directions, roots, depths, mean_depths, starts, arcs = trees
+        groups = directions * len(self.roots) + np.searchsorted(self.roots, roots)
+        penalties = depths + mean_depths + np.diff(starts) / self.graph.host_count
+        return Batch(groups * (not self.folded), depths, penalties, starts, arcs)

@@ -6,90 +6,91 @@ never in seconds, so the result does not depend on how busy the machine is.
 
 import math
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 
-from allsum.errors import Error
 from allsum.network.graph import Floats
-from allsum.planning.master import Column, Master, Packing, blend, fit
-from allsum.planning.problems import TIE_BREAK, PathProblem, Problem
-from allsum.plans.bounds import price_bound
+from allsum.planning.ceiling import CLOSE, Ceiling
+from allsum.planning.master import Master
+from allsum.planning.packing import Packing, blend, fit
+from allsum.planning.problems import Batch, Column, PathProblem
+from allsum.planning.watch import Watch
 
-CLOSE = 1 - 2e-8  # Two rates this near count as equal.
 SMOOTHING = 0.7
 TOLL = 0.3
+TIE_BREAK = 3e-9
 STALLED = 0.6  # A limit on depth is given up when six rounds leave this much of the gap.
-# A unit of work takes about a nanosecond.
+SMALL_HOSTS = 64  # Up to here the search gets the whole of RATE_WORK, and the later stages.
+MOST_DENSE_ROWS = 1100
+MOST_ENTRIES = 1e6
 RATE_WORK = 7e9
 DEPTH_WORK = 1e9
 TIDY_WORK = 4e8
 
 
 class Search:
-    """Solves one problem. `prices` and `bound` hold the best certificate so far."""
+    """Works on the problem of a `Ceiling`, which it lowers on the way."""
 
-    def __init__(self, problem: Problem, cut_prices: Floats, cut_bound: float) -> None:
-        self._problem = problem
+    def __init__(self, ceiling: Ceiling, watch: Watch) -> None:
+        self._ceiling, self._problem, self._capacity = ceiling, ceiling.problem, ceiling.capacity
+        self._watch = watch
         self._random = np.random.default_rng(0)
-        # The cut bound sets the scale. A row that could carry far more than that is trimmed, which
-        # changes no answer and spares the solver coefficients of wildly different sizes.
-        self._unit = cut_bound * math.sqrt(problem.share_of_group.min())
-        heaviest_load = 2 * problem.graph.host_count + problem.share_of_group.sum()
-        self._capacity = np.minimum(problem.capacity, 2 * heaviest_load * cut_bound) / self._unit
-        self._work = 0.0
-        self._centre = np.zeros(len(problem.capacity))
-        self._centre[problem.row_of_arc[cut_prices > 0]] = 1.0
-        self.bound = cut_bound
-        self._consider(np.ones(len(problem.capacity)))
+        self._work = self._rate = 0.0
+        self._small = self._problem.graph.host_count <= SMALL_HOSTS
+        whole = self._small or self._problem.least_depth is None
+        self._allowance = RATE_WORK if whole else RATE_WORK / 3
 
-    @property
-    def prices(self) -> Floats:
-        """The price of each arc in the best certificate."""
-        return self._centre[self._problem.row_of_arc] / float(self._centre.max())
+    def shortest_paths(self) -> Packing:
+        """Return one path for each pair: of those with the fewest links, a wide one."""
+        slowness = self._capacity.min() / self._capacity
+        prices = 1 + slowness / self._problem.graph.size
+        return self._blend([self._problem.propose(prices, None, self._random)[0]])
 
-    def best_rate(self) -> Packing:
-        """Return a packing of the highest rate, and find the certificate for it."""
-        least = self._problem.least_depth
-        limits = [None] if least is None else [least, least + 1, least * 3 // 2 + 3, None]
-        packing = self._first_packing()
-        # Shallow columns go first: they often suffice, and a search cut short keeps to them.
+    def spread_paths(self) -> Packing:
+        """Route paths greedily, which saves many rounds and serves if the work runs out."""
+        problem, capacity = self._problem, self._capacity
+        assert isinstance(problem, PathProblem)
+        widest = self._blend([problem.propose(1 / capacity, None, self._random)[0]])
+        self._rate = widest.rate
+        if self._ceiling.is_met(widest.rate) or self._stopped():
+            return widest
+        spread = self._blend(problem.balance(capacity, self._random))
+        return max(widest, spread, key=lambda packing: packing.rate)
+
+    def polish(self, packing: Packing) -> Packing:
+        """Raise the rate to the bound, or as far as the allowance goes."""
+        self._rate, limits = packing.rate, list[int | None]([None])
+        if self._problem.least_depth is not None:
+            entries = sum(len(column.arcs) for column in packing.columns)
+            dense_rows = min(len(self._capacity), 8 * len(packing.columns))
+            if dense_rows > MOST_DENSE_ROWS or entries > MOST_ENTRIES:
+                return packing
+            # Shallow columns go first: they often suffice.
+            limits = [packing.depth, packing.depth * 3 // 2 + 3, None] if self._small else limits
         for limit in limits:
-            if self._is_optimal(packing) or self._work > RATE_WORK:
+            if self._ceiling.is_met(packing.rate) or self._work > self._allowance:
                 break
-            tightest = limit is not None and limit == least
-            allowance = RATE_WORK / 6 if tightest else RATE_WORK - self._work
-            deeper = self._improve(packing.columns, limit, math.inf, allowance)
-            if deeper.rate * CLOSE > packing.rate:
-                packing = deeper
-        if packing.rate == 0:
-            raise Error("the linear programme for this network could not be solved")
+            allowance = self._allowance / 6 if limit else self._allowance - self._work
+            better = self._improve(packing.columns, limit, math.inf, allowance)
+            packing = max(packing, better, key=lambda candidate: candidate.rate)
         return packing
 
     def simplify(self, packing: Packing) -> Packing:
-        """Return a packing of the same rate with few, shallow columns, in bytes per second."""
-        packing = self._without_slivers(self._tidy(self._flatten(packing)))
-        return replace(packing, rate=packing.rate * self._unit, rates=packing.rates * self._unit)
+        """Return a packing of the same rate with few, shallow columns."""
+        if self._small or self._problem.least_depth is None:
+            packing = self._tidy(self._flatten(packing))
+        return self._without_slivers(packing)
 
-    def _first_packing(self) -> Packing:
-        """Route paths greedily, which saves many rounds and serves if the work runs out."""
-        problem, capacity = self._problem, self._capacity
-        if not isinstance(problem, PathProblem):
-            return fit(problem, capacity, [], np.zeros(0))
-        shortest = blend(problem, capacity, problem.propose(1 / capacity, None, self._random))
-        if self._is_optimal(shortest):
-            return shortest
-        return blend(problem, capacity, problem.balance(capacity, self._random))
+    def _blend(self, batches: Iterable[Batch]) -> Packing:
+        """Give every batch, each with one column for each group, an equal part of the data."""
+        columns = [column for batch in batches for column in batch.columns()]
+        shares = self._problem.share_of_group[[column.group for column in columns]]
+        return blend(self._problem, self._capacity, columns, shares)
 
-    def _is_optimal(self, packing: Packing) -> bool:
-        return packing.rate * self._unit >= self.bound * CLOSE
-
-    def _consider(self, prices: Floats) -> None:
-        problem = self._problem
-        arc_prices = prices[problem.row_of_arc]
-        bound = price_bound(problem.graph, problem.collective, problem.root, arc_prices)
-        if bound < self.bound * (1 - 1e-10):
-            self.bound, self._centre = bound, prices
+    def _stopped(self, unbooked_work: float = 0.0) -> bool:
+        done = 0.5 + (self._work + unbooked_work) / self._allowance / 2
+        unit = self._ceiling.unit
+        return self._watch.report(done, self._rate * unit, self._ceiling.bound * unit)
 
     def _normalised(self, prices: Floats) -> Floats:
         return prices / (float((prices * self._capacity).sum()) or 1.0)
@@ -98,30 +99,35 @@ class Search:
         self, master: Master, prices: Floats, use: Floats, limit: int | None, improving: bool = True
     ) -> int:
         """Propose columns. Among equal prices, rows with little `use` and short paths win."""
-        self._work += self._problem.round_work
         ties = 1 + use + self._random.random(len(use)) / 2
-        prices = prices + 30 * TIE_BREAK * (prices.mean() or 1.0) * ties
-        batches = self._problem.propose(prices[self._problem.row_of_arc], limit, self._random)
-        return master.offer(batches, improving)
+        prices = prices + TIE_BREAK * (prices.mean() or 1.0) * ties
+        batch, work = self._problem.propose(prices, limit, self._random)
+        self._work += 2 * work
+        return master.offer(batch, improving)
 
     def _improve(
         self, columns: Iterable[Column], limit: int | None, goal: float, allowance: float
     ) -> Packing:
         """Add columns no deeper than `limit` until the rate reaches `goal` or the bound."""
-        master = Master(self._problem, self._capacity)
+        best = fit(self._problem, self._capacity, [], np.zeros(0))
+        if self._stopped():
+            return best
+        master = Master(self._problem, self._capacity, self._stopped)
         master.add(columns)
         idle = np.zeros(len(self._capacity))
-        self._offer(master, self._normalised(self._centre), idle, limit, improving=False)
+        self._offer(
+            master, self._normalised(self._ceiling.row_prices), idle, limit, improving=False
+        )
         allowance += self._work
-        best = fit(self._problem, self._capacity, [], np.zeros(0))
         gaps: list[float] = []
         previous = 0.0
         while (packing := master.solve(allowance - self._work)) is not None:
             best = max(packing, best, key=lambda candidate: candidate.rate)
-            gaps.append(min(goal, self.bound / self._unit) - best.rate)
-            if best.rate >= goal * CLOSE or self._is_optimal(best):
+            self._rate = max(self._rate, best.rate)
+            gaps.append(min(goal, self._ceiling.bound) - best.rate)
+            if best.rate >= goal * CLOSE or self._ceiling.is_met(best.rate):
                 break
-            if self._work + master.work > allowance:
+            if self._work + master.work > allowance or self._stopped(master.work):
                 break
             if limit is not None and len(gaps) > 6 and gaps[-1] > STALLED * gaps[-7]:
                 break
@@ -130,7 +136,9 @@ class Search:
                 break
             if packing.rate * CLOSE <= previous and self._problem.least_depth is not None:
                 # On a plateau many columns are needed together, and the prices find one a round.
-                self._offer(master, self._normalised(self._centre), idle, limit, improving=False)
+                self._offer(
+                    master, self._normalised(self._ceiling.row_prices), idle, limit, improving=False
+                )
             previous = packing.rate
         self._work += master.work
         return best
@@ -143,12 +151,12 @@ class Search:
         """
         use = packing.loads / self._capacity
         duals = self._normalised(master.prices)
-        smooth = SMOOTHING * self._normalised(self._centre) + (1 - SMOOTHING) * duals
-        self._consider(duals)
-        self._consider(smooth)
-        if self._is_optimal(packing):
+        smooth = SMOOTHING * self._normalised(self._ceiling.row_prices) + (1 - SMOOTHING) * duals
+        self._ceiling.consider(duals)
+        self._ceiling.consider(smooth)
+        if self._ceiling.is_met(packing.rate):
             return False
-        gap = 1 - packing.rate * self._unit / self.bound
+        gap = self._ceiling.gap(packing.rate)
         toll = TOLL * gap * self._normalised((0.05 + use**4) / self._capacity)
         tries = [smooth + toll, duals] + [duals] * (0 if limit is None else 2)
         return any(self._offer(master, prices, use, limit) for prices in tries)
@@ -160,7 +168,7 @@ class Search:
         too_shallow, goal = self._problem.least_depth - 1, packing.rate
         spare: list[Column] = []
         end = self._work + 2 * DEPTH_WORK
-        while packing.depth > too_shallow + 1 and self._work < end:
+        while packing.depth > too_shallow + 1 and self._work < end and not self._stopped():
             limit = (too_shallow + packing.depth) // 2
             columns = [column for column in packing.columns + spare if column.depth <= limit]
             attempt = self._improve(columns, limit, goal, DEPTH_WORK)
@@ -172,7 +180,9 @@ class Search:
 
     def _tidy(self, packing: Packing) -> Packing:
         """Keep the rate and the depth; lower the mean depth and the load, then the column count."""
-        master = Master(self._problem, self._capacity)
+        if self._stopped():
+            return packing
+        master = Master(self._problem, self._capacity, self._stopped)
         master.add(packing.columns)
         master.hold(packing.rate)
         limit = None if self._problem.least_depth is None else packing.depth
@@ -183,7 +193,7 @@ class Search:
             if solved is None or solved.rate < goal:
                 return packing
             packing = solved
-            if self._work + master.work > end:
+            if self._work + master.work > end or self._stopped():
                 break
             if not self._offer(
                 master, master.prices + per_arc, solved.loads / self._capacity, limit
@@ -199,7 +209,7 @@ class Search:
             sizes = np.bincount([column.group for column in packing.columns])
             thinnest = (packing.columns[i] for i in np.argsort(packing.rates, kind="stable"))
             column = next((c for c in thinnest if c not in needed and sizes[c.group] > 1), None)
-            if column is None or master.work > end:
+            if column is None or master.work > end or self._stopped():
                 break
             master.allow(column, False)
             solved = master.solve(end)

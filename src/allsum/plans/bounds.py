@@ -30,20 +30,27 @@ def price_bound(graph: Graph, collective: Collective, root: int | None, prices: 
     if graph.host_count == 1 or not prices.any():
         return math.inf
     prices = prices / prices.max()
-    # A tree gains nothing from passing through a host, which could as well add or copy.
-    cost = cheapest_paths(graph, prices, hosts_relay=collective.personal).between_hosts
     if collective.personal:
-        unit_cost = float((collective.demands(graph, root) * cost).sum())
+        unit_cost = _cost_of_paths(graph, collective, root, prices)
     else:
         by_root = np.zeros(graph.host_count)
         if collective.outward:
-            by_root += cheapest_trees(cost)
+            by_root += cheapest_trees(graph, prices)
         if collective.inward:
-            by_root += cheapest_trees(cost.T)
+            by_root += cheapest_trees(graph.reversed, prices)
         shares = collective.root_shares(graph, root)
         unit_cost = float(by_root.min() if shares is None else shares @ by_root)
     # Costs this small have lost their digits to underflow, and prove nothing.
     return float((prices * graph.capacity).sum()) / unit_cost if unit_cost > 1e-200 else math.inf
+
+
+def _cost_of_paths(graph: Graph, collective: Collective, root: int | None, prices: Floats) -> float:
+    """Return the cheapest paths' costs, weighted by the share of a buffer on each."""
+    sources = np.arange(graph.host_count) if root is None else np.array([graph.vertices[root]])
+    senders = graph.weights if root is None else np.ones(1)
+    direction = graph.reversed if collective.inward else graph
+    cost = cheapest_paths(direction, prices, True, sources).between_hosts
+    return float(np.einsum("s,sh,h->", senders, cost, graph.weights) / graph.weights.sum())
 
 
 def cut_bound(

@@ -1,0 +1,213 @@
+#include "planning/balancer.h"
+
+#include <algorithm>
+
+namespace allsum::planning {
+
+Balancer::Balancer(std::shared_ptr<const Problem> problem, Floats capacity, Ints roots,
+                   Ints least_depths, Floats shares)
+    : problem_(std::move(problem)),
+      capacity_(std::move(capacity)),
+      roots_(std::move(roots)),
+      least_depths_(std::move(least_depths)),
+      shares_(std::move(shares)),
+      members_(std::max<std::size_t>(shares_.size(), 1)),
+      loads_(capacity_.size()),
+      levels_(capacity_.size()),
+      strains_(capacity_.size()),
+      gains_(capacity_.size()),
+      uses_(capacity_.size()) {}
+
+double Balancer::rate() const {
+  double fullest = 0;
+  for (std::size_t row = 0; row < loads_.size(); ++row) {
+    fullest = std::max(fullest, loads_[row] / capacity_[row]);
+  }
+  return 1 / fullest;
+}
+
+int Balancer::depth() const {
+  int deepest = 0;
+  for (const Slice& slice : slices_) {
+    for (const auto& tree : slice.trees) deepest = std::max(deepest, tree->depth);
+  }
+  return deepest;
+}
+
+void Balancer::tune(double sharpness, double bound, int limit) {
+  sharpness_ = sharpness, limit_ = limit;
+  full_ = std::max(1 / rate(), 1 / bound);
+  double paid = 0, carried = 0;
+  for (std::size_t row = 0; row < loads_.size(); ++row) {
+    gains_[row] = sharpness / (full_ * capacity_[row]);
+    levels_[row] = loads_[row] * gains_[row] - sharpness;
+    strains_[row] = strain(levels_[row]);
+    paid += strains_[row] * loads_[row], carried += loads_[row];
+  }
+  typical_price_ = carried > 0 ? paid / carried : strain(-sharpness);
+  work_ += 15.0 * std::ssize(loads_);
+}
+
+bool Balancer::plant(int groups) {
+  for (; groups > 0 && slices_.size() < members_.size(); --groups) {
+    const int group = static_cast<int>(slices_.size());
+    members_[group] = {group};
+    slices_.push_back({shares_.empty() ? 1 : shares_[group], group, {}});
+    rebuild(slices_.back());
+  }
+  return slices_.size() >= members_.size();
+}
+
+void Balancer::split(int wanted, double grain) {
+  double worth = 0, strained = 0;
+  for (std::size_t row = 0; row < loads_.size(); ++row) {
+    worth += strains_[row] * capacity_[row], strained += strains_[row];
+  }
+  const double piece = grain * full_ * worth / strained;
+  // The slices that pay most in all give way first.
+  MinHeap<std::pair<double, int>> donors;
+  for (int index = 0; index < std::ssize(slices_); ++index) {
+    double cost = 0;
+    for (const auto& tree : slices_[index].trees) {
+      for (const int arc : tree->arcs) cost += strains_[problem_->row_of_arc[arc]];
+    }
+    donors.emplace(-cost * slices_[index].weight * random_.uniform(0.5, 1), index);
+  }
+  for (; wanted > 0; --wanted) {
+    const auto [key, index] = donors.top();
+    donors.pop();
+    donors.emplace(key / 2, index);
+    Slice slice = slices_[index];
+    slice.weight = std::min(slice.weight / 2, piece * std::pow(10, random_.uniform(-0.5, 0.5)));
+    slices_[index].weight -= slice.weight;
+    members_[slice.group].push_back(static_cast<int>(slices_.size()));
+    slices_.push_back(std::move(slice));
+    rebuild(slices_.back());
+  }
+}
+
+void Balancer::improve(int turns) {
+  constexpr int kPairs = 4;
+  for (; turns > 0; --turns) {
+    Slice& slice = slices_[next_++ % slices_.size()];
+    if (slice.weight > 0) rebuild(slice);
+    const Ints& others = members_[slice.group];
+    for (int pair = 0; pair < std::min<int>(kPairs, others.size() - 1); ++pair) {
+      reweigh(slice, slices_[others[random_.below(others.size())]]);
+    }
+  }
+  drop_empty();
+}
+
+void Balancer::drop_empty() {
+  if (std::erase_if(slices_, [](const Slice& slice) { return slice.weight <= 0; }) == 0) return;
+  for (Ints& members : members_) members.clear();
+  for (int index = 0; index < std::ssize(slices_); ++index) {
+    members_[slices_[index].group].push_back(index);
+  }
+}
+
+Tariff Balancer::tariff_for(double weight) {
+  Floats steps = gains_;
+  for (double& step : steps) step = std::max(step * weight, 1e-100);
+  work_ += 5.0 * std::ssize(steps);
+  return {problem_->row_of_arc, levels_, strains_, std::move(steps)};
+}
+
+// Of a few allowed roots, takes the one whose own arcs are cheapest.
+int Balancer::draw_root(const Tariff& tariff) {
+  Ints allowed;
+  for (std::size_t index = 0; index < roots_.size(); ++index) {
+    if (least_depths_[index] <= limit_) allowed.push_back(roots_[index]);
+  }
+  std::pair best(kInfinity, allowed[0]);
+  for (int draws = 1 << 2 * random_.below(4); draws > 0; --draws) {
+    const int root = allowed[random_.below(allowed.size())];
+    double cost = 0;
+    for (const Graph& graph : problem_->directions) {
+      for (const Step step : graph.out[root]) cost += tariff[step.arc] / graph.out[root].size();
+    }
+    if (cost < best.first) best = {cost, root};
+  }
+  return best.second;
+}
+
+Style Balancer::draw_style() {
+  return {limit_, typical_price_ * std::pow(10, random_.uniform(-3, 0))};
+}
+
+void Balancer::rebuild(Slice& slice) {
+  const bool first = slice.trees.empty();
+  const double draw = random_.uniform();
+  const bool regrow = first || draw < 0.4, reroot = shares_.empty() && (first || draw < 0.25);
+  Tariff tariff = tariff_for(slice.weight);
+  for (const auto& tree : slice.trees) tariff.use(tree->arcs, -1);
+  const int root = reroot ? draw_root(tariff) : first ? roots_[slice.group] : slice.trees[0]->root;
+  Slice rebuilt{slice.weight, slice.group, {}};
+  for (int direction = 0; direction < std::ssize(problem_->directions); ++direction) {
+    if (direction > 0) tariff.use(rebuilt.trees.back()->arcs, 1);
+    const Style style = draw_style();
+    rebuilt.trees.push_back(std::make_shared<const Tree>(
+        regrow ? problem_->fresh(direction, tariff, root, style, random_, work_)
+               : problem_->refitted(direction, tariff, *slice.trees[direction], style, true,
+                                    random_, work_)));
+    work_ += 30.0 * std::ssize(rebuilt.trees.back()->arcs);
+  }
+  compare(slice, rebuilt);
+  if (!first && strain_added(slice.weight) > 0) return;
+  apply(slice.weight);
+  slice = std::move(rebuilt);
+}
+
+// One step of Newton's method, halved until it lowers the strain.
+void Balancer::reweigh(Slice& from, Slice& to) {
+  if (&from == &to) return;
+  compare(from, to);
+  double rise = 0, curvature = 0;
+  for (const auto& [row, uses] : change_) {
+    rise += uses * strains_[row];
+    curvature += strains_[row] * gains_[row] * uses * uses;
+  }
+  double moved = curvature > 0 ? std::clamp(-rise / curvature, -to.weight, from.weight) : 0;
+  for (int tries = 0; moved != 0 && !(strain_added(moved) <= 0); ++tries) {
+    moved = tries < 8 ? moved / 3 : 0;
+  }
+  apply(moved);
+  from.weight -= moved, to.weight += moved;
+}
+
+void Balancer::compare(const Slice& from, const Slice& to) {
+  auto for_each_row = [&](const Slice& slice, auto visit) {
+    for (const auto& tree : slice.trees) {
+      for (const int arc : tree->arcs) visit(problem_->row_of_arc[arc]);
+      work_ += 4.0 * std::ssize(tree->arcs);
+    }
+  };
+  for_each_row(from, [&](int row) { --uses_[row]; });
+  for_each_row(to, [&](int row) { ++uses_[row]; });
+  change_.clear();
+  for (const Slice* slice : {&from, &to}) {
+    for_each_row(*slice, [&](int row) {
+      if (uses_[row] != 0) change_.emplace_back(row, std::exchange(uses_[row], 0));
+    });
+  }
+  work_ += 50 + 12.0 * std::ssize(change_);
+}
+
+double Balancer::strain_added(double weight) const {
+  double added = 0;
+  for (const auto& [row, uses] : change_) {
+    added += weight * uses * slope(levels_[row], strains_[row], weight * uses * gains_[row]);
+  }
+  return added;
+}
+
+void Balancer::apply(double weight) {
+  for (const auto& [row, uses] : change_) {
+    loads_[row] += weight * uses;
+    levels_[row] = loads_[row] * gains_[row] - sharpness_;
+    strains_[row] = strain(levels_[row]);
+  }
+}
+
+}  // namespace allsum::planning

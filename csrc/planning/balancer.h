@@ -1,0 +1,77 @@
+// Packs a given number of trees by local search, at any size of network.
+//
+// The trees carry one unit of rate between them, so the best packing is the one whose fullest row
+// is least full. The search lowers a smooth stand-in for that: the sum over rows of capacity times
+// `strain`, which grows exponentially with how full the row is. It rebuilds one tree at a time at
+// the prices that the others leave, and moves weight between pairs of trees. The slopes of the
+// strain tend to the prices of a best certificate.
+#pragma once
+
+#include <memory>
+
+#include "planning/problem.h"
+
+namespace allsum::planning {
+
+class Balancer {
+ public:
+  // A share of the buffer, with a tree for each of the problem's directions.
+  struct Slice {
+    double weight;
+    int group;
+    std::vector<std::shared_ptr<const Tree>> trees;  // Shared with copies of the balancer.
+  };
+
+  // `roots` are those allowed, and `least_depths` says how shallow the trees of each can be. Each
+  // root is a group that takes its entry of `shares`; with no shares, all are one group.
+  Balancer(std::shared_ptr<const Problem> problem, Floats capacity, Ints roots, Ints least_depths,
+           Floats shares);
+
+  // From now on a row's strain rises e-fold with each 1/`sharpness` of the fullest row's load,
+  // which counts as at least 1/`bound`. New trees are at most `limit` deep.
+  void tune(double sharpness, double bound, int limit);
+
+  // Gives up to `count` more groups their first slice, and returns whether all now have one.
+  bool plant(int count);
+  // Makes `count` new slices out of old ones, each of about `grain` of a full row's load.
+  void split(int count, double grain);
+  // Tries to better the next `count` slices, and the weights of as many pairs several times over.
+  void improve(int count);
+
+  double rate() const;
+  int depth() const;
+  const Problem& problem() const { return *problem_; }
+  const Floats& prices() const { return strains_; }
+  const std::vector<Slice>& slices() const { return slices_; }
+  double work() const { return work_; }
+
+ private:
+  Tariff tariff_for(double weight);
+  int draw_root(const Tariff& tariff);
+  Style draw_style();
+  void rebuild(Slice& slice);
+  void reweigh(Slice& from, Slice& to);
+  void drop_empty();
+
+  // Notes what moving weight between two slices changes. The next two act on that change.
+  void compare(const Slice& from, const Slice& to);
+  double strain_added(double weight) const;
+  void apply(double weight);
+
+  std::shared_ptr<const Problem> problem_;
+  Floats capacity_;
+  Ints roots_, least_depths_;
+  Floats shares_;
+  std::vector<Slice> slices_;
+  std::vector<Ints> members_;  // The slices of each group.
+  Floats loads_, levels_, strains_;
+  Floats gains_;  // What a unit of load adds to each row's level.
+  double sharpness_ = 1, full_ = 1, typical_price_ = 1, work_ = 0;
+  int limit_ = 0;
+  std::size_t next_ = 0;
+  Ints uses_;                                // All zero between calls.
+  std::vector<std::pair<int, int>> change_;  // Rows, and the uses that each gains.
+  Random random_{0};
+};
+
+}  // namespace allsum::planning

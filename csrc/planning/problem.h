@@ -1,0 +1,44 @@
+// A packing problem, in the words of planning/problems.py, and the trees that it is offered.
+#pragma once
+
+#include "planning/graph.h"
+#include "planning/growth.h"
+
+namespace allsum::planning {
+
+// A tree, and the index in `Problem::directions` of the graph that it is in.
+struct Proposal {
+  int direction;
+  Tree tree;
+};
+
+class Problem {
+ public:
+  // With `opposite`, each arc's reverse, the problem is folded: one tree serves both ways.
+  Problem(std::vector<Graph> directions, Ints row_of_arc, Ints opposite);
+
+  bool folded() const { return !opposite_.empty(); }
+  int hosts() const { return directions[0].hosts; }
+
+  // Each of these adds to `work`, of which a unit takes about a nanosecond.
+  Tree fresh(int direction, Tariff& tariff, int root, Style style, Random& random,
+             double& work) const;
+  Tree refitted(int direction, Tariff& tariff, const Tree& tree, Style style, bool reorder,
+                Random& random, double& work) const;
+
+  // Offers a tree in each direction for each of `roots`, given a price for each row. The first
+  // `exact` are the cheapest there are, if the limit allows. The others give way to depth and
+  // chance.
+  std::vector<Proposal> propose(const Floats& prices, const Ints& roots, int exact, int limit,
+                                Random& random, double& work) const;
+
+  Floats by_arc(const Floats& by_row) const;
+
+  const std::vector<Graph> directions;
+  const Ints row_of_arc;
+
+ private:
+  const Ints opposite_;
+};
+
+}  // namespace allsum::planning
