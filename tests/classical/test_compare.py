@@ -4,7 +4,7 @@ import pytest
 from classical.support import build
 
 from allsum.cli import main
-from allsum.planning import plan
+from allsum.planning import limits, plan
 from allsum.planning.classical import BUILDERS
 from allsum.planning.compare import Contenders
 from allsum.plans.simulator import simulate
@@ -37,6 +37,14 @@ def test_a_given_plan_stands_for_its_algorithm():
 def test_latency_favours_few_steps(capsys):
     rows = compared(capsys, "star:32,latency=1ms", "--size", "64KiB")
     assert rows["halving-doubling"]["time"] < rows["2d-hra"]["time"] < rows["ring"]["time"] / 2
+
+
+def test_a_network_too_large_to_pack_still_ranks_the_others(capsys, monkeypatch):
+    monkeypatch.setitem(limits._NARROWER, "all-gather", (3, 3))
+    assert main(["compare", "ring:4", "--collective", "all-gather"]) == 0
+    shown = capsys.readouterr()
+    assert ("trees" in shown.out, "2d-hra" in shown.out) == (False, True)
+    assert "too large to pack" in shown.err
 
 
 def test_forms_that_do_not_exist_are_named_and_left_out(capsys):

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import sys
 from typing import TYPE_CHECKING
 
 from allsum.cli import network_options, progress
@@ -55,6 +56,8 @@ def run(args: argparse.Namespace) -> int:
         root = network.rank_of(0 if args.root is None else args.root)
     with progress.watch(args) as limits:
         results = Contenders(network, collective.name, root, Watch(*limits)).results(size_bytes)
+    if "trees" not in results:
+        print(f"allsum: the network is too large to pack {collective.name}", file=sys.stderr)
     if args.json:
         rows = {n: {"rate": finite_or_none(r.rate), "time": r.time} for n, r in results.items()}
         print(json.dumps(rows, indent=2))

@@ -6,7 +6,7 @@ from allsum.network import NetworkSource, load_network
 from allsum.network.graph import Graph
 from allsum.planning import classical
 from allsum.planning.choice import Choice, Chooser
-from allsum.planning.limits import check_plannable
+from allsum.planning.limits import can_pack, check_packable, check_plannable
 from allsum.planning.watch import Watch
 from allsum.plans import Plan
 from allsum.plans.collectives import find_collective
@@ -32,9 +32,14 @@ class Contenders:
         watch: Watch | None = None,
     ) -> None:
         loaded, kind = load_network(network), find_collective(collective)
-        check_plannable(Graph.of(loaded))
+        graph = Graph.of(loaded)
+        self.names = [name for name in classical.BUILDERS if classical.supports(name, kind)]
+        if self.names and not can_pack(graph, kind):
+            check_plannable(graph)
+        else:
+            check_packable(graph, kind)
+            self.names.insert(0, "trees")
         self._chooser = Chooser(loaded, kind.name, loaded.rank_of(root), watch)
-        self.names = ["trees", *(n for n in classical.BUILDERS if classical.supports(n, kind))]
         self._given: dict[str, Simulator] = {}
 
     @classmethod
@@ -50,6 +55,7 @@ class Contenders:
         """Return the algorithms that have a form for the collective, the fastest first.
 
         "trees" is the packing that is fastest at this size, which need not have the best rate.
+        It is left out if the network is too large for a packing of this collective.
         """
         choices = {name: self._time(name, size_bytes) for name in self.names}
         ranked = sorted(choices.items(), key=lambda item: item[1].seconds)

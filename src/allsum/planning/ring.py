@@ -15,8 +15,6 @@ from allsum.planning.routing import Routing, routings
 from allsum.planning.torus import find_torus, tour
 from allsum.planning.tours import depth_first_order, tree_tour, widest_width
 from allsum.plans.cheapest import cheapest_paths
-from allsum.plans.collectives import Collective
-from allsum.plans.model import RouteTable, Tree
 
 _SEARCHED_HOSTS = 256
 _SEARCHED_VERTICES = 1024
@@ -90,30 +88,6 @@ def _candidates(graph: Graph, width: float) -> Iterator[Ring]:
         prices = (graph.capacity.max() / graph.capacity) ** 2
         distance = cheapest_paths(graph, prices, hosts_relay=True).between_hosts
         yield _route(graph, _nearest_neighbours(distance.tolist()))
-
-
-def ring_trees(
-    graph: Graph, ring: Ring, collective: Collective, root: int | None
-) -> tuple[RouteTable, list[Tree]]:
-    """Return the ring as chains whose rates are shares of the buffer."""
-    ranks = [rank for host in ring.order for rank in graph.members[host]]
-    exits = {
-        graph.members[host][-1]: arcs for host, arcs in zip(ring.order, ring.hops, strict=True)
-    }
-    table = RouteTable()
-    leaving, entering = np.full((2, len(ranks)), -1, dtype=np.int32)
-    for rank, following in zip(ranks, ranks[1:] + ranks[:1], strict=True):
-        if rank != following:
-            path: Route = (graph.vertices[rank], *graph.heads[list(exits.get(rank, ()))].tolist())
-            leaving[rank] = entering[following] = table.add(graph.route(rank, path, following))
-    trees = []
-    roots = range(len(ranks)) if root is None else [root]
-    for rank in roots:
-        reduce, broadcast = leaving.copy(), entering.copy()
-        reduce[rank] = broadcast[rank] = -1
-        phases = (reduce if collective.inward else None, broadcast if collective.outward else None)
-        trees.append(Tree(1 / len(roots), rank, *phases))
-    return table, trees
 
 
 def _route(graph: Graph, order: Sequence[int]) -> Ring:
