@@ -124,6 +124,13 @@ def later_a_thousand_ranks_stay_readable(browser, show, tmp_path):
     assert browser.each(".names", "getComputedStyle(e).visibility") == ["visible"]
 
 
+def test_the_benchmark_command_plots_what_it_measured(browser, show, tmp_path):
+    options = ["-n", "2", "--sizes", "8B,1KiB", "--rounds", "1"]
+    assert main(["bench", *options, "--html", str(tmp_path / "page.html")]) == 0
+    show()
+    assert [title.rpartition(" at ")[2] for title in browser.each("circle")] == ["8 B", "1 KiB"] * 2
+
+
 def test_the_benchmark_page(browser, show, tmp_path):
     rows = [
         Row(library, name, 2, size, time, size / time, 0, wrong, 1e9, 0.5, "<i>", 3)

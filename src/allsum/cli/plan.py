@@ -114,5 +114,5 @@ def _plan(args: argparse.Namespace) -> "Summary":
     # A search that was cut short should not be followed by more of them.
     hurried = time_limit is not None or not (plan.optimal or size_bytes is not None)
     replans = 0 if hurried and args.upgrades is None else args.upgrades
-    outage = Outage(tuple(args.without), others[0].rate) if others else None
+    outage = Outage(tuple(args.without), others[0]) if others else None
     return Summary.of(plan, size_bytes, outage, replans)

@@ -16,10 +16,10 @@ LINKS_SHOWN = 6
 
 @dataclass(frozen=True, slots=True)
 class Outage:
-    """The links that were left out, and the rate of the same request with them."""
+    """The links that were left out, and the plan for the same request with them."""
 
     links: tuple[str, ...]
-    intact_rate: float
+    intact: Plan
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Summary:
     @property
     def loss(self) -> float:
         """The share of the rate that the outage costs."""
-        rate, intact = self.plan.rate, self.outage.intact_rate if self.outage else 0.0
+        rate, intact = self.plan.rate, self.outage.intact.rate if self.outage else 0.0
         return 0.0 if rate >= intact * (1 - OPTIMAL_GAP) else 1 - rate / intact
 
     @property
@@ -74,7 +74,9 @@ class Summary:
         ]
         if self.outage:
             cost = f"the failure costs {percent(self.loss) if self.loss else 'nothing'}"
-            rows.insert(1, ("intact", format_bandwidth(self.outage.intact_rate), cost))
+            if self.has_gains and not (plan.optimal and self.outage.intact.optimal):
+                cost += ", as far as these two plans show"
+            rows.insert(1, ("intact", format_bandwidth(self.outage.intact.rate), cost))
         if self.ring_rate is not None and math.isfinite(plan.rate):
             gain = f"this plan is {plan.rate / self.ring_rate:.2f}x as fast"
             rows.append(("best ring", format_bandwidth(self.ring_rate), gain))
@@ -123,8 +125,8 @@ class Summary:
         upgrades = self.advice.upgrades
         shown = len(upgrades) if len(upgrades) <= LINKS_SHOWN + 1 else LINKS_SHOWN
         every = sum(len(u.links[0].arcs) for u in upgrades) == len(self.plan.network.arcs)
-        heading = "limiting links" + " (all of them)" * every
-        heading += ", and the gain from doubling each" if self.has_gains else " of the tree bound"
+        heading = "limiting links" if self.has_gains else "links that set the tree bound"
+        heading += " (all of them)" * every + ", and the gain from doubling each" * self.has_gains
         lines = [self.title, *_columns(self.facts()), heading, *_columns(self.link_rows(shown))]
         if shown < len(upgrades):
             lines.append(f"  and {len(upgrades) - shown:,} more (--json lists them)")
@@ -165,7 +167,7 @@ class Summary:
                 **_gain_to_dict(together),
             }
         if self.outage:
-            intact = finite_or_none(self.outage.intact_rate)
+            intact = finite_or_none(self.outage.intact.rate)
             summary |= {
                 "without": list(self.outage.links),
                 "intact_rate": intact,

@@ -43,6 +43,8 @@ def write_xml(program: Program) -> str:
 
 def read_xml(text: str) -> Program:
     """Return the program in `text`, or raise `InputError` with the line at fault."""
+    if not text.strip():
+        raise InputError("the file is empty")
     reader, parser = _Reader(), expat.ParserCreate()
     parser.StartElementHandler, parser.EndElementHandler = reader.enter, reader.leave
     parser.StartDoctypeDeclHandler = _refuse_doctype
