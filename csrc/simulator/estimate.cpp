@@ -6,9 +6,12 @@
 // that its last chunk still needs. No arc is done before the least head, the bytes and the least
 // tail of any range of its levels have passed, and no tree before its chunks have gone its longest
 // way. The estimate is the latest of those times.
+//
+// Of a very large forest only a sample of the trees is walked. The load on each route stays exact.
 #include <algorithm>
 #include <cmath>
 
+#include "base/codec.h"
 #include "engine/chunks.h"
 #include "simulator/model.h"
 
@@ -16,6 +19,8 @@ namespace allsum::simulator {
 namespace {
 
 constexpr std::size_t kMostCells = 1 << 21;  // Beyond that, neighbouring levels share a band.
+
+constexpr double kMostEdges = 1 << 22;      // Beyond that, trees are sampled.
 
 struct Edge {
   Index from, to, route, step;  // Gates: a rank in the reduce phase, or the count of ranks more.
@@ -25,23 +30,24 @@ struct Edge {
 // Gives each tree's edges so that all into a gate come before any out of it.
 class Walk {
  public:
-  Walk(const Wires& wires, const Workload& work)
+  // `weights` says how many trees each stands for. Those with none are skipped.
+  Walk(const Wires& wires, const Workload& work, std::span<const double> weights)
       : wires_(wires),
         work_(work),
+        weights_(weights),
         reduce_(work.reduce, work.bytes.size()),
         broadcast_(work.broadcast, work.bytes.size()),
         outer_(wires.rank_count),
         inner_(wires.rank_count),
         levels_(2 * wires.rank_count) {
     for (const Route& route : wires.routes) ends_.emplace_back(route.source, route.target);
-    for (const Run& run : work.reduce) first_broadcast_ = std::max(first_broadcast_, run.step + 1);
   }
 
   template <class Visit>
   void each_tree(Visit visit) {
     for (std::size_t tree = 0; tree < work_.bytes.size(); ++tree) {
       const auto inward = reduce_.next(), outward = broadcast_.next();
-      if (work_.bytes[tree] == 0) continue;
+      if (weights_[tree] == 0) continue;
       edges_.clear();
       add(work_.reduce, inward, work_.roots[tree], true);
       add(work_.broadcast, outward, work_.roots[tree], false);
@@ -50,7 +56,7 @@ class Walk {
         edge.level = std::max(levels_[edge.from], edge.step);
         levels_[edge.to] = std::max(levels_[edge.to], edge.level + 1);
       }
-      visit(work_.bytes[tree], std::span<const Edge>(edges_));
+      visit(work_.bytes[tree], weights_[tree], std::span<const Edge>(edges_));
     }
   }
 
@@ -75,8 +81,7 @@ class Walk {
       for (Index rank = ends(start).first; outer_[rank] == 0 && inner_[rank] >= 0;) {
         const Run& run = runs[inner_[rank]];
         const auto [source, target] = ends_[run.route];
-        const Index step = inward || run.step < 0 ? run.step : first_broadcast_ + run.step;
-        edges_.push_back({gate(source), gate(target), run.route, step});
+        edges_.push_back({gate(source), gate(target), run.route, run.step});
         outer_[rank] = -1;
         --outer_[rank = inward ? target : source];
       }
@@ -86,31 +91,68 @@ class Walk {
 
   const Wires& wires_;
   const Workload& work_;
+  std::span<const double> weights_;
   Sweep reduce_, broadcast_;
   std::vector<std::pair<Index, Index>> ends_;
-  Index first_broadcast_ = 0;
   // By rank: how many of its edges away from the root are left, and its run towards the root.
   std::vector<Index> outer_, inner_;
   std::vector<Index> levels_;  // By gate.
   std::vector<Edge> edges_;
 };
 
+// What some edges carry: bytes in all, the mean bytes of one chunk of each, and frames.
+struct Load {
+  double bytes = 0, wave = 0, frames = 0;
+
+  Load operator*(double factor) const { return {bytes * factor, wave * factor, frames * factor}; }
+  Load operator+(const Load& b) const { return {bytes + b.bytes, wave + b.wave, frames + b.frames}; }
+};
+
+Load load_of(double bytes, double chunk, bool has_step) {
+  if (bytes == 0) return {};
+  const double chunks = std::ceil(bytes / chunk), limit = parcel_limit(chunk);
+  const double frames = has_step && bytes <= limit ? bytes / limit : chunks;
+  const double wire_bytes = bytes + frames * kFrameBytes;
+  return {wire_bytes, wire_bytes / chunks, frames};
+}
+
 // The edges of one band of levels, on one route or arc.
 struct Cell {
-  float wave = 0, bytes = 0, frames = 0;  // The first chunks, and all of them.
+  float bytes = 0, wave = 0;
   float wait = 0, head = INFINITY, tail = INFINITY;
+
+  void add(const Load& load) {
+    bytes += load.bytes;
+    wave += load.wave;
+  }
 };
 
 class Estimate {
  public:
-  Estimate(const Wires& wires, const Workload& work) : wires_(wires), work_(work) {
-    Index top = 0;
-    Walk(wires, work).each_tree([&](double, std::span<const Edge> edges) {
-      for (const Edge& edge : edges) top = std::max(top, edge.level);
+  Estimate(const Wires& wires, const Workload& work)
+      : wires_(wires), work_(work), totals_(wires.routes.size()) {
+    Index top = -1;
+    for (const Run& run : work_.reduce) top = std::max(top, run.step);
+    for (Run& run : work_.broadcast) run.step += run.step < 0 ? 0 : top + 1;
+    each_run([&](const Run& run, const Load& load) {
+      totals_[run.route] = totals_[run.route] + load;
+      stepped_ &= run.step >= 0;
+      top = std::max(top, run.step);
     });
+    const double stride = sample();
+    if (!stepped_) {
+      walk([&](double, double, std::span<const Edge> edges) {
+        for (const Edge& edge : edges) top = std::max(top, edge.level);
+      });
+    }
+    top = std::max(top, 0);
+    // A band must hold several of the sampled edges, if its load comes from them.
+    const double narrowest = stepped_ || stride == 1 ? 1 : 8 * stride;
     const std::size_t rows = std::max(wires.routes.size(), wires.goodput.size());
-    while (top >> shift_ && ((top >> shift_) + 1) * rows > kMostCells) ++shift_;
+    while (top >> shift_ && (((top >> shift_) + 1) * rows > kMostCells || 1 << shift_ < narrowest))
+      ++shift_;
     bands_ = (top >> shift_) + 1;
+    width_ = (top + 1.0) / bands_;
     routes_.resize(wires.routes.size() * bands_);
     arcs_.resize(wires.goodput.size() * bands_);
   }
@@ -123,43 +165,90 @@ class Estimate {
   }
 
  private:
-  Cell& cell(const Edge& edge) { return routes_[edge.route * bands_ + (edge.level >> shift_)]; }
+  Cell& cell(Index route, Index level) { return routes_[route * bands_ + (level >> shift_)]; }
+  Cell& cell(const Edge& edge) { return cell(edge.route, edge.level); }
+
+  template <class Visit>
+  void walk(Visit visit) const {
+    Walk(wires_, work_, weights_).each_tree(visit);
+  }
+
+  template <class Visit>
+  void each_run(Visit visit) const {
+    std::vector<Load> before[2];
+    for (bool has_step : {false, true}) {
+      before[has_step].emplace_back();
+      for (double bytes : work_.bytes)
+        before[has_step].push_back(before[has_step].back() + load_of(bytes, work_.chunk, has_step));
+    }
+    for (const auto* runs : {&work_.reduce, &work_.broadcast}) {
+      for (const Run& run : *runs) {
+        const std::vector<Load>& sums = before[run.step >= 0];
+        visit(run, sums[run.stop] + sums[run.first] * -1);
+      }
+    }
+  }
 
   template <class Visit>
   void each_crossing(Visit visit) {
     for (std::size_t route = 0; route < wires_.routes.size(); ++route) {
+      std::vector<Index> used;
+      for (std::size_t band = 0; band < bands_; ++band) {
+        if (routes_[route * bands_ + band].bytes > 0) used.push_back(band);
+      }
       for (Index lane : wires_.routes[route].lanes) {
         for (Index arc : wires_.lanes[lane].arcs) {
-          for (std::size_t band = 0; band < bands_; ++band) {
-            Cell& own = routes_[route * bands_ + band];
-            if (own.bytes > 0) visit(own, arcs_[arc * bands_ + band], wires_.goodput[arc]);
-          }
+          for (Index band : used)
+            visit(routes_[route * bands_ + band], arcs_[arc * bands_ + band], wires_.goodput[arc]);
         }
       }
     }
   }
 
+  // Takes one tree from each stretch, at a place that no regular pattern keeps in step with.
+  double sample() {
+    std::vector<Index> busy;
+    for (std::size_t tree = 0; tree < work_.bytes.size(); ++tree) {
+      if (work_.bytes[tree] > 0) busy.push_back(tree);
+    }
+    double edges = 0;
+    each_run([&](const Run& run, const Load&) { edges += run.stop - run.first; });
+    const std::size_t stride = edges * busy.size() / (work_.bytes.size() + 1) / kMostEdges + 1;
+    weights_.resize(work_.bytes.size());
+    for (std::size_t first = 0; first < busy.size(); first += stride) {
+      const std::size_t count = std::min(stride, busy.size() - first);
+      weights_[busy[first + mix(0, first) % count]] = count;
+    }
+    return stride;
+  }
+
   void add_loads() {
-    const double limit = parcel_limit(work_.chunk);
-    Walk(wires_, work_).each_tree([&](double bytes, std::span<const Edge> edges) {
-      const double chunks = std::ceil(bytes / work_.chunk);
-      for (const Edge& edge : edges) {
-        const double frames = edge.step >= 0 && bytes <= limit ? bytes / limit : chunks;
-        Cell& own = cell(edge);
-        own.frames += frames;
-        own.bytes += bytes + frames * kFrameBytes;
-        own.wave += (bytes + frames * kFrameBytes) / chunks;
-      }
-    });
-    each_crossing([](Cell& own, Cell& arc, double) {
-      arc.wave += own.wave;
-      arc.bytes += own.bytes;
-    });
+    if (stepped_) {
+      each_run([&](const Run& run, const Load& load) { cell(run.route, run.step).add(load); });
+    } else {
+      walk([&](double bytes, double weight, std::span<const Edge> edges) {
+        const Load loads[] = {load_of(bytes, work_.chunk, false) * weight,
+                              load_of(bytes, work_.chunk, true) * weight};
+        for (const Edge& edge : edges) cell(edge).add(loads[edge.step >= 0]);
+      });
+      for (std::size_t route = 0; route < totals_.size(); ++route) fit_to_total(route);
+    }
+    each_crossing([](Cell& own, Cell& arc, double) { arc.add({own.bytes, own.wave}); });
+  }
+
+  void fit_to_total(Index route) {
+    const auto cells = std::span(routes_).subspan(route * bands_, bands_);
+    Load seen;
+    for (const Cell& own : cells) seen = seen + Load{own.bytes, own.wave};
+    for (Cell& own : cells) {
+      own.bytes = totals_[route].bytes * (seen.bytes > 0 ? own.bytes / seen.bytes : 1.0 / bands_);
+      own.wave = totals_[route].wave * (seen.bytes > 0 ? own.wave / seen.wave : 1.0 / bands_);
+    }
   }
 
   void set_waits() {
     each_crossing([&](Cell& own, Cell& arc, double goodput) {
-      own.wait = std::max<float>(own.wait, arc.wave / (1 << shift_) / goodput);
+      own.wait = std::max<float>(own.wait, arc.wave / width_ / goodput);
     });
   }
 
@@ -187,7 +276,7 @@ class Estimate {
     for (const Route& route : wires_.routes) costs.push_back(cost_of(route));
     std::vector<double> heads(2 * wires_.rank_count), tails(heads.size()), delays;
     double longest = 0;
-    Walk(wires_, work_).each_tree([&](double bytes, std::span<const Edge> edges) {
+    walk([&](double bytes, double, std::span<const Edge> edges) {
       const double chunk = std::min(bytes, work_.chunk) + kFrameBytes + kWriteBytes;
       const double packet = std::min(chunk, kPacketBytes);
       double way = 0, slowest = 0;
@@ -219,6 +308,17 @@ class Estimate {
       arc.head = std::min(arc.head, own.head);
       arc.tail = std::min(arc.tail, own.tail);
     });
+    // An arc that the sample missed gets the least of its band.
+    std::vector<Cell> least(bands_);
+    for (std::size_t i = 0; i < routes_.size(); ++i) {
+      least[i % bands_].head = std::min(least[i % bands_].head, routes_[i].head);
+      least[i % bands_].tail = std::min(least[i % bands_].tail, routes_[i].tail);
+    }
+    for (std::size_t i = 0; i < arcs_.size(); ++i) {
+      if (!std::isinf(arcs_[i].head)) continue;
+      arcs_[i].head = std::isinf(least[i % bands_].head) ? 0 : least[i % bands_].head;
+      arcs_[i].tail = std::isinf(least[i % bands_].tail) ? 0 : least[i % bands_].tail;
+    }
     double latest = 0;
     for (std::size_t arc = 0; arc < wires_.goodput.size(); ++arc) {
       for (bool forwards : {true, false}) {
@@ -239,10 +339,7 @@ class Estimate {
   double busiest_rank() const {
     std::vector<double> frames(wires_.lanes.size()), busy(wires_.rank_count);
     for (std::size_t route = 0; route < wires_.routes.size(); ++route) {
-      double sent = 0;
-      for (std::size_t band = 0; band < bands_; ++band)
-        sent += routes_[route * bands_ + band].frames;
-      for (Index lane : wires_.routes[route].lanes) frames[lane] += sent;
+      for (Index lane : wires_.routes[route].lanes) frames[lane] += totals_[route].frames;
     }
     for (std::size_t i = 0; i < frames.size(); ++i) {
       const Lane& lane = wires_.lanes[i];
@@ -252,9 +349,13 @@ class Estimate {
   }
 
   const Wires& wires_;
-  const Workload& work_;
+  Workload work_;             // With the steps of the broadcast after those of the reduce.
+  std::vector<Load> totals_;  // By route.
+  std::vector<double> weights_;
+  bool stepped_ = true;
   int shift_ = 0;
   std::size_t bands_;
+  double width_;  // Of a band, in levels.
   std::vector<Cell> routes_, arcs_;
 };
 
