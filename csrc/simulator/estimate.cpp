@@ -20,7 +20,7 @@ namespace {
 
 constexpr std::size_t kMostCells = 1 << 21;  // Beyond that, neighbouring levels share a band.
 
-constexpr double kMostEdges = 1 << 22;      // Beyond that, trees are sampled.
+constexpr double kMostEdges = 1 << 22;  // Beyond that, trees are sampled.
 
 struct Edge {
   Index from, to, route, step;  // Gates: a rank in the reduce phase, or the count of ranks more.
@@ -105,7 +105,9 @@ struct Load {
   double bytes = 0, wave = 0, frames = 0;
 
   Load operator*(double factor) const { return {bytes * factor, wave * factor, frames * factor}; }
-  Load operator+(const Load& b) const { return {bytes + b.bytes, wave + b.wave, frames + b.frames}; }
+  Load operator+(const Load& b) const {
+    return {bytes + b.bytes, wave + b.wave, frames + b.frames};
+  }
 };
 
 Load load_of(double bytes, double chunk, bool has_step) {

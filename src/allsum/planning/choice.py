@@ -33,6 +33,7 @@ class Chooser:
     ) -> None:
         self._network, self._collective = network, find_collective(collective)
         self._root, self._watch = root, watch
+        self._set_root = root if self._collective.rooted else None
         self._built: dict[tuple[str, object], Simulator] = {}
 
     def best(self, size_bytes: int) -> Choice:
@@ -61,6 +62,9 @@ class Chooser:
     @cached_property
     def _packings(self) -> list[Simulator]:
         plans = packings(self._network, self._collective.name, self._root, self._watch)
+        plans = plans + classical.two_way_packings(
+            self._network, self._graph, self._collective, self._set_root
+        )
         return [Simulator(plan) for plan in plans]
 
     @cached_property
@@ -78,12 +82,13 @@ class Chooser:
 
     def _classical(self, names: Iterable[str], size_bytes: int) -> Iterator[Simulator]:
         network, graph, collective = self._network, self._graph, self._collective
-        root = self._root if collective.rooted else None
         for name in names:
             if classical.supports(name, collective):
                 key = name, classical.grid_for(name, network, graph, size_bytes)
                 if key not in self._built:
-                    plan = classical.BUILDERS[name](network, graph, collective, root, size_bytes)
+                    plan = classical.BUILDERS[name](
+                        network, graph, collective, self._set_root, size_bytes
+                    )
                     self._built[key] = Simulator(plan)
                 yield self._built[key]
 
