@@ -9,7 +9,8 @@ namespace allsum::coded {
 namespace {
 
 constexpr Nanos kHeartbeat = 200 * kMillisecond;
-constexpr Nanos kBurst = 2 * kMillisecond;  // Sleeps are whole milliseconds.
+// How much lost time a sender may make up at once. Sleeps are whole milliseconds at the best.
+constexpr Nanos kShortBurst = 2 * kMillisecond, kLongBurst = 20 * kMillisecond;
 constexpr Nanos kFirstAsk = 2 * kMillisecond;
 constexpr std::size_t kFrameBytes = 42;  // Ethernet, IP and UDP.
 constexpr int kDatagramsAtOnce = 64;
@@ -21,11 +22,17 @@ std::size_t least_quantum(const Sizes& sizes, std::size_t neighbours) {
   return std::max(std::min(128 * status, room / 4), sizes.datagram_bytes);
 }
 
+// A key for each sender, so that one node's datagrams cannot pass for another's.
+Key key_of(const Key& shared, std::uint32_t node) {
+  return {siphash(shared, Writer().word(node).word(0).bytes()),
+          siphash(shared, Writer().word(node).word(1).bytes())};
+}
+
 }  // namespace
 
 Channel::Channel(const Key& key, std::uint32_t node, Fd socket, std::vector<Neighbour> neighbours,
                  const Sizes& sizes)
-    : key_(key),
+    : key_(key_of(key, node)),
       node_(node),
       sizes_(sizes),
       least_quantum_(least_quantum(sizes, neighbours.size())),
@@ -37,7 +44,7 @@ Channel::Channel(const Key& key, std::uint32_t node, Fd socket, std::vector<Neig
               sizes.datagram_bytes > sizeof(Header) + sizeof(Report) + sizes.window / 8,
           "a report must fit in a datagram");
   for (Neighbour& each : neighbours) {
-    peers_.push_back({each.node, std::move(each.socket), Incoming(sizes)});
+    peers_.push_back({each.node, key_of(key, each.node), std::move(each.socket), Incoming(sizes)});
   }
   for (Peer& peer : peers_) {
     stamp_arrivals(peer.socket.get());
@@ -119,8 +126,8 @@ bool Channel::accept(Peer& peer, Bytes datagram, Nanos arrival) {
   Header header;
   if (datagram.size() < sizeof header) return false;
   std::memcpy(&header, datagram.data(), sizeof header);
-  if (header.call != call_ || header.sender != peer.node ||
-      header.tag != siphash(key_, datagram.subspan(sizeof header.tag)) ||
+  if (header.call != call_ ||
+      header.tag != siphash(peer.key, datagram.subspan(sizeof header.tag)) ||
       !peer.stream.take(header, datagram, arrival)) {
     return false;
   }
@@ -197,7 +204,7 @@ Nanos Channel::send_status_if_due(Nanos now) {
   return now;
 }
 
-void Channel::send_status(std::uint8_t flags) {
+void Channel::send_status(std::uint16_t flags) {
   const Nanos now = now_ns();
   flags |= Header::kStatus | (gave_up_ ? Header::kGaveUp : 0);
   for (auto first = peers_.begin(); first != peers_.end();) {
@@ -215,10 +222,10 @@ void Channel::send_status(std::uint8_t flags) {
   last_status_ = now;
 }
 
-bool Channel::send(std::span<std::byte> datagram, std::uint8_t flags, std::uint32_t segment) {
+bool Channel::send(std::span<std::byte> datagram, std::uint16_t flags, std::uint32_t segment) {
   const Nanos stamp = std::max(stamp_ + 1, now_ns());
   const auto total = static_cast<std::uint32_t>(total_ + datagram.size());
-  Header header{0, stamp, call_, node_, flags, segment, total};
+  Header header{0, stamp, call_, flags, Header::pace_of(outgoing_.bytes_per_s()), segment, total};
   std::memcpy(datagram.data(), &header, sizeof header);
   header.tag = siphash(key_, datagram.subspan(sizeof header.tag));
   std::memcpy(datagram.data(), &header.tag, sizeof header.tag);
@@ -227,7 +234,7 @@ bool Channel::send(std::span<std::byte> datagram, std::uint8_t flags, std::uint3
   stamp_ = stamp;
   total_ = total;
   counts_.sent_bytes += datagram.size();
-  paced_until_ = std::max(paced_until_, stamp - kBurst) +
+  paced_until_ = std::max(paced_until_, stamp - (outgoing_.shallow() ? kShortBurst : kLongBurst)) +
                  static_cast<Nanos>(datagram.size() * kSecond / outgoing_.bytes_per_s());
   return true;
 }

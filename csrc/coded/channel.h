@@ -41,6 +41,7 @@ class Channel {
  private:
   struct Peer {
     std::uint32_t node;
+    Key key;
     Fd socket;
     Incoming stream;
   };
@@ -53,8 +54,8 @@ class Channel {
   void code();
   Nanos send_segments(Nanos now);
   Nanos send_status_if_due(Nanos now);
-  void send_status(std::uint8_t flags);
-  bool send(std::span<std::byte> datagram, std::uint8_t flags, std::uint32_t segment);
+  void send_status(std::uint16_t flags);
+  bool send(std::span<std::byte> datagram, std::uint16_t flags, std::uint32_t segment);
   void wait(Nanos until);
 
   const Key key_;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <chrono>
+#include <cmath>
 #include <cstdint>
 
 #include "base/os.h"
@@ -18,13 +19,16 @@ inline constexpr Nanos kNever = INT64_MAX;
 inline Nanos now_ns() { return std::chrono::nanoseconds(Clock::now().time_since_epoch()).count(); }
 
 struct Header {
-  static constexpr std::uint8_t kStatus = 1, kAsk = 2, kGaveUp = 4;
+  static constexpr std::uint16_t kStatus = 1, kAsk = 2, kGaveUp = 4;
 
-  std::uint64_t tag;  // The keyed hash of all that follows, to the datagram's end.
+  static std::uint16_t pace_of(double bytes_per_s) { return 1024 * std::log2(bytes_per_s); }
+  double bytes_per_s() const { return std::exp2(pace / 1024.0); }
+
+  std::uint64_t tag;  // The hash, under the sender's key, of all that follows.
   Nanos stamp;        // When it was sent. It rises with each datagram, so it also numbers them.
   std::uint32_t call;
-  std::uint32_t sender : 24;
-  std::uint32_t flags : 8;
+  std::uint16_t flags;
+  std::uint16_t pace;     // The rate that the sender keeps to, on a logarithmic scale.
   std::uint32_t segment;  // In a status: how many segments have been sent.
   std::uint32_t total;    // The bytes that the sender has sent so far, modulo 2^32.
 };
@@ -40,7 +44,8 @@ struct Report {
   std::uint32_t used;         // and those below this no longer take up room.
   float bytes_per_s;          // The rate at which to send.
   std::uint32_t disorder_us;  // How far a datagram has lately been overtaken.
-  std::uint32_t bitmap_bytes;
+  std::uint16_t shallow;      // Whether bursts must be short.
+  std::uint16_t bitmap_bytes;
 };
 static_assert(sizeof(Report) == 40);
 

@@ -1,7 +1,7 @@
 #include "coded/rate_meter.h"
 
 #include <algorithm>
-#include <cmath>
+#include <utility>
 
 namespace allsum::coded {
 namespace {
@@ -9,7 +9,9 @@ namespace {
 constexpr Nanos kQueueTarget = 5 * kMillisecond;
 constexpr Nanos kQueueIsPath = 2 * kSecond;  // A delay that does not drain is a longer path.
 constexpr double kClockDrift = 2e-4;
-constexpr double kLeastGrowth = 0.02, kLeastRate = 8e3, kMostRate = 1e11;
+constexpr double kTrialShare = 0.9, kTrialDatagrams = 40;
+constexpr double kLeastGrowth = 0.02, kMostShallowGrowth = 0.2;
+constexpr double kLeastRate = 8e3, kMostRate = 1e11;
 
 bool complete(double datagrams, Nanos span) {
   return (datagrams >= 32 && span >= 2 * kMillisecond) ||
@@ -29,52 +31,80 @@ void RateMeter::observe(const Header& header, std::size_t bytes, Nanos arrival) 
     if (!complete(sent / datagram_bytes_, arrival - sample_->arrival)) return;
     judge(*sample_, header, arrival);
   }
-  sample_ = Sample{header.stamp, arrival, header.total};
+  sample_ = Sample{header.stamp, arrival, header.total, header.bytes_per_s()};
 }
 
 void RateMeter::judge(const Sample& sample, const Header& last, Nanos arrival) {
   const double sent = static_cast<std::uint32_t>(last.total - sample.total);
-  const double span = arrival - sample.arrival;
+  const double span = arrival - sample.arrival, pace = std::max(sample.pace, last.bytes_per_s());
+  const Losses losses{sent / datagram_bytes_, std::max(sent - sample.bytes, 0.0) / datagram_bytes_};
   const double offered = sent * kSecond / (last.stamp - sample.stamp);
-  const double loss = std::max(0.0, 1 - sample.bytes / sent);
-  const bool overflow = lost_too_much(loss, sent / datagram_bytes_, offered);
+  const double delivered = sample.bytes * kSecond / span;
   // What is lost at random has still had its turn on the path.
-  const double passed = (overflow ? sample.bytes / (1 - background_loss_) : sent) * kSecond / span;
+  const double passed = std::min(sent * kSecond / span, delivered / (1 - usual_loss()));
   const Nanos excess = sample.least_delay - *idle_delay_ - kQueueTarget;
   *idle_delay_ += static_cast<Nanos>(span * kClockDrift);
+  best_delivered_per_s_ = std::max(delivered, 0.95 * best_delivered_per_s_);
 
-  if (overflow) {
-    rate_ = rate_after_loss_ = std::clamp(0.95 * passed, std::min(rate_, offered) / 4, rate_);
-    growth_ = kLeastGrowth;
+  if (trial_) {
+    if (pace <= 1.01 * rate_) continue_trial(losses);
+  } else if (unusual(losses)) {
+    const double through = pace * (1 - std::exchange(suspect_, {}).share());
+    trial_ = Trial{std::min(through, best_delivered_per_s_), {}};
+    rate_ = kTrialShare * trial_->delivered_per_s;
+    shallow_ = true;
     queue_.reset();
   } else if (excess > 0) {
-    if (!queue_) queue_ = Queue{arrival, passed};
-    // Unless the queue is growing, less may have passed only because less was sent.
-    queue_->capacity = offered > 1.05 * passed ? passed : std::max(queue_->capacity, passed);
-    rate_ = queue_->capacity * std::clamp(1 - excess / (4 * span), 0.8, 0.98);
-    growth_ = kLeastGrowth;
+    drain(pace, offered, passed, excess / span, arrival);
     if (arrival - queue_->since > kQueueIsPath) {
       idle_delay_ = sample.least_delay;
       queue_.reset();
     }
   } else {
-    if (queue_) rate_ = std::max(rate_, queue_->capacity);
-    queue_.reset();
+    if (queue_) rate_ = std::max(rate_, std::exchange(queue_, {})->capacity);
     // Growing from what was seen, and not from the last advice, is safe however late advice is.
-    if (!rate_after_loss_) rate_ = std::max(rate_, offered * (1 + growth_));
-    growth_ = std::min(1.5 * growth_, 1.0);
+    rate_ = std::max(rate_, std::min(offered, passed) * (1 + growth_));
+    growth_ = std::min(1.5 * growth_, shallow_ ? kMostShallowGrowth : 1.0);
   }
   rate_ = std::clamp(rate_, kLeastRate, kMostRate);
 }
 
-bool RateMeter::lost_too_much(double loss, double datagrams, double offered) {
-  if (offered <= 1.03 * rate_after_loss_) {
-    const double weight = datagrams / (datagrams + 32);
-    background_loss_ += (std::min(loss, 0.6) - background_loss_) * std::min(weight, 0.5);
-    rate_after_loss_ = 0;
+// The background, with room for chance and for the error of its estimate.
+double RateMeter::usual_loss() const { return std::min(1.3 * background_.share() + 0.01, 0.8); }
+
+// A cumulative-sum test: it looks at the losses since they were last no more than usual.
+bool RateMeter::unusual(const Losses& losses) {
+  suspect_.add(losses);
+  const double surplus = suspect_.lost - suspect_.sent * usual_loss();
+  if (surplus <= 0) suspect_ = {};
+  return surplus > 3 + 20 * background_.share();
+}
+
+void RateMeter::continue_trial(const Losses& losses) {
+  trial_->losses.add(losses);
+  if (trial_->losses.sent < kTrialDatagrams) return;
+  background_ = {0.75 * background_.sent, 0.75 * background_.lost};
+  background_.add(trial_->losses);
+  rate_ = 0.98 * trial_->delivered_per_s / (1 - std::min(background_.share(), 0.6));
+  // With no background to speak of, the trial's rate was close to the path's: linger there.
+  growth_ = background_.share() < 0.01 ? kLeastGrowth / 16 : kLeastGrowth;
+  trial_.reset();
+}
+
+// `backlog` is the queue beyond the target, in lengths of a sample.
+void RateMeter::drain(double pace, double offered, double passed, double backlog, Nanos arrival) {
+  if (!queue_) {
+    // One sample may show only a hiccup on the way.
+    queue_ = Queue{arrival, std::max(passed, std::min(pace, offered) / 2)};
+  } else if (offered > 1.05 * passed) {
+    queue_->capacity = std::max(passed, queue_->capacity / 2);
+  } else {
+    // Unless the queue is growing, less may have passed only because less was sent.
+    queue_->capacity = std::max(passed, queue_->capacity);
   }
-  const double expected = background_loss_ * datagrams;
-  return loss * datagrams > expected + 2 * std::sqrt(expected) + 1.5;
+  rate_ = queue_->capacity * std::clamp(1 - backlog / 4, 0.8, 0.98);
+  growth_ = kLeastGrowth;
+  shallow_ = false;
 }
 
 }  // namespace allsum::coded

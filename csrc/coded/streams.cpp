@@ -84,7 +84,8 @@ std::size_t Incoming::write_report(std::uint32_t about, std::span<std::byte> roo
       .used = used_,
       .bytes_per_s = static_cast<float>(meter_.bytes_per_s()),
       .disorder_us = static_cast<std::uint32_t>((kLeastDisorder + disorder_) / 1000),
-      .bitmap_bytes = (top_ - have_ + 7) / 8};
+      .shallow = meter_.shallow(),
+      .bitmap_bytes = static_cast<std::uint16_t>((top_ - have_ + 7) / 8)};
   if (room.size() < sizeof report + report.bitmap_bytes) return 0;
   std::memcpy(room.data(), &report, sizeof report);
   const auto bitmap = room.subspan(sizeof report, report.bitmap_bytes);
@@ -145,7 +146,8 @@ void Outgoing::sent(std::uint32_t segment, Nanos stamp) {
 void Outgoing::take(std::size_t index, const Report& report, Bytes bitmap, Nanos now) {
   Listener& listener = listeners_[index];
   if (report.used > report.have || report.have > sent_ || report.have < listener.report.have ||
-      report.used < listener.report.used || !(report.bytes_per_s >= 1) || report.echo < 0) {
+      report.used < listener.report.used ||
+      !(report.bytes_per_s >= 1 && report.bytes_per_s < 1e12) || report.echo < 0) {
     return;
   }
   const std::uint32_t known_total = listener.report.echo_total;
@@ -175,6 +177,7 @@ void Outgoing::summarise() {
   used_ = have_ = sent_;
   rate_ = std::numeric_limits<double>::infinity();
   round_trip_ = least_trip_ = 0;
+  shallow_ = false;
   for (const Listener& each : listeners_) {
     used_ = std::min(used_, each.report.used);
     have_ = std::min(have_, each.report.have);
@@ -182,6 +185,7 @@ void Outgoing::summarise() {
     rate_ = std::min<double>(rate_, each.report.bytes_per_s);
     round_trip_ = std::max(round_trip_, each.trip);
     least_trip_ = std::max(least_trip_, each.least_trip);
+    shallow_ |= each.report.shallow != 0;
   }
   echo_total_ += advance;
   proven_bytes_ += advance;

@@ -108,6 +108,7 @@ class Outgoing {
   // Whether more may be under way, now that `total` bytes have been sent.
   bool may_send(std::uint32_t total) const;
   double bytes_per_s() const { return rate_; }
+  bool shallow() const { return shallow_; }
   Nanos round_trip() const { return round_trip_; }
 
  private:
@@ -129,6 +130,7 @@ class Outgoing {
   std::uint32_t used_ = 0, have_ = 0, echo_total_ = 0;
   double rate_ = RateMeter::kFirstRate;
   Nanos round_trip_ = 0, least_trip_ = 0;
+  bool shallow_ = false;
   double proven_bytes_ = 0;  // Ever reported on; it lets a new stream start gently.
 };
 
