@@ -102,7 +102,7 @@ def test_a_value_added_twice():
         (r'type="r"', 'type="rrc"'),
         (r'depid="\d+" deps="\d+"', 'depid="-1" deps="-1"'),
         (r'hasdep="1"', 'hasdep="0"'),
-        (r'cnt="(\d)"', r'cnt="1\1"'),
+        (r'cnt="([1-9])"', r'cnt="1\1"'),
         (r'(type="s" srcbuf=".") srcoff="[1-9]\d*"', r'\1 srcoff="0"'),
         (r'(type="r".*) dstoff="[1-9]\d*"', r'\1 dstoff="0"'),
         (r'(type="s") srcbuf="o"', r'\1 srcbuf="i"'),

@@ -109,7 +109,7 @@ def test_trees_past_the_limit_are_left_out_and_it_says_so(browser, show, monkeyp
     assert "the first 2 trees" in browser.each("aside")[0]
 
 
-def later_a_thousand_ranks_stay_readable(browser, show, tmp_path):
+def test_a_thousand_ranks_stay_readable(browser, show, tmp_path):
     show(allsum.plan("torus:32x32", algorithm="2d-torus", time_limit=0.1))
     assert (tmp_path / "page.html").stat().st_size < 2e6
     boxes = np.array(

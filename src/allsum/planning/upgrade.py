@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from allsum.network import Network
 from allsum.network.units import MAX_BANDWIDTH
-from allsum.planning.planner import plan as best_rate
+from allsum.planning.planner import best_rate
 from allsum.plans import Plan
 from allsum.plans.traffic import arc_loads
 
@@ -84,8 +84,8 @@ class Advice:
 def advise(plan: Plan, replans: int | None = None) -> Advice:
     """Find what doubling each limiting link gains for the best packing of trees.
 
-    At most `replans` new plans are made. The default is fewer the larger the network, and none
-    from about a hundred ranks on; a gain that is left open keeps its bounds.
+    At most `replans` upgrades are planned. The default is fewer the larger the network, and none
+    from about fifty machines on; a gain that is left open keeps its bounds.
     """
     if plan.graph.host_count == 1:
         return Advice()
@@ -140,6 +140,7 @@ class _Study:
         self._ceilings: list[tuple[float, Mapping[Connection, float]]] = []
         self._learn(plan, ())
         if not plan.optimal and replans:
+            self._left += 1
             self._plan = max(plan, self._replan(()), key=lambda candidate: candidate.rate)
         self._bound = min(bound for bound, _ in self._ceilings)
 

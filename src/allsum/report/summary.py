@@ -211,8 +211,10 @@ def percent(share: float) -> str:
 def _describe_gain(upgrade: Upgrade) -> str:
     if upgrade.gain is not None:
         return percent(upgrade.gain) if upgrade.gain else "nothing"
-    least = f"{percent(upgrade.least)} to" if upgrade.least else "at most"
-    return f"{least} {percent(upgrade.most)}"
+    least, most = percent(upgrade.least), percent(upgrade.most)
+    if least == most:
+        return most
+    return f"{least} to {most}" if upgrade.least else f"at most {most}"
 
 
 def _columns(rows: list[tuple[str, str, str]]) -> list[str]:
