@@ -1,10 +1,10 @@
 #include "classical/router.h"
 
 #include <algorithm>
-#include <functional>
 #include <limits>
+#include <queue>
 #include <stdexcept>
-#include <tuple>
+#include <utility>
 
 namespace allsum::classical {
 namespace {
@@ -15,7 +15,7 @@ class Router {
  public:
   Router(const Arcs& arcs, bool detours)
       : arcs_(arcs),
-        stride_(detours ? 0 : 1),
+        detours_(detours),
         load_(arcs.tails.size()),
         onward_(arcs.vertex_count),
         entering_(arcs.vertex_count),
@@ -44,7 +44,12 @@ class Router {
 
   Path find(Index source, Index target, double load) {
     for (Index arc : entering_[target]) closing_[arcs_.tails[arc]] = arc;
-    search(source, target, load);
+    relax(source, {0, -1, 0.0});
+    if (detours_) {
+      search_cheapest(source, target, load);
+    } else {
+      search_shortest(target, load);
+    }
     for (Index arc : entering_[target]) closing_[arcs_.tails[arc]] = -1;
     Path path;
     for (Index arc = labels_[target].arc; arc >= 0; arc = labels_[arcs_.tails[arc]].arc) {
@@ -62,32 +67,48 @@ class Router {
     double cost = 0;
   };
 
-  // Dijkstra's algorithm, by length and then cost. With detours every length is zero.
-  void search(Index source, Index target, double load) {
-    heap_.clear();
-    offer(source, {0, -1, 0.0});
+  // Breadth first, with `touched_` as the queue. Cost decides between paths of one length.
+  void search_shortest(Index target, double load) {
     const Label& best = labels_[target];
-    while (!heap_.empty()) {
-      std::ranges::pop_heap(heap_, std::greater{});
-      const auto [length, cost, vertex] = heap_.back();
-      heap_.pop_back();
-      if (std::tuple(length + stride_, cost) >= std::tuple(best.length, best.cost)) break;
-      if (length != labels_[vertex].length || cost != labels_[vertex].cost) continue;
-      const auto cross = [&, length = length, cost = cost](Index arc) {
-        offer(arcs_.heads[arc], {length + stride_, arc, cost + price(arc, load)});
+    for (std::size_t next = 0; next < touched_.size(); ++next) {
+      const Index vertex = touched_[next];
+      const Label from = labels_[vertex];
+      if (from.length >= best.length) return;
+      const auto cross = [&](Index arc) {
+        const Index head = arcs_.heads[arc];
+        if (labels_[head].length <= from.length) return;
+        relax(head, {from.length + 1, arc, from.cost + price(arc, load)});
       };
       if (closing_[vertex] >= 0) cross(closing_[vertex]);
-      if (length + 2 * stride_ <= best.length) std::ranges::for_each(onward_[vertex], cross);
+      if (from.length + 1 < best.length) std::ranges::for_each(onward_[vertex], cross);
     }
   }
 
-  void offer(Index vertex, const Label& label) {
+  // Dijkstra's algorithm. Every length is zero.
+  void search_cheapest(Index source, Index target, double load) {
+    const Label& best = labels_[target];
+    std::priority_queue<std::pair<double, Index>> heap;
+    for (heap.emplace(0.0, source); !heap.empty();) {
+      const double cost = -heap.top().first;
+      const Index vertex = heap.top().second;
+      heap.pop();
+      if (best.length == 0 && cost >= best.cost) return;
+      if (cost > labels_[vertex].cost) continue;
+      const auto cross = [&](Index arc) {
+        const Label label{0, arc, cost + price(arc, load)};
+        if (relax(arcs_.heads[arc], label)) heap.emplace(-label.cost, arcs_.heads[arc]);
+      };
+      if (closing_[vertex] >= 0) cross(closing_[vertex]);
+      std::ranges::for_each(onward_[vertex], cross);
+    }
+  }
+
+  bool relax(Index vertex, const Label& label) {
     Label& known = labels_[vertex];
-    if (std::tuple(label.length, label.cost) >= std::tuple(known.length, known.cost)) return;
+    if (std::pair(label.length, label.cost) >= std::pair(known.length, known.cost)) return false;
+    if (known.length == Label{}.length) touched_.push_back(vertex);
     known = label;
-    touched_.push_back(vertex);
-    heap_.emplace_back(label.length, label.cost, vertex);
-    std::ranges::push_heap(heap_, std::greater{});
+    return true;
   }
 
   // A high power stands in for the worst link, and still tells shorter paths from longer.
@@ -98,14 +119,13 @@ class Router {
   }
 
   const Arcs& arcs_;
-  Index stride_;
+  bool detours_;
   double widest_ = 0;
   std::vector<double> load_;
   std::vector<std::vector<Index>> onward_, entering_;
   std::vector<Label> labels_;
   std::vector<Index> closing_;  // Each vertex's arc to the target.
   std::vector<Index> touched_;
-  std::vector<std::tuple<Index, double, Index>> heap_;
 };
 
 void check(const Arcs& arcs, const Hops& hops) {
