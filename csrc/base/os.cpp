@@ -215,6 +215,13 @@ Duration tcp_silence(int fd) {
   return std::chrono::milliseconds(std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv));
 }
 
+std::string raw_tcp_info(int fd) {
+  std::string info(256, 0);
+  auto size = static_cast<socklen_t>(info.size());
+  info.resize(::getsockopt(fd, IPPROTO_TCP, TCP_INFO, info.data(), &size) < 0 ? 0 : size);
+  return info;
+}
+
 void prepare_background_thread() {
   sigset_t all;
   sigfillset(&all);

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
 #include <utility>
 
 namespace allsum {
@@ -113,6 +114,9 @@ void tune_tcp(int fd, int unsent_bytes);
 
 // For how long the peer's kernel has left our segments or probes unacknowledged.
 Duration tcp_silence(int fd);
+
+// The kernel's struct tcp_info, as long as it makes it. Empty for another kind of socket.
+std::string raw_tcp_info(int fd);
 
 // Leaves every signal to the program's own threads.
 void prepare_background_thread();

@@ -200,6 +200,15 @@ nb::tuple news(const EngineHandle& self, std::uint64_t recovery) {
   return nb::make_tuple(version, gone, unwitnessed, lost, by_rank);
 }
 
+nb::dict tcp_infos(const EngineHandle& self) {
+  auto infos =
+      self.get().look([](const Switchboard& core) { return core.context.mesh.tcp_infos(); });
+  nb::dict by_lane;
+  for (const auto& [lane, info] : infos)
+    by_lane[nb::make_tuple(lane.first, lane.second)] = nb::bytes(info.data(), info.size());
+  return by_lane;
+}
+
 bool leave(const EngineHandle& self, std::uint64_t world, const std::vector<Rank>& served,
            double timeout) {
   auto losses = [](const Watch& watch) { return watch.dead().size() + watch.lost().size(); };
@@ -220,6 +229,7 @@ void bind_engine(nb::module_& module) {
   bind_set_up(type);
   type.def_prop_ro("inherited", &EngineHandle::inherited)
       .def("news", &news)
+      .def("tcp_infos", &tcp_infos)
       .def("await_news",
            [](const EngineHandle& self, std::uint64_t seen, double timeout) {
              await(self, timeout,

@@ -252,6 +252,16 @@ bool Mesh::has_ring_work() const {
   });
 }
 
+std::map<std::pair<Rank, std::uint32_t>, std::string> Mesh::tcp_infos() const {
+  std::map<std::pair<Rank, std::uint32_t>, std::string> infos;
+  for (const auto& port : ports_) {
+    if (!port->open || port->ring) continue;
+    std::string info = raw_tcp_info(port->pipe().fd());
+    if (!info.empty()) infos[{rank_of(port->spec().hop), port->spec().number}] = std::move(info);
+  }
+  return infos;
+}
+
 void Mesh::check_lanes() {
   for (auto& port : ports_) {
     if (!port->open) continue;

@@ -62,6 +62,9 @@ class Mesh : Lane::Handler {
   bool has_unwritten() const { return !dirty_.empty(); }
   bool has_ring_work() const;
 
+  // By peer and lane, for those that are open TCP connections.
+  std::map<std::pair<Rank, std::uint32_t>, std::string> tcp_infos() const;
+
   void check_lanes();  // Call about once a second.
   void drop_lane(Rank peer, std::uint32_t lane);
 

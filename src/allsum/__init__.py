@@ -12,6 +12,7 @@ from allsum.planning import plan
 from allsum.plans import Plan, load_plan, verify
 from allsum.runtime.communicator import Communicator
 from allsum.runtime.future import Future
+from allsum.runtime.meter import LinkStats
 from allsum.start import init
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Error",
     "Future",
     "InputError",
+    "LinkStats",
     "MismatchError",
     "Network",
     "PeerError",

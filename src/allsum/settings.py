@@ -29,6 +29,7 @@ class Settings:
     ports: tuple[int, ...] = ()
     advertised: tuple[str, ...] = ()
     cache: Path | None = None
+    measure_afresh: bool = False  # No variable: for those who have asked to measure.
     log_level: int | None = None
     keep_bbr: bool = False
 

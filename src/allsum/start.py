@@ -2,11 +2,13 @@
 
 import os
 import sys
+from dataclasses import replace
 
-from allsum.network import NetworkSource
+from allsum.network import Network, NetworkSource
 from allsum.runtime.communicator import Communicator
 from allsum.runtime.join import PlanSource, join
 from allsum.runtime.launchers import Address, Store, find_invitation
+from allsum.settings import Settings
 
 
 def init(
@@ -22,13 +24,21 @@ def init(
 
     `rank`, `size` and rank 0's `address` come from the launcher unless they are given; with
     neither, the job has one rank. `network` is a shape, a file or a `Network`, and defaults to
-    ALLSUM_NETWORK. `plan`, or ALLSUM_PLAN, is a saved plan to run once it is verified. `timeout`
-    is in seconds, and limits start-up and each call.
+    ALLSUM_NETWORK; without either it is measured. `plan`, or ALLSUM_PLAN, is a saved plan to run
+    once it is verified. `timeout` is in seconds, and limits start-up and each call.
 
     Raises `InputError` for bad settings, `PeerError` if a rank dies or cannot be reached, and
     `TimeoutError` if one does not come.
     """
     return join(find_invitation(rank, size, address, _borrow_store), timeout, network, plan)
+
+
+def probe(timeout: float) -> tuple[int, Network]:
+    """Join the job only to measure its network. Return this rank's number, and the network."""
+    settings = replace(Settings.read(), network=None, plan=None, measure_afresh=True)
+    invitation = find_invitation(None, None, None, _borrow_store)
+    with join(invitation, timeout, settings=settings) as comm:
+        return comm.rank, comm.network
 
 
 def _borrow_store(master: Address) -> Store | None:

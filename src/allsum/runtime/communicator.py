@@ -29,6 +29,7 @@ from allsum.runtime.codes import (
 )
 from allsum.runtime.future import Future
 from allsum.runtime.group import Group
+from allsum.runtime.meter import LinkStats
 from allsum.runtime.recovery import Recovery
 
 _BYTES = np.dtype(np.uint8)
@@ -44,11 +45,10 @@ class Communicator:
     """
 
     def __init__(self, group: Group, *, owns_job: bool) -> None:
-        self._group, self._native, self._owns_job = group, group.native, owns_job
+        self._owns_job = owns_job
         self._successor: Communicator | None = None
         self._rank, self._size = group.members.index(group.job.rank), len(group.members)
-        if owns_job:
-            group.job.world, group.job.fabric = group.native, group.fabric
+        self._adopt(group)
 
     @property
     def rank(self) -> int:
@@ -63,7 +63,7 @@ class Communicator:
     @property
     def job_ranks(self) -> tuple[int, ...]:
         """For each rank, the number that it had when `init()` returned."""
-        return self._group.members
+        return tuple(self._group.job.first_ranks[rank] for rank in self._group.members)
 
     @property
     def network(self) -> Network:
@@ -223,6 +223,22 @@ class Communicator:
         self._check_open()
         return Communicator(self._group.child(chosen, name), owns_job=False)
 
+    def stats(self) -> list[LinkStats]:
+        """Return what this rank has sent and received on each link of its machine, in all groups."""
+        return self._group.job.meter.stats()
+
+    def replan(self) -> Self:
+        """Find and measure the network again, and plan later calls on the result. Return `self`.
+
+        Every rank must call it, with no message on its way. Subgroups made before keep their plans.
+        """
+        if not self._owns_job:
+            raise InputError("replan: call it on the communicator from init(), not on a subgroup")
+        from allsum.runtime.replan import replan
+
+        self._adopt(replan(self._group))
+        return self
+
     def abort(self, reason: str = "abort() was called") -> None:
         """End this rank's calls at once, from any thread. Every rank raises `PeerError`."""
         self._native.abort(str(reason)[:500])
@@ -266,6 +282,11 @@ class Communicator:
 
     def __repr__(self) -> str:
         return f"<allsum.Communicator {self._group.name!r}: rank {self._rank} of {self._size}>"
+
+    def _adopt(self, group: Group) -> None:
+        self._group, self._native = group, group.native
+        if self._owns_job:
+            group.job.world, group.job.fabric = group.native, group.fabric
 
     def _check_open(self) -> None:
         if (fault := self._native.fault()) and fault.cause == "closed":

@@ -6,6 +6,7 @@ import math
 import os
 import socket
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,28 +20,34 @@ class Interface(NamedTuple):
     address: str
     prefix: int
 
+    @property
+    def link_local(self) -> bool:
+        """Whether it is an IPv6 address that means something only together with a device."""
+        return self.address.startswith("fe80:")
+
 
 def list_interfaces(wanted: Sequence[str] = ()) -> list[Interface]:
     """Return the addresses that another machine might reach, on the `wanted` devices or on all."""
     import psutil
 
     addresses, states = psutil.net_if_addrs(), psutil.net_if_stats()
-    if wanted and not set(wanted) & set(addresses):
+    chosen = [name for name in addresses if any(fnmatchcase(name, each) for each in wanted or "*")]
+    if not chosen:
         raise InputError(
             f"ALLSUM_INTERFACES names {', '.join(wanted)}, but this machine has only "
             + ", ".join(addresses)
         )
     found = []
     for device, entries in addresses.items():
-        if (wanted and device not in wanted) or (device in states and not states[device].isup):
+        if device not in chosen or (device in states and not states[device].isup):
             continue
         for entry in entries:
             if entry.family not in (socket.AF_INET, socket.AF_INET6) or not entry.netmask:
                 continue
-            address = ipaddress.ip_address(entry.address)
-            if not address.is_loopback and not (address.version == 6 and address.is_link_local):
+            address = entry.address.partition("%")[0]
+            if not ipaddress.ip_address(address).is_loopback:
                 prefix = int(ipaddress.ip_address(entry.netmask)).bit_count()
-                found.append(Interface(device, entry.address, prefix))
+                found.append(Interface(device, address, prefix))
     return found
 
 

@@ -1,23 +1,21 @@
 """This rank's engine and connections, from start-up to exit. All its communicators share them."""
 
 import atexit
-import contextlib
 import hmac
 import secrets
 import socket
-import struct
 import sys
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from allsum import _core
 from allsum.plans import Plan
 from allsum.runtime.fabric import Fabric
 from allsum.runtime.interfaces import Interface
+from allsum.runtime.meter import Meter
 from allsum.runtime.wiring import Wiring
 from allsum.settings import Settings
-
-ASSUMED_BANDWIDTH = 1.25e9
 
 # The pool lends half of its credit to one call, and less to each further one.
 _CREDIT_BYTES = 24 << 20
@@ -26,8 +24,6 @@ _BATCH_S = 1e-3
 _BATCH_BYTES = (16 << 10, 512 << 10)
 _RELAY_WINDOW_BYTES = 256 << 10
 _QUEUEING_S = 1e-3  # Added to every round trip that the network states.
-_SHORT_TRIP_US = 2000
-_MIN_RTT_OFFSET = 148  # Of tcpi_min_rtt in Linux's struct tcp_info.
 _SPIN_S, _YIELD_S = 20e-6, 200e-6
 
 # In the order made: ranks that closed them in different orders would relay for each other for ever.
@@ -45,6 +41,7 @@ class Connections:
     machine_memory: int | None = None
     crowded: bool = False
     devices: tuple[Interface, ...] = ()  # What the lanes to other machines leave by.
+    address: str | None = None  # By which the other machines have reached this one.
     secret: bytes = field(default_factory=secrets.token_bytes, repr=False)
 
 
@@ -56,14 +53,18 @@ class Job:
         self.network_given = connections.network_given
         self.algorithm, self.plan = settings.algorithm, plan
         self.reproducible, self.ports = settings.reproducible, settings.ports
+        self.settings, self.address = settings, connections.address
+        self.first_ranks: Sequence[int] = range(len(self.wiring.host_of))  # Those of `init()`.
+        self.forerunners: list[Job] = []  # Jobs that this one replaced, kept for their subgroups.
         self.devices, self._secret = connections.devices, connections.secret
-        self.engine = _start_engine(connections, settings.keep_bbr)
+        self.engine = _start_engine(connections)
         self.fabric = Fabric(self.wiring, range(len(self.wiring.host_of)))
         self.world: _core.Group | None = None
         self._routes: list[tuple[int, ...]] = [() for _ in self.wiring.host_of]
         self._closing = threading.Lock()
         self.reroute(self.fabric)
         self.engine.start()
+        self.meter = Meter(self.engine, self.wiring, self.rank, self.devices)
         _close_at_exit(self)
 
     def derive_key(self, label: bytes) -> bytes:
@@ -83,6 +84,8 @@ class Job:
             return
         unneeded = False
         try:
+            for job in self.forerunners:
+                job.close(finish=finish)
             if world := self.world:
                 if finish:
                     self.engine.settle(None, world.timeout)
@@ -90,12 +93,13 @@ class Job:
                 patience_s = world.timeout if finish and not world.fault() else 0.0
                 unneeded = self.engine.leave(world.id, served, patience_s)
         finally:
+            self.meter.stop()
             # Leaving unannounced makes whoever still relies on us as a relay raise, not hang.
             self.engine.close(unneeded)
             _open_jobs.pop(self, None)
 
 
-def _start_engine(connections: Connections, keep_bbr: bool) -> _core.Engine:
+def _start_engine(connections: Connections) -> _core.Engine:
     rank, wiring = connections.rank, connections.wiring
     here = wiring.host_of[rank]
     local = wiring.ranks_on[here]
@@ -118,33 +122,16 @@ def _start_engine(connections: Connections, keep_bbr: bool) -> _core.Engine:
             engine.add_ring(spec, connection.detach(), local.index(peer))
             continue
         path = wiring.paths(here, wiring.host_of[peer])[number]
-        batch = int(min(max(path.bandwidth * _BATCH_S, _BATCH_BYTES[0]), _BATCH_BYTES[1]))
+        batch = int(
+            min(max(path.bandwidth / path.streams * _BATCH_S, _BATCH_BYTES[0]), _BATCH_BYTES[1])
+        )
         product = int(min(path.bandwidth * (2 * path.latency + _QUEUEING_S), 1 << 40))
         spec = wiring.hop(rank, peer, path.way), number, batch, _RELAY_WINDOW_BYTES + product
-        if not keep_bbr:
-            _avoid_bbr(connection)
         engine.add_socket(spec, connection.detach())
     # A rank's messages to itself go in at one end of this pair, and come out at the other.
     for end, connection in enumerate(socket.socketpair()):
         engine.add_socket((rank << 8 | end, end, *_BATCH_BYTES), connection.detach())
     return engine
-
-
-def _avoid_bbr(connection: socket.socket) -> None:
-    """Use a loss-based congestion control on a short path.
-
-    BBR sizes its window for an idle path's round trip. With data flowing both ways its
-    acknowledgements queue for far longer than that, and it leaves a tenth of the link unused.
-    """
-    option = socket.IPPROTO_TCP, socket.TCP_CONGESTION
-    if not connection.getsockopt(*option, 16).startswith(b"bbr"):
-        return
-    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256).ljust(256, b"\xff")
-    if struct.unpack_from("I", info, _MIN_RTT_OFFSET)[0] < _SHORT_TRIP_US:
-        # An ordinary user may always choose reno, but cubic only where it is allowed.
-        for name in (b"cubic", b"reno"):
-            with contextlib.suppress(OSError):
-                return connection.setsockopt(*option, name)
 
 
 def _close_at_exit(job: Job) -> None:

@@ -7,10 +7,12 @@ from allsum.network import Network, NetworkSource, load_network
 from allsum.planning import ALGORITHMS
 from allsum.plans import Plan, load_verified_plan
 from allsum.runtime.communicator import Communicator, check_timeout
+from allsum.runtime.discovery.chart import chart
 from allsum.runtime.group import Group, make_id
-from allsum.runtime.job import ASSUMED_BANDWIDTH, Connections, Job
+from allsum.runtime.job import Connections, Job
 from allsum.runtime.launchers import Invitation
-from allsum.runtime.wiring import Wiring, fit_to_job, one_switch
+from allsum.runtime.log import show_log, tell_links
+from allsum.runtime.wiring import Wiring, fit_to_job
 from allsum.settings import Settings
 
 PlanSource = Plan | str | os.PathLike[str]
@@ -31,16 +33,16 @@ def join(
             f"ALLSUM_ALGORITHM: unknown algorithm {settings.algorithm!r}; "
             f"choose from {', '.join(ALGORITHMS)}"
         )
+    show_log(settings.log_level)
     given, saved = _load(invitation.size, network, plan or settings.plan, settings)
     if invitation.size == 1:
-        connections = Connections(
-            0, Wiring(given or one_switch([0], ASSUMED_BANDWIDTH)), bool(given)
-        )
+        connections = Connections(0, Wiring(given or chart([0])), bool(given))
     else:
         from allsum.runtime.startup import connect
 
         connections = connect(invitation, given, settings, timeout)
     job = Job(connections, settings, saved)
+    tell_links(job)
     group = Group(job, job.fabric, range(invitation.size), id=make_id(), name=name, timeout=timeout)
     return Communicator(group, owns_job=True)
 

@@ -13,8 +13,10 @@ from typing import Any, TypeVar
 
 from allsum import errors
 from allsum.runtime import sockets
+from allsum.runtime.council import Council, Decide
 from allsum.runtime.handshake import Claim
 from allsum.runtime.launchers import Invitation
+from allsum.runtime.tcp import TcpInfo
 from allsum.runtime.venue import TakenError, Venue
 from allsum.runtime.wording import name_ranks
 from allsum.settings import Settings
@@ -25,6 +27,11 @@ _MAX_MESSAGE_BYTES = 256 << 20
 _ROLL_CALL_S = 0.7
 
 
+def _encode(message: dict[str, Any]) -> bytes:
+    body = json.dumps(message, separators=(",", ":")).encode()
+    return len(body).to_bytes(4, "little") + body
+
+
 class _Connection:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
@@ -32,13 +39,13 @@ class _Connection:
         self._writing = asyncio.Lock()
 
     async def send(self, message: dict[str, Any]) -> None:
+        await self.write(_encode(message))
+
+    async def write(self, encoded: bytes) -> None:
         """A peer that has gone is noticed by whoever reads from it."""
-        body = json.dumps(message, separators=(",", ":")).encode()
         with contextlib.suppress(OSError):
             async with self._writing:
-                await asyncio.get_running_loop().sock_sendall(
-                    self.socket, len(body).to_bytes(4, "little") + body
-                )
+                await asyncio.get_running_loop().sock_sendall(self.socket, encoded)
 
     async def receive(self) -> dict[str, Any]:
         """Raise `EOFError` for anything but a well-formed message."""
@@ -54,7 +61,7 @@ class _Connection:
         return message
 
 
-class Meeting:
+class Meeting(Council):
     """One rank's end of the rendezvous."""
 
     def __init__(self, invitation: Invitation, venue: Venue, timeout: float) -> None:
@@ -64,12 +71,11 @@ class Meeting:
         self._tasks: list[asyncio.Task[Any]] = []
         self._connections: list[_Connection] = []
 
-    async def gather(self, item: Any, *, last: bool = False) -> list[Any]:
-        """Return every rank's item. After the `last` round nobody is watched any more."""
-        raise NotImplementedError
+    def round_trip_s(self) -> float:
+        remote = [each.socket for each in self._connections if each.socket.family != socket.AF_UNIX]
+        return TcpInfo.of(remote[0]).round_trip_s if remote and self.rank else 0.0
 
     def own_address(self) -> str | None:
-        """Return this machine's address as the meeting saw it, unless that was loopback."""
         for connection in self._connections:
             if connection.socket.family != socket.AF_UNIX:
                 address: str = connection.socket.getsockname()[0].removeprefix("::ffff:")
@@ -87,7 +93,7 @@ class Meeting:
     async def _spread(self, error: errors.Error) -> None:
         raise NotImplementedError
 
-    def _spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
         def watch(task: "asyncio.Task[Any]") -> None:
             if not task.cancelled() and (error := task.exception()):
                 self._fail(error)
@@ -118,7 +124,7 @@ class Meeting:
             await self._open()
             return await agenda(self)
 
-        work: asyncio.Task[T] = self._spawn(attend())
+        work: asyncio.Task[T] = self.spawn(attend())
         try:
             ends: list[asyncio.Future[Any]] = [work, self._failure]
             await asyncio.wait(ends, timeout=self._timeout, return_when=asyncio.FIRST_COMPLETED)
@@ -144,17 +150,17 @@ class _Host(Meeting):
         self._calling_roll = False
         self._expected, self._told = self.size - 1, 0
         self._news = asyncio.Event()
-        self._door = self._spawn(self._venue.host(self._admit))
+        self._door = self.spawn(self._venue.host(self._admit))
 
     def _admit(self, _: Claim, connection: socket.socket) -> None:
         self._connections.append(guest := _Connection(connection))
-        self._spawn(self._serve(guest))
+        self.spawn(self._serve(guest))
 
     async def _serve(self, guest: _Connection) -> None:
         rank = None
         try:
             rank = self._enrol(await guest.receive(), guest)
-            self._spawn(self._tell_failure(guest))
+            self.spawn(self._tell_failure(guest))
             while True:
                 self._hear(rank, await guest.receive())
         except EOFError:
@@ -185,24 +191,27 @@ class _Host(Meeting):
             self._fail(_decode_error(message))
         elif "late" in message:
             self._timeout = min(self._timeout, message["late"])
-            self._spawn(self._find_the_late())
+            self.spawn(self._find_the_late())
 
     async def _tell_failure(self, guest: _Connection) -> None:
         await guest.send(_encode_error(await asyncio.shield(self._failure)))
         self._told += 1
 
-    async def gather(self, item: Any, *, last: bool = False) -> list[Any]:
+    async def consult(self, item: Any, decide: Decide, *, last: bool = False) -> Any:
         self._items[0] = item
         while len(self._items) < self.size or self._failure.done():
             await self._news.wait()
             self._news.clear()
-        items = [self._items.pop(rank) for rank in range(self.size)]
+        answers = decide([self._items.pop(rank) for rank in range(self.size)])
         if last:
             # First, so that a rank that starts its next job at once finds no stale door.
             await sockets.cancel(self._door)
-        message = {"items": items, "last": last}
-        await asyncio.gather(*(guest.send(message) for guest in self._guests.values()))
-        return items
+        # Often all get the same answer, which may be long.
+        distinct = {id(answer): answer for answer in answers}
+        encoded = {key: _encode({"answer": each, "last": last}) for key, each in distinct.items()}
+        guests = self._guests.items()
+        await asyncio.gather(*(guest.write(encoded[id(answers[rank])]) for rank, guest in guests))
+        return answers[0]
 
     async def _find_the_late(self) -> None:
         # Several ranks may time out at once, and a second roll call would wipe the first's answers.
@@ -213,7 +222,7 @@ class _Host(Meeting):
             return self._late(missing, f"did not come to {self._venue}")
         self._present.clear()
         for guest in self._guests.values():
-            self._spawn(guest.send({"roll call": True}))
+            self.spawn(guest.send({"roll call": True}))
         await asyncio.sleep(_ROLL_CALL_S)
         if silent := sorted(self._guests.keys() - self._present):
             return self._late(silent, "stopped answering")
@@ -228,10 +237,10 @@ class _Host(Meeting):
 
 class _Guest(Meeting):
     async def _open(self) -> None:
-        self._rounds: asyncio.Queue[list[Any]] = asyncio.Queue()
+        self._rounds: asyncio.Queue[Any] = asyncio.Queue()
         self._connections.append(host := _Connection(await self._venue.enter(self.rank != 0)))
         await host.send({"rank": self.rank, "size": self.size})
-        self._spawn(self._listen(host))
+        self.spawn(self._listen(host))
 
     async def _listen(self, host: _Connection) -> None:
         message: dict[str, Any] = {}
@@ -242,19 +251,19 @@ class _Guest(Meeting):
                 raise errors.PeerError("rank 0 died during start-up", [0]) from None
             if "error" in message:
                 raise _decode_error(message)
-            if "items" in message:
-                self._rounds.put_nowait(message["items"])
+            if "answer" in message:
+                self._rounds.put_nowait(message["answer"])
             else:
                 await host.send({"here": True})
 
-    async def gather(self, item: Any, *, last: bool = False) -> list[Any]:
+    async def consult(self, item: Any, decide: Decide, *, last: bool = False) -> Any:
         await self._connections[0].send({"item": item})
         return await self._rounds.get()
 
     async def _find_the_late(self) -> None:
         if not self._connections:
             return self._late([0], f"was not found at {self._venue}: {self._venue.trouble}")
-        self._spawn(self._connections[0].send({"late": self._timeout}))
+        self.spawn(self._connections[0].send({"late": self._timeout}))
         await asyncio.wait([self._failure], timeout=2 * _ROLL_CALL_S)
         self._late([0], "stopped answering")
 

@@ -2,15 +2,20 @@
 
 import asyncio
 import contextlib
+import errno
+import os
+import resource
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from allsum.errors import InputError
 from allsum.runtime import handshake
 from allsum.runtime.handshake import Claim, StrangerError
 
 _HANDSHAKE_S = 20.0
 _SPARE_HANDSHAKES = 128
+_SPARE_FILES = 256
 
 
 def local_address(name: str) -> str:
@@ -40,6 +45,38 @@ def listen_everywhere(port: int = 0) -> socket.socket:
     return listen(socket.AF_INET, ("0.0.0.0", port))
 
 
+def listen_in_range(
+    listen_at: Callable[[int], socket.socket], ports: Sequence[int], needed: int | None = None
+) -> socket.socket:
+    """Listen on the first free one of `ports`, or on any if there are none."""
+    for port in ports or [0]:
+        try:
+            return listen_at(port)
+        except OSError as error:
+            if not ports or error.errno not in (errno.EADDRINUSE, errno.EACCES):
+                raise
+    raise InputError(
+        f"ALLSUM_PORTS names {len(ports)} port{'s' * (len(ports) > 1)}, and none is free for this "
+        f"rank. A machine needs one for each of its ranks, and rank 0's one more for the rendezvous"
+        + (f": this one needs {needed}" if needed else "")
+    )
+
+
+def make_room_for(connections: int) -> None:
+    """Raise the limit on open files, if need be."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard != resource.RLIM_INFINITY and connections > hard:
+        raise InputError(
+            f"a rank needs {connections} connections, but may open {hard} files; raise `ulimit -Hn`"
+        )
+    if soft != resource.RLIM_INFINITY and connections + _SPARE_FILES > soft // 2:
+        wanted = soft + connections + _SPARE_FILES
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE,
+            (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard),
+        )
+
+
 def family_of(host: str) -> int:
     """Return the family of a numeric address."""
     return socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -67,23 +104,50 @@ async def readable(connection: socket.socket) -> None:
 
 
 async def dial(
-    connection: socket.socket, address: Any, secret: bytes, claim: Claim
+    connection: socket.socket,
+    address: Any,
+    secret: bytes,
+    claim: Claim,
+    connect_s: float,
+    handshake_s: float,
 ) -> socket.socket:
     """Connect and shake hands. On failure the socket is closed; `StrangerError` means refused."""
     loop = asyncio.get_running_loop()
     with contextlib.ExitStack() as on_failure:
         on_failure.enter_context(connection).setblocking(False)
-        await loop.sock_connect(connection, address)
-        # TCP lets a socket that dials an idle local port be given that port, and reach itself.
-        if connection.getsockname() == connection.getpeername():
-            raise ConnectionRefusedError("nobody is listening")
+        await _connect(connection, address, connect_s)
         _no_delay(connection)
-        greeting = await receive_exactly(connection, handshake.GREETING_BYTES)
-        reply, expected = handshake.answer(secret, greeting, claim)
-        await loop.sock_sendall(connection, reply)
-        handshake.check_proof(await receive_exactly(connection, handshake.PROOF_BYTES), expected)
+        async with asyncio.timeout(handshake_s):
+            greeting = await receive_exactly(connection, handshake.GREETING_BYTES)
+            reply, expected = handshake.answer(secret, greeting, claim)
+            await loop.sock_sendall(connection, reply)
+            proof = await receive_exactly(connection, handshake.PROOF_BYTES)
+        handshake.check_proof(proof, expected)
         on_failure.pop_all()
     return connection
+
+
+async def _connect(connection: socket.socket, address: Any, patience_s: float) -> None:
+    """The kernel has the last word: a busy core may be late to see that it has connected."""
+    if (number := connection.connect_ex(address)) == errno.EINPROGRESS:
+        loop, ready = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_writer(connection, ready.set)
+        timer = loop.call_later(patience_s, ready.set)
+        try:
+            await ready.wait()
+        finally:
+            timer.cancel()
+            loop.remove_writer(connection)
+        number = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+    if number:
+        raise OSError(number, os.strerror(number))
+    try:
+        peer = connection.getpeername()
+    except OSError:
+        raise TimeoutError(f"no answer in {patience_s:.2g} s") from None
+    # TCP lets a socket that dials an idle local port be given that port, and reach itself.
+    if connection.getsockname() == peer:
+        raise ConnectionRefusedError("nobody is listening")
 
 
 async def accept(

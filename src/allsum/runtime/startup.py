@@ -2,55 +2,60 @@
 
 import asyncio
 import contextlib
+import functools
 import hashlib
 import hmac
 import json
-import logging
-import resource
 import secrets
 import socket
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
+from dataclasses import asdict
 from typing import Any, TypeVar
 
 from allsum import _core, errors
 from allsum.network import Network, load_network
 from allsum.runtime import interfaces, rendezvous, sockets
-from allsum.runtime.addresses import match_links
-from allsum.runtime.handshake import Claim, StrangerError
+from allsum.runtime.council import Council
+from allsum.runtime.dialler import Dialler
+from allsum.runtime.discovery.atlas import Atlas
+from allsum.runtime.discovery.chart import chart
 from allsum.runtime.interfaces import Interface
-from allsum.runtime.job import ASSUMED_BANDWIDTH, Connections
+from allsum.runtime.job import Connections
+from allsum.runtime.lanes import LaneFinder
 from allsum.runtime.launchers import Invitation
-from allsum.runtime.wiring import Wiring, fit_to_job, one_switch
+from allsum.runtime.offers import Offer
+from allsum.runtime.wiring import Wiring, fit_to_job
 from allsum.runtime.wording import name_ranks
 from allsum.settings import Settings
 
 T = TypeVar("T")
 
-_DIAL_S = 30.0
+_LOCAL_DIAL_S = 30.0
 _DEATH_NOTICE_S = 0.5
-_SPARE_FILES = 256
-
-_log = logging.getLogger("allsum")
+# A live path connects within this, and a few of the job's longest round trips.
+_GRACE_S, _GRACE_TRIPS = 0.15, 4
 
 
 def connect(
     invitation: Invitation, network: Network | None, settings: Settings, timeout: float
 ) -> Connections:
     """Meet the other ranks, and connect to each neighbour over every path."""
-
-    async def agenda(meeting: rendezvous.Meeting) -> Connections:
-        with contextlib.ExitStack() as listeners, contextlib.ExitStack() as on_failure:
-            connections = await _Startup(meeting, settings, listeners, on_failure).run(network)
-            on_failure.pop_all()
-            return connections
-
-    _make_room_for(invitation.size)
-    return _run_aside(rendezvous.meet(invitation, settings, timeout, agenda))
+    sockets.make_room_for(invitation.size)
+    agenda = functools.partial(convene, network=network, settings=settings)
+    return run_aside(rendezvous.meet(invitation, settings, timeout, agenda))
 
 
-def _run_aside(work: Coroutine[Any, Any, T]) -> T:
+async def convene(council: Council, network: Network | None, settings: Settings) -> Connections:
+    """Connect ranks that can talk already. With no `network` on rank 0, find it."""
+    with contextlib.ExitStack() as listeners, contextlib.ExitStack() as on_failure:
+        connections = await _Startup(council, settings, listeners, on_failure).run(network)
+        on_failure.pop_all()
+        return connections
+
+
+def run_aside(work: Coroutine[Any, Any, T]) -> T:
     """Run on a thread of its own: the caller's may have an event loop, and must feel Ctrl-C."""
     outcome: Future[T] = Future()
     loop = asyncio.SelectorEventLoop()
@@ -81,36 +86,37 @@ def _run_aside(work: Coroutine[Any, Any, T]) -> T:
 class _Startup:
     def __init__(
         self,
-        meeting: rendezvous.Meeting,
+        council: Council,
         settings: Settings,
         listeners: contextlib.ExitStack,
         on_failure: contextlib.ExitStack,
     ) -> None:
-        self._meeting, self._settings, self._rank = meeting, settings, meeting.rank
+        self._council, self._settings, self._rank = council, settings, council.rank
         self._listeners, self._on_failure = listeners, on_failure
         self._servers: list[socket.socket] = []
         self._lanes: dict[tuple[int, int], socket.socket] = {}
 
     async def run(self, given: Network | None) -> Connections:
-        self._cards = await self._meeting.gather(self._card(given))
+        self._cards = await self._council.gather(self._card(given))
         self._agree_on_mode()
         self._secret = hmac.digest(self._settings.token, self._cards[0]["nonce"].encode(), "sha256")
-        self._machine_of = await self._meeting.gather(self._find_machine())
-        self._given = self._cards[0]["network"] is not None
-        self._wiring = Wiring(self._agree_on_network(given))
-        self._offers = await self._meeting.gather(self._offer())
-        await self._connect()
+        self._machine_of = await self._council.gather(self._find_machine())
+        network = self._agree_on_network(given)
+        offers = await self._council.gather(asdict(self._offer(network)))
+        self._offers = [Offer.read(offer) for offer in offers]
+        await self._connect(network)
         memory = await self._share_memory()
         self._listeners.close()
-        await self._meeting.gather(None, last=True)
+        await self._council.gather(None, last=True)
         return Connections(
             self._rank,
             self._wiring,
-            self._given,
+            self._cards[0]["network"] is not None,
             self._lanes,
             memory,
             self._crowded(),
             self._devices(),
+            self._offers[self._rank].address,
             self._secret,
         )
 
@@ -152,7 +158,7 @@ class _Startup:
         for rank, card in enumerate(self._cards[: self._rank]):
             if card["kernel"] == kernel:
                 with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
-                    probe.settimeout(_DIAL_S)
+                    probe.settimeout(_LOCAL_DIAL_S)
                     if probe.connect_ex(sockets.local_address(card["socket"])) == 0:
                         return rank
         return self._rank
@@ -172,8 +178,8 @@ class _Startup:
                 f"ALLSUM_REPRODUCIBLE is set on {name_ranks(fixed)} only; set it on all or on none"
             )
 
-    def _agree_on_network(self, given: Network | None) -> Network:
-        """Rank 0's network holds. Another rank may give the same one, or none."""
+    def _agree_on_network(self, given: Network | None) -> Network | None:
+        """Rank 0's holds. Another rank may give the same one, or none. None is yet to be found."""
         first = self._cards[0]
         accepted = (None, first["digest"])
         if others := [
@@ -182,9 +188,9 @@ class _Startup:
             raise errors.InputError(
                 f"{name_ranks(others)} and rank 0 were given different networks"
             )
-        if not self._given:
-            return one_switch(self._machine_of, ASSUMED_BANDWIDTH)
-        network = fit_to_job(given or load_network(first["network"]), self._meeting.size)
+        if first["network"] is None:
+            return chart(self._machine_of) if len(set(self._machine_of)) == 1 else None
+        network = fit_to_job(given or load_network(first["network"]), self._council.size)
         for machine in network.machines:
             if len({self._machine_of[rank] for rank in machine.ranks}) > 1:
                 raise errors.InputError(
@@ -193,121 +199,46 @@ class _Startup:
                 )
         return network
 
-    def _offer(self) -> dict[str, Any]:
+    def _offer(self, network: Network | None) -> Offer:
         """Listen for lanes, as narrowly as will do, and say where."""
-        if len(self._wiring.ranks_on) == 1:
-            return {}
+        if network and len(set(network.hosts[: len(network.ranks)])) == 1:
+            return Offer()
+        machine, ports = self._machine_of[self._rank], self._settings.ports
+        needed = self._machine_of.count(machine) + (machine == 0)
         if len(set(self._machine_of)) == 1:
-            return {"port": self._listen(sockets.listen(socket.AF_INET, ("127.0.0.1", 0)))[1]}
-        offer = {
-            "port": self._listen(sockets.listen_everywhere())[1],
-            "address": self._meeting.own_address(),
-        }
-        if self._machine_of[self._rank] == self._rank:
-            offer["interfaces"] = interfaces.list_interfaces(self._settings.interfaces)
-        return offer
+            return Offer(self._listen(sockets.listen_in_range(_on_loopback, ports, needed))[1])
+        port = self._listen(sockets.listen_in_range(sockets.listen_everywhere, ports, needed))[1]
+        address, trip_s = self._council.own_address(), self._council.round_trip_s()
+        if machine != self._rank:
+            return Offer(port, address, trip_s)
+        usable = interfaces.list_interfaces(self._settings.interfaces)
+        aliases = [each.address for each in interfaces.list_interfaces()]
+        return Offer(port, address, trip_s, usable, self._settings.advertised, aliases)
 
-    def _wanted_lanes(self) -> list[tuple[int, int]]:
-        """Return (peer, number) for each. The higher rank dials."""
-        host_of = self._wiring.host_of
-        here = host_of[self._rank]
-        return [
-            (peer, number)
-            for peer, there in enumerate(host_of)
-            if peer != self._rank
-            for number in range(1 if there == here else len(self._wiring.paths(here, there)))
-        ]
+    async def _connect(self, network: Network | None) -> None:
+        grace_s = _GRACE_S + _GRACE_TRIPS * max(offer.round_trip_s for offer in self._offers)
+        dialler = Dialler(self._council, self._secret, grace_s, self._settings.keep_bbr)
+        async with dialler.serving(self._servers):
+            agreed, atlas = await self._explore(dialler, network)
+            self._wiring = Wiring(agreed)
+            finder = LaneFinder(self._rank, self._wiring, self._machine_of, self._offers, atlas)
+            lanes = finder.lanes([card["socket"] for card in self._cards])
+            await dialler.establish(dict(lanes.values()), proved=network is None)
+            for lane, (key, _) in lanes.items():
+                self._lanes[lane] = self._on_failure.enter_context(dialler.take(key))
 
-    async def _connect(self) -> None:
-        wanted = self._wanted_lanes()
-        _make_room_for(len(wanted))
-        found = {
-            machine: [Interface(*each) for each in self._offers[machine].get("interfaces", ())]
-            for machine in set(self._machine_of)
-        }
-        restricted = self._given or self._settings.interfaces
-        self._matched = match_links(self._wiring, self._machine_of, found) if restricted else {}
-        awaited = {lane for lane in wanted if lane[0] > self._rank}
-        complete = asyncio.Event()
+    async def _explore(
+        self, dialler: Dialler, network: Network | None
+    ) -> tuple[Network, Atlas | None]:
+        """Look for paths if the network is unknown or names interfaces; measure if unknown."""
+        apart = len(set(self._machine_of)) > 1
+        if network and not (apart and any(any(link.interfaces) for link in network.links)):
+            return network, None
+        from allsum.runtime.discovery.measure import measure
+        from allsum.runtime.discovery.scout import scout
 
-        def admit(claim: Claim, connection: socket.socket) -> None:
-            lane = claim.source, claim.lane
-            if claim.target != self._rank or lane not in awaited:
-                return connection.close()
-            self._lanes[lane] = self._on_failure.enter_context(connection)
-            awaited.remove(lane)
-            if not awaited:
-                complete.set()
-
-        doors = [
-            asyncio.create_task(sockets.accept(server, self._secret, len(awaited), admit))
-            for server in self._servers
-        ]
-        work = [asyncio.create_task(self._dial(*lane)) for lane in wanted if lane[0] < self._rank]
-        if awaited:
-            work.append(asyncio.create_task(complete.wait()))  # type: ignore[arg-type]
-        try:
-            finished = asyncio.gather(*work)
-            ends: list[asyncio.Future[Any]] = [finished, *doors]
-            for ended in (await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED))[0]:
-                ended.result()
-        finally:
-            await sockets.cancel(finished, *work, *doors)
-
-    async def _dial(self, peer: int, number: int) -> None:
-        address: Any = "a local socket"
-        try:
-            connection, address = self._prepare(peer, number)
-            async with asyncio.timeout(_DIAL_S):
-                await sockets.dial(
-                    connection, address, self._secret, Claim(self._rank, peer, number)
-                )
-        except (OSError, EOFError, StrangerError) as error:
-            # If the peer has died, rank 0 is about to say so, and that is the better message.
-            await asyncio.sleep(_DEATH_NOTICE_S)
-            where = (
-                f"{address[0]} port {address[1]}"
-                if isinstance(address, tuple)
-                else "a local socket"
-            )
-            raise errors.PeerError(
-                f"rank {self._rank} cannot connect to rank {peer} at {where}: "
-                f"{str(error) or 'no answer'}",
-                [self._rank, peer],
-            ) from error
-        self._lanes[peer, number] = self._on_failure.enter_context(connection)
-
-    def _prepare(self, peer: int, number: int) -> tuple[socket.socket, Any]:
-        """Return a socket bound to its end of the path, and the address of the other end."""
-        here, there = self._wiring.host_of[self._rank], self._wiring.host_of[peer]
-        if here == there:
-            address = sockets.local_address(self._cards[peer]["socket"])
-            return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET), address
-        port = self._offers[peer]["port"]
-        if self._machine_of[peer] == self._machine_of[self._rank]:
-            return socket.socket(), ("127.0.0.1", port)
-        path = self._wiring.paths(here, there)[number]
-        near, far = self._matched.get((path.near, here)), self._matched.get((path.far, there))
-        if near is None or far is None:
-            if path.near == path.far:
-                _log.warning(
-                    "allsum: ranks %d and %d share no subnet for links[%d]; it will be routed",
-                    *(peer, self._rank, path.near),
-                )
-            host = self._routed_address(peer)
-            return socket.socket(sockets.family_of(host)), (host, port)
-        connection = socket.socket(sockets.family_of(near.address))
-        connection.bind((near.address, 0))
-        with contextlib.suppress(OSError):  # Kernels before 5.7 allow it to root only.
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, near.device.encode())
-        return connection, (far.address, port)
-
-    def _routed_address(self, peer: int) -> str:
-        """Return the address by which the peer's machine came to the rendezvous."""
-        for offer, machine in zip(self._offers, self._machine_of, strict=True):
-            if machine == self._machine_of[peer] and offer["address"]:
-                return str(offer["address"])
-        raise ConnectionError("its machine has shown no address but loopback")
+        atlas = await scout(dialler, self._machine_of, self._offers)
+        return network or await measure(dialler, atlas, self._settings), atlas
 
     async def _share_memory(self) -> int | None:
         """Return the memory that this machine's ranks share, if it has several."""
@@ -332,15 +263,5 @@ class _Startup:
         return received[0]
 
 
-def _make_room_for(lanes: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if hard != resource.RLIM_INFINITY and lanes > hard:
-        raise errors.InputError(
-            f"a rank needs {lanes} connections, but may open {hard} files; raise `ulimit -Hn`"
-        )
-    if soft != resource.RLIM_INFINITY and lanes + _SPARE_FILES > soft // 2:
-        wanted = soft + lanes + _SPARE_FILES
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE,
-            (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard),
-        )
+def _on_loopback(port: int) -> socket.socket:
+    return sockets.listen(socket.AF_INET, ("127.0.0.1", port))

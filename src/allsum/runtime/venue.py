@@ -87,8 +87,9 @@ class Venue:
             _use(store.set, _KEY, json.dumps(notice).encode())
             while not _use(store.poll, f"{_KEY}/{name}"):
                 await asyncio.sleep(0.01)
-            hosts = [each.address for each in list_interfaces(self._settings.interfaces)]
-            with sockets.listen_everywhere() as server:
+            own = list_interfaces(self._settings.interfaces)
+            hosts = [*self._settings.advertised, *(i.address for i in own if not i.link_local)]
+            with sockets.listen_in_range(sockets.listen_everywhere, self._settings.ports) as server:
                 notice["addresses"] = [(host, server.getsockname()[1]) for host in hosts]
                 _use(store.set, _KEY, json.dumps(notice).encode())
                 await self._admit_at(server, admit)
@@ -115,9 +116,10 @@ class Venue:
         return await self._dial_any(notice.get("addresses", ()))
 
     async def _dial(self, family: int, address: Any) -> socket.socket:
-        async with asyncio.timeout(_ATTEMPT_S):
-            connection = socket.socket(family, socket.SOCK_STREAM)
-            return await sockets.dial(connection, address, self._secret, Claim())
+        connection = socket.socket(family, socket.SOCK_STREAM)
+        return await sockets.dial(
+            connection, address, self._secret, Claim(), _ATTEMPT_S, _ATTEMPT_S
+        )
 
     async def _dial_any(self, addresses: Iterable[Address]) -> socket.socket:
         """Try all at once, so that an address that leads nowhere delays nobody."""

@@ -2,19 +2,26 @@
 
 A *host* is a machine, or a rank that has a machine to itself. A *path* joins two hosts with no
 other between: a cable, or a port of each on one connected set of switches. Every two ranks of those
-hosts hold one connection, a *lane*, for each path.
+hosts hold one connection, a *lane*, for each path. A path that takes several streams to fill is
+listed as many times.
 """
 
+import heapq
+import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
+from typing import NamedTuple
 
 from allsum.errors import InputError
 from allsum.network import Link, Machine, Network
+from allsum.network.model import MAX_STREAMS
 
 CABLE = -1
 _MAX_WAYS = 256
+# What one connection keeps in flight with Linux's usual limit on socket buffers, 4 MiB.
+_STREAM_BYTES = 2 << 20
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -28,13 +35,29 @@ class Way:
 
 @dataclass(frozen=True, slots=True)
 class Path:
-    """A path as seen from one end. `near` and `far` are indices in the network's links."""
+    """A path as seen from one end. `near` and `far` are indices in the network's links.
+
+    `bandwidth` and `latency` take in the links between switches. `streams` lanes share the first.
+    """
 
     way: Way
     near: int
     far: int
     bandwidth: float
     latency: float
+    streams: int = 1
+
+
+class _Stretch(NamedTuple):
+    """Links in a row."""
+
+    latency: float = 0.0
+    slowness: float = 0.0  # The inverse of the least bandwidth.
+    streams: int = 1
+
+    def then(self, link: Link) -> "_Stretch":
+        slowness = max(self.slowness, 1 / link.bandwidth)
+        return _Stretch(self.latency + link.latency, slowness, max(self.streams, link.streams))
 
 
 class Wiring:
@@ -49,10 +72,14 @@ class Wiring:
         self.cables: dict[tuple[int, int], list[int]] = defaultdict(list)
         self.ports: dict[int, list[tuple[int, int]]] = defaultdict(list)  # Links and switches.
         self._joined: dict[int, int] = {}
+        self._trunks: dict[int, list[tuple[int, Link]]] = defaultdict(list)
+        self._stretches: dict[int, dict[int, _Stretch]] = {}
         for index, link in enumerate(network.links):
             a, b = sorted(self.ends(link), key=lambda node: (node not in self.ranks_on, node))
             if a not in self.ranks_on:
                 self._joined[self.segment_of(a)] = self.segment_of(b)
+                self._trunks[a].append((b, link))
+                self._trunks[b].append((a, link))
             elif b not in self.ranks_on:
                 self.ports[a].append((index, b))
             elif a != b:
@@ -62,6 +89,11 @@ class Wiring:
     def ends(self, link: Link) -> tuple[int, int]:
         """Return the hosts or switches that a link joins."""
         return self.network.hosts[link.source], self.network.hosts[link.target]
+
+    def interface(self, link: int, host: int) -> str:
+        """Return the device that a link names at one of its ends, or ""."""
+        found = self.network.links[link]
+        return found.interfaces[self.ends(found).index(host)]
 
     def segment_of(self, switch: int) -> int:
         """Return one switch that stands for all that are connected to this one."""
@@ -85,7 +117,8 @@ class Wiring:
                 *((a, b) for a, b in ports if self.segment_of(a[1]) == self.segment_of(b[1])),
             ]
             step = 1 if here < there else -1
-            self._paths[here, there] = [self._path(here, there, *pair[::step]) for pair in pairs]
+            paths = [self._path(here, there, *pair[::step]) for pair in pairs]
+            self._paths[here, there] = [path for path in paths for _ in range(path.streams)]
         return self._paths[here, there]
 
     def hop(self, source: int, target: int, way: Way | None) -> int:
@@ -102,29 +135,34 @@ class Wiring:
         forwards = (out.duplex or self.ends(out)[0] == here) and (
             back.duplex or self.ends(back)[1] == there
         )
-        latency = out.latency + (back.latency if far[0] != near[0] else 0.0)
-        way = Way(near[1], far[1], not forwards)
-        return Path(way, near[0], far[0], min(out.bandwidth, back.bandwidth), latency)
+        # Both ends must work out the same figures, to the last bit.
+        low, high = sorted((near, far))
+        whole = _Stretch()
+        if near != far:
+            whole = self._between(low[1], high[1]).then(self.network.links[high[0]])
+        whole = whole.then(self.network.links[low[0]])
+        bandwidth = 1 / whole.slowness
+        needed = math.ceil(min(2 * whole.latency * bandwidth / _STREAM_BYTES, MAX_STREAMS))
+        way, streams = Way(near[1], far[1], not forwards), max(whole.streams, needed)
+        return Path(way, near[0], far[0], bandwidth, whole.latency, streams)
+
+    def _between(self, first: int, last: int) -> _Stretch:
+        """Return the way of least latency from one switch to another."""
+        if first not in self._stretches:
+            found = self._stretches[first] = {}
+            frontier = [(_Stretch(), first)]
+            while frontier:
+                stretch, switch = heapq.heappop(frontier)
+                if switch not in found:
+                    found[switch] = stretch
+                    for other, link in self._trunks[switch]:
+                        if other not in found:
+                            heapq.heappush(frontier, (stretch.then(link), other))
+        return self._stretches[first][last]
 
 
 def _pair(a: int, b: int) -> tuple[int, int]:
     return min(a, b), max(a, b)
-
-
-def one_switch(machine_of: list[int], bandwidth: float) -> Network:
-    """Return the network that we assume when none is given: each machine has a port on a switch."""
-    groups: dict[int, list[int]] = {}
-    for rank, machine in enumerate(machine_of):
-        groups.setdefault(machine, []).append(rank)
-    size = len(machine_of)
-    machines = tuple(
-        Machine(f"machine{i}", tuple(ranks)) for i, ranks in enumerate(groups.values())
-    )
-    names = tuple(f"rank{rank}" for rank in range(size))
-    if len(machines) == 1:
-        return Network(names, (), machines=machines)
-    links = tuple(Link(size + 1 + i, size, bandwidth) for i in range(len(machines)))
-    return Network(names, links, ("switch",), machines)
 
 
 def fit_to_job(network: Network, size: int) -> Network:

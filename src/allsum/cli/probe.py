@@ -1,0 +1,60 @@
+"""`allsum probe`: find and measure the network of a job, and show it."""
+
+import argparse
+import json
+import math
+import time
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from allsum.network import Network
+
+
+def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    """Add the subcommand."""
+    parser = commands.add_parser(
+        "probe",
+        help="find and measure the network between a job's ranks",
+        description="Start this on every rank, with your launcher. Rank 0 prints what was found. "
+        "It always measures, whatever is cached or ALLSUM_NETWORK says.",
+    )
+    add = parser.add_argument
+    add("-o", "--output", metavar="NETWORK", help="save the network in this file, on rank 0")
+    add("--json", action="store_true", help="print the network as its file would hold it")
+    add("--timeout", type=float, default=120, metavar="SECONDS", help="for all (default: 120)")
+    parser.set_defaults(handler=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    """Measure, report and save."""
+    from allsum.network.documents import write_text
+    from allsum.start import probe
+
+    began = time.monotonic()
+    rank, network = probe(args.timeout)
+    if rank == 0:
+        document = json.dumps(network.to_dict(), indent=2)
+        print(document if args.json else _report(network, time.monotonic() - began), flush=True)
+        if args.output is not None:
+            write_text(args.output, document + "\n")
+    return 0
+
+
+def _report(network: "Network", seconds: float) -> str:
+    from allsum.network import format_bandwidth
+    from allsum.planning import plan
+    from allsum.runtime.log import describe_link
+    from allsum.runtime.wording import name_ranks
+
+    ranks = len(network.ranks)
+    machines = len(set(network.hosts[:ranks]))
+    if machines == 1:
+        hint = "" if ranks > 1 else " Start this on every rank, with torchrun, mpirun or srun."
+        return f"{ranks} rank{'s' * (ranks > 1)} on one machine: there is no link to measure.{hint}"
+    lines = [f"{ranks} ranks on {machines} machines, met and measured in {seconds:.1f} s"]
+    lines += [f"  {each.name}: {name_ranks(each.ranks)}" for each in network.machines]
+    lines += [f"  {describe_link(network, link)}" for link in network.links]
+    rate = plan(network).rate
+    if math.isfinite(rate):
+        lines.append(f"A large all-reduce should run at {format_bandwidth(rate)}.")
+    return "\n".join(lines)

@@ -1,0 +1,160 @@
+"""Fills connections as fast as they go, and times them by the kernel's count of what arrived.
+
+The kernel goes on sending between our turns, so neither Python nor a busy core shows in the rate.
+"""
+
+import asyncio
+import contextlib
+import fcntl
+import socket
+import statistics
+import termios
+import time
+from collections.abc import Iterable, Sequence
+
+from allsum.runtime.tcp import TcpInfo
+
+_BATCH_S = 0.012  # The kernel holds one or two such spans of a stream, unsent.
+_BATCH_BYTES = (16 << 10, 4 << 20)
+_WAKE_BYTES = 256 << 10
+_TICK_S = 0.008
+_WARM_STEP_S, _WARM_STEPS = 0.01, 20
+_WINDOW_S, _LONGEST_WINDOW_S = 0.08, 0.4
+_PACKETS = {True: 30, False: 6}  # That a flow should deliver, if its rate is to be precise or not.
+_HEADER_BYTES = {False: 66, True: 86}  # Ethernet, IP and TCP with timestamps, by IPv6 or not.
+_DRAIN_S = 10.0
+
+Bundle = Sequence[socket.socket]  # The streams of one flow.
+
+
+class Pump:
+    """Runs on the event loop. What it receives is thrown away in the kernel, uncopied."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._zeros = memoryview(bytearray(_BATCH_BYTES[1]))
+        self._sinks: set[socket.socket] = set()
+        self._sources: dict[
+            socket.socket, tuple[float, int]
+        ] = {}  # When each began, and its count.
+        self._stopped: set[socket.socket] = set()
+
+    def receive(self, connections: Iterable[socket.socket]) -> None:
+        """Empty these too, from now on."""
+        for connection in set(connections) - self._sinks:
+            self._sinks.add(connection)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _WAKE_BYTES)
+            self._loop.add_reader(connection, self._discard, connection)
+
+    def send(self, connections: Iterable[socket.socket]) -> None:
+        """Fill these, and no others."""
+        wanted = set(connections)
+        for connection in self._sources.keys() - wanted:
+            self._loop.remove_writer(connection)
+            self._stopped.add(connection)
+            del self._sources[connection]
+        for connection in wanted - self._sources.keys():
+            self._stopped.discard(connection)
+            self._sources[connection] = time.monotonic(), TcpInfo.of(connection).delivered
+            self._loop.add_writer(connection, self._fill, connection)
+
+    async def drain(self, to_the_end: bool = False) -> None:
+        """Wait until what was sent on the stopped streams has arrived."""
+        deadline = time.monotonic() + _DRAIN_S
+        while to_the_end or time.monotonic() < deadline:
+            self._stopped = set(filter(_queued, self._stopped))
+            if not self._stopped:
+                return
+            await asyncio.sleep(0.002)
+
+    async def warm_up(self, flows: Sequence[Bundle]) -> None:
+        """Return when the flows have stopped gaining speed."""
+        if not flows:
+            return
+        step_s = max(_longest_trip(flows), _WARM_STEP_S)
+        best, flat = [0.0] * len(flows), 0
+        then, before = time.monotonic(), list(map(_delivered, flows))
+        for _ in range(_WARM_STEPS):
+            await asyncio.sleep(step_s)
+            now, after = time.monotonic(), list(map(_delivered, flows))
+            rates = [(b - a) / (now - then) for a, b in zip(before, after, strict=True)]
+            gaining = any(rate > 1.2 * top for rate, top in zip(rates, best, strict=True))
+            flat = 0 if gaining else flat + 1
+            if flat == 2:
+                return
+            best, then, before = list(map(max, rates, best)), now, after
+
+    async def clock(self, flows: Sequence[Bundle], precise: Sequence[bool]) -> list[float]:
+        """Return each flow's bytes per second on the wire, headers included."""
+        if not flows:
+            return []
+        window_s = max(3 * _longest_trip(flows), _WINDOW_S)
+        segments = [TcpInfo.of(flow[0]).segment_bytes for flow in flows]
+        enough = [size * _PACKETS[exact] for size, exact in zip(segments, precise, strict=True)]
+        times: list[float] = []
+        counts: list[list[int]] = [[] for _ in flows]
+        while True:
+            times.append(time.monotonic())
+            for flow, own in zip(flows, counts, strict=True):
+                own.append(_delivered(flow))
+            elapsed = times[-1] - times[0]
+            short = any(own[-1] - own[0] < n for own, n in zip(counts, enough, strict=True))
+            if elapsed >= (max(window_s, _LONGEST_WINDOW_S) if short else window_s):
+                break
+            await asyncio.sleep(_TICK_S)
+        return [
+            max(statistics.linear_regression(times, own).slope, 0.0) * _overhead(flow[0], size)
+            for flow, own, size in zip(flows, counts, segments, strict=True)
+        ]
+
+    def close(self) -> None:
+        """Leave the connections empty, once every sender has drained, and as they were."""
+        self.send(())
+        for connection in self._sinks:
+            self._loop.remove_reader(connection)
+            while self._discard(connection):
+                continue
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+
+    def _fill(self, connection: socket.socket) -> None:
+        since, first = self._sources[connection]
+        rate = (TcpInfo.of(connection).delivered - first) / (time.monotonic() - since + _BATCH_S)
+        batch = int(min(max(rate * _BATCH_S, _BATCH_BYTES[0]), _BATCH_BYTES[1]))
+        try:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * batch)
+            connection.send(self._zeros[:batch], socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            return
+        except OSError:  # The peer's death is reported at the next meeting.
+            self._loop.remove_writer(connection)
+
+    def _discard(self, connection: socket.socket) -> bool:
+        try:
+            if connection.recv_into(self._zeros, 0, socket.MSG_TRUNC):
+                return True
+        except BlockingIOError:
+            return False
+        except OSError:
+            pass
+        self._loop.remove_reader(connection)
+        return False
+
+
+def _delivered(flow: Bundle) -> int:
+    return sum(TcpInfo.of(connection).delivered for connection in flow)
+
+
+def _longest_trip(flows: Sequence[Bundle]) -> float:
+    return max(min(TcpInfo.of(each).round_trip_s for each in flow) for flow in flows)
+
+
+def _overhead(connection: socket.socket, segment_bytes: int) -> float:
+    address = connection.getsockname()[0].removeprefix("::ffff:")
+    return 1 + _HEADER_BYTES[":" in address] / segment_bytes
+
+
+def _queued(connection: socket.socket) -> bool:
+    with contextlib.suppress(OSError):
+        connection.getpeername()  # A connection that was reset keeps its count for ever.
+        return any(fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4)))
+    return False

@@ -1,0 +1,65 @@
+"""How experiments are written: generators that yield flows to run at once, and get their rates."""
+
+import random
+from collections.abc import Generator, Sequence
+from itertools import islice
+from typing import NamedTuple, TypeVar
+
+from allsum.runtime.discovery.segments import Node, Reach
+
+T = TypeVar("T")
+
+
+class Flow(NamedTuple):
+    """Bytes from one port to another, as fast as they go. A `precise` rate may take longer."""
+
+    source: int
+    target: int
+    streams: int = 1
+    precise: bool = True
+
+
+Experiment = Generator[list[Flow], list[float], T]
+Pair = tuple[Node, Node]
+
+
+def together(experiments: Sequence[Experiment[T]]) -> Experiment[list[T]]:
+    """Run experiments in the same rounds, and return what each returns."""
+    results: dict[int, T] = {}
+    answers: dict[int, list[float] | None] = dict.fromkeys(range(len(experiments)))
+    while True:
+        asked = {}
+        for index, answer in answers.items():
+            try:
+                each = experiments[index]
+                asked[index] = next(each) if answer is None else each.send(answer)
+            except StopIteration as stop:
+                results[index] = stop.value
+        if not asked:
+            return [results[index] for index in range(len(experiments))]
+        rates = iter((yield [flow for flows in asked.values() for flow in flows]))
+        answers = {index: list(islice(rates, len(flows))) for index, flows in asked.items()}
+
+
+def matchings(units: Sequence[Node], reach: Reach) -> list[list[Pair]]:
+    """Return a round robin, in a shuffled order: each two units that have a path meet once."""
+    rng = random.Random(len(units))
+    seats: list[Node | None] = [*rng.sample(units, len(units)), *[None] * (len(units) % 2)]
+    rounds = []
+    for _ in range(len(seats) - 1):
+        facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
+        pairs = [(a, b) for a, b in facing if a and b and port_pairs(a, b, reach)]
+        rounds.append([*pairs, *((b, a) for a, b in pairs)])
+        seats.insert(1, seats.pop())
+    return [pairs for pairs in rng.sample(rounds, len(rounds)) if pairs]
+
+
+def port_pairs(source: Node, target: Node, reach: Reach) -> list[tuple[int, int]]:
+    """Return pairs that keep every port of both units busy."""
+    these, those = source.ports, target.ports
+    for shift in range(len(those)):
+        turns = range(max(len(these), len(those)))
+        pairs = [(these[i % len(these)], those[(i + shift) % len(those)]) for i in turns]
+        if usable := [pair for pair in pairs if reach.trip(*pair) is not None]:
+            return usable
+    return []

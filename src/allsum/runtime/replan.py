@@ -1,0 +1,107 @@
+"""Starts a job afresh, with the one that it replaces as its rendezvous."""
+
+import asyncio
+import json
+from collections.abc import Coroutine
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from allsum import _core, errors
+from allsum.runtime import startup
+from allsum.runtime.codes import BARRIER
+from allsum.runtime.communicator import Communicator
+from allsum.runtime.council import Council, Decide
+from allsum.runtime.group import Group, Lineage, make_id
+from allsum.runtime.job import Connections, Job
+from allsum.runtime.log import tell_links
+
+
+def replan(old: Group) -> Group:
+    """Return the group of the same members on new connections. If that fails, `old` fails too."""
+    old.native.run(BARRIER, 0, 0, 0, None, None, "replan", flags=_core.INTERNAL)
+    if len(old.fabric.ranks_on) == 1 and not old.job.network_given:
+        return old
+    council = _GroupCouncil(old)
+    try:
+        connections, in_use = startup.run_aside(council.hold())
+    except BaseException as error:
+        old.native.abort(f"it could not measure the network: {error or type(error).__name__}"[:500])
+        raise
+    job = Job(connections, old.job.settings, old.job.plan)
+    job.first_ranks = [old.job.first_ranks[rank] for rank in old.members]
+    tell_links(job)
+    lineage = Lineage(make_id(), calls=old.lineage.calls + old.native.completed())
+    members, timeout = range(len(old.members)), old.native.timeout
+    group = Group(
+        job, job.fabric, members, id=make_id(), name=old.name, timeout=timeout, lineage=lineage
+    )
+    job.forerunners, old.job.forerunners = old.job.forerunners, []
+    if in_use:
+        job.forerunners.append(old.job)
+    else:
+        old.job.close()
+    return group
+
+
+class _GroupCouncil(Council):
+    """Its rounds are messages on a group of its own, so that no receive of the user's takes one."""
+
+    def __init__(self, world: Group) -> None:
+        self._job, self._has_subgroups = world.job, bool(world._descendants)
+        self._comm = Communicator(world.child(range(len(world.members)), "replan"), owns_job=False)
+        self.rank, self.size = self._comm.rank, self._comm.size
+
+    async def hold(self) -> tuple[Connections, bool]:
+        """Return the new connections, and whether any rank still needs the old."""
+        settings = replace(self._job.settings, measure_afresh=True)
+        deadline = asyncio.timeout(self._comm.timeout)
+        try:
+            async with deadline:
+                in_use = any(await self.gather(self._has_subgroups))
+                return await startup.convene(self, None, settings), in_use
+        except BaseException as error:
+            self._comm.abort("it could not measure the network")
+            if isinstance(error, errors.Error | asyncio.CancelledError) or not deadline.expired():
+                raise
+            message = f"replan timed out after {self._comm.timeout:g} s"
+            raise errors.TimeoutError(message) from None
+        finally:
+            self._comm.close()
+
+    async def consult(self, item: Any, decide: Decide, *, last: bool = False) -> Any:
+        return await asyncio.to_thread(self._consult, item, decide)
+
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
+        def watch(task: "asyncio.Task[Any]") -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self._comm.abort(f"it could not admit the others: {error}")
+
+        task = asyncio.create_task(work)
+        task.add_done_callback(watch)
+        return task
+
+    def own_address(self) -> str | None:
+        return self._job.address
+
+    def round_trip_s(self) -> float:
+        return self._job.meter.round_trip_s
+
+    def _consult(self, item: Any, decide: Decide) -> Any:
+        if self.rank:
+            self._send(item, 0)
+            return self._receive(0)
+        answers = decide([item, *map(self._receive, range(1, self.size))])
+        for rank in range(1, self.size):
+            self._send(answers[rank], rank)
+        return answers[0]
+
+    def _send(self, item: Any, rank: int) -> None:
+        body = np.frombuffer(json.dumps(item).encode(), np.uint8)
+        self._comm.send(np.array(len(body), np.int64), rank)
+        self._comm.send(body, rank)
+
+    def _receive(self, rank: int) -> Any:
+        length = self._comm.recv(np.zeros((), np.int64), rank)
+        return json.loads(self._comm.recv(np.empty(length, np.uint8), rank).tobytes())
