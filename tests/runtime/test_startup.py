@@ -156,7 +156,7 @@ def listening(pid):
 def visited_by_strangers(rank, address):
     connect, strangers = startup._Startup._connect, []
 
-    async def connect_among_strangers(self):
+    async def connect_among_strangers(self, network):
         (door,) = listening(os.getpid()) if rank else set(listening(os.getpid())) - {address}
         assert door.ip == "127.0.0.1"
         for words in (
@@ -166,7 +166,7 @@ def visited_by_strangers(rank, address):
         ):
             strangers.append(socket.create_connection(door))
             strangers[-1].sendall(words)
-        await connect(self)
+        await connect(self, network)
 
     startup._Startup._connect = connect_among_strangers
     comm = allsum.init("line:2", 15, rank=rank, size=2, address=address)

@@ -224,7 +224,7 @@ class Communicator:
         return Communicator(self._group.child(chosen, name), owns_job=False)
 
     def stats(self) -> list[LinkStats]:
-        """Return what this rank has sent and received on each link of its machine, in all groups."""
+        """Return this rank's traffic on each link of its machine, in all groups together."""
         return self._group.job.meter.stats()
 
     def replan(self) -> Self:

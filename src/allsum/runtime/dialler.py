@@ -131,7 +131,7 @@ class Dialler:
         raise unreachable("some ranks cannot connect", forth + back)
 
     async def _take_turn(self, wishes: Mapping[Key, Wish], turn: int) -> list[Failure]:
-        """Return everyone's failures. The turn is in the claim, so a late dial cannot be mistaken."""
+        """Return everyone's failures. The claim names the turn, so a late dial does no harm."""
         claimed = {(peer, _TURNS * number + turn): (peer, number) for peer, number in wishes}
         dials = {
             claim: wishes[key].dial

@@ -1,7 +1,7 @@
 """Where a rank listens for the others, and what it tells them of its machine's addresses."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -21,8 +21,7 @@ class Offer:
 
     @classmethod
     def read(cls, item: dict[str, Any]) -> "Offer":
-        interfaces = [Interface(*each) for each in item.get("interfaces", ())]
-        return cls(**item | {"interfaces": interfaces})
+        return replace(cls(**item), interfaces=[Interface(*each) for each in item["interfaces"]])
 
     @cached_property
     def routable(self) -> list[Interface]:

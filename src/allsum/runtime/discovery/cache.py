@@ -69,4 +69,6 @@ def _digest(value: object) -> str:
 
 
 def _node(entry: dict[str, Any]) -> Node:
-    return Node(**entry | {"children": [_node(child) for child in entry["children"]]})
+    node = Node(**entry)
+    node.children = [_node(child) for child in entry["children"]]
+    return node

@@ -52,7 +52,7 @@ def _shifts(segments: Sequence[Sequence[int]], reach: Reach) -> list[list[int]]:
 def _opening(ports: Sequence[int], reach: Reach) -> list[Flow]:
     sites = [[Node(port) for port in site] for site in find_sites(reach, ports)]
     pairs = [pair for site in sites for first in matchings(site, reach)[:1] for pair in first]
-    return [Flow(*a.ports, *b.ports) for a, b in pairs]
+    return [Flow(a.ports[0], b.ports[0]) for a, b in pairs]
 
 
 def _shares(openings: list[list[Flow]], shifts: list[list[int]]) -> Experiment[list[float]]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from allsum.network import Network, load_network
+from allsum.network import Network, format_bandwidth, load_network
 from allsum.runtime.dialler import Dialler, Key
 from allsum.runtime.discovery.atlas import Atlas
 from allsum.runtime.discovery.cache import Cache
@@ -135,6 +135,6 @@ class _Conductor:
     def _describe(self, rates: Sequence[float]) -> str:
         names = [f"rank {machine} {device}" for machine, device in self._ports]
         return "; ".join(
-            f"{names[flow.source]} to {names[flow.target]} x{flow.streams}: {rate / 125e3:.1f} Mbit/s"
+            f"{names[flow.source]} to {names[flow.target]} x{flow.streams} {format_bandwidth(rate)}"
             for flow, rate in zip(self._flows, rates, strict=True)
         )

@@ -154,7 +154,7 @@ class _Scout:
         def decide(reports: list[Any]) -> list[Any]:
             self._trails = _pair_up(reports, riders)
             groups = components(self._machines, [(t.dialler, t.acceptor) for t in self._trails])
-            largest = set(max(groups, key=len))
+            largest = max(map(set, groups), key=len)
             cut_off = [r for r, machine in enumerate(self._machine_of) if machine not in largest]
             gaps, touching = _gaps(self._trails), defaultdict(list)
             for trail in self._trails:
@@ -169,7 +169,7 @@ class _Scout:
         return await self._council.consult(ends, decide)
 
     def _describe(self, key: Key) -> tuple[str, bool, float, Dial | None] | None:
-        """Return our device, whether the path rides, the round trip, and the dial if it was ours."""
+        """Return our device, whether the path rides, the round trip, and our dial if any."""
         connection = self._sockets[key]
         trip_s = TcpInfo.of(connection).round_trip_s
         if lead := self._dialled.get(key):

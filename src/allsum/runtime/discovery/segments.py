@@ -1,6 +1,6 @@
 """Sorts proved paths into segments: sets of ports that all reach each other.
 
-Here a port is a number. A segment of two is a cable, as far as anyone can tell; more are on switches.
+Here a port is a number. A segment of two is a cable, for all we can tell; more are on switches.
 """
 
 import statistics

@@ -2,8 +2,8 @@
 
 Units meet in pairs, all at once. The best that a unit does is the speed of its link. Pairs that do
 much worse than that share something, and show where the racks are. Each rack is then a unit of the
-next level, whose link is its uplink. Sites are known beforehand by their latency, so that few rounds
-pay for a long path's slow start. Noise only slows a flow, so the better samples are believed.
+next level, whose link is its uplink. Sites are known beforehand by their latency, so that few
+rounds pay for a long path's slow start. Noise only slows a flow, so the better samples count.
 """
 
 import math
@@ -145,7 +145,8 @@ class _Bench:
         ranked = sorted(units, key=lambda unit: -unit.up)
         untried = [unit for unit in ranked if unit.up >= FULL * ranked[1].up]
         while untried:
-            free, pairs = list(ranked), []
+            free = list(ranked)
+            pairs: list[Pair] = []
             for hub in untried[: len(units) // 2]:
                 spokes = list(islice((u for u in free if self._joined(hub, u)), 2))
                 if len(spokes) == 2 or not pairs:
