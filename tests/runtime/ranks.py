@@ -137,12 +137,16 @@ def run(function, place, *arguments, **options):
         return processes.results()
 
 
-def run_emulated(function, network, *arguments, options=()):
-    """Run `function(comm, *arguments)` on emulated machines. It makes its own assertions."""
+def run_emulated(function, network, *arguments, options=(), joined=True):
+    """Run `function(comm, *arguments)` on emulated machines. It makes its own assertions.
+
+    Unless `joined`, it gets its rank in place of a communicator.
+    """
+    first = "allsum.init(timeout=60)" if joined else "int(os.environ['RANK'])"
     code = (
-        f"import sys; sys.path.insert(0, {TESTS!r})\n"
+        f"import os, sys; sys.path.insert(0, {TESTS!r})\n"
         f"import allsum, {function.__module__} as module\n"
-        f"module.{function.__name__}(allsum.init(timeout=60), *{arguments!r})"
+        f"module.{function.__name__}({first}, *{arguments!r})"
     )
     command = ["-m", "allsum", "run", "--emulate", str(network), *options, "--", sys.executable]
     result = subprocess.run(

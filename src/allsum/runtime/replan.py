@@ -49,7 +49,7 @@ class _GroupCouncil(Council):
     """Its rounds are messages on a group of its own, so that no receive of the user's takes one."""
 
     def __init__(self, world: Group) -> None:
-        self._job, self._has_subgroups = world.job, bool(world._descendants)
+        self._job, self._has_subgroups = world.job, world.has_subgroups
         self._comm = Communicator(world.child(range(len(world.members)), "replan"), owns_job=False)
         self.rank, self.size = self._comm.rank, self._comm.size
 

@@ -99,13 +99,14 @@ def _still_holds(root: Node, reach: Reach) -> Experiment[bool]:
             ]
     for flows in filter(None, among_ports + among_racks):
         # A second try, since a moment's noise should not cost a whole measurement.
-        if not _explains(root, flows, (yield flows)) and not _explains(root, flows, (yield flows)):
+        odd = _unexplained(root, flows, (yield flows))
+        if odd and odd & _unexplained(root, flows, (yield flows)):
             return False
     return True
 
 
-def _explains(root: Node, flows: Sequence[Flow], rates: Sequence[float]) -> bool:
-    """Whether no link carried more than it can, and every flow crossed one that was full."""
+def _unexplained(root: Node, flows: Sequence[Flow], rates: Sequence[float]) -> set[Flow]:
+    """Return the flows that crossed no full link, or one that carried more than it can."""
     above: dict[int, set[Node]] = defaultdict(set)
     for node in root.walk():
         for port in node.ports:
@@ -119,5 +120,8 @@ def _explains(root: Node, flows: Sequence[Flow], rates: Sequence[float]) -> bool
     for links, rate in zip(crossed, rates, strict=True):
         for link in links:
             fill[link] += rate / abs(link[1])
-    fullest = [max(fill[link] for link in links) for links in crossed]
-    return all(1 / _SLACK <= share <= _SLACK for share in fullest)
+    return {
+        flow
+        for flow, links in zip(flows, crossed, strict=True)
+        if not 1 / _SLACK <= max(fill[link] for link in links) <= _SLACK
+    }

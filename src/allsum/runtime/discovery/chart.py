@@ -41,7 +41,7 @@ def chart(
         else:
             a, b = sorted(parent.children, key=end)
             both = replace(a, up=min(a.up, b.down), down=min(a.down, b.up))
-            both.latency = float(f"{a.latency + b.latency:.2g}")
+            both.latency = a.latency + b.latency
             links += _links(end(a), end(b), replace(both, streams=max(a.streams, b.streams)))
     return Network(
         tuple(f"rank{rank}" for rank in range(len(machine_of))),

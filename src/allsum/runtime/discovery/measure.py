@@ -127,7 +127,7 @@ class _Conductor:
         budget_s = min(_BUDGET_S + _BUDGET_S_PER_MACHINE * machines, _LONGEST_BUDGET_S)
         deadline = time.monotonic() + budget_s
         trees = yield from measure_all(self._reach, lambda: time.monotonic() > deadline)
-        _log.info("measured %d paths in %.1f s", len(self._streams), time.monotonic() - began)
+        _log.info("measured the links in %.1f s", time.monotonic() - began)
         if cache:
             cache.save(trees)
         return chart(self._machine_of, self._ports, trees)

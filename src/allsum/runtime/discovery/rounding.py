@@ -14,6 +14,10 @@ _NEAR = 0.04
 
 def round_off(trees: Sequence[Node]) -> None:
     """Change every figure in place."""
+    for root in trees:
+        if len(root.children) == 2:  # Their two links are the halves of one.
+            a, b = root.children
+            a.latency, b.latency = a.latency + b.latency, 0.0
     nodes = [node for root in trees for node in root.walk() if node is not root]
     for node in nodes:
         node.up, node.down = max(node.up, _LEAST_BANDWIDTH), max(node.down, _LEAST_BANDWIDTH)

@@ -1,0 +1,265 @@
+"""Discovery on emulated machines that are told nothing. Rates are checked only roughly."""
+
+import hashlib
+import json
+import logging.handlers
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from lab.support import ALLSUM, why_no_namespaces
+from lab.support import allsum as command
+from runtime.checks import EVERY, check
+from runtime.ranks import caught, run_emulated
+
+import allsum
+
+MBIT = 125_000
+
+
+@pytest.fixture(autouse=True)
+def namespaces(monkeypatch, tmp_path):
+    if reason := why_no_namespaces():
+        pytest.skip(reason)
+    monkeypatch.setenv("ALLSUM_CACHE", str(tmp_path / "cache"))
+
+
+def hidden(function, network, *arguments, options=""):
+    options = ["--hide-network", *options.split()]
+    return run_emulated(function, network, *arguments, options=options, joined=False)
+
+
+def shell(line):
+    subprocess.run(line.split(), check=True)
+
+
+def heard(level):
+    handler = logging.handlers.BufferingHandler(10_000)
+    logging.getLogger("allsum").addHandler(handler)
+    logging.getLogger("allsum").setLevel(level)
+    return handler.buffer
+
+
+def devices(network):
+    return sorted(sorted(filter(None, link.interfaces)) for link in network.links)
+
+
+def works(comm):
+    """Every rank has the same network, and gets right answers on it."""
+    digest = hashlib.sha256(json.dumps(comm.network.to_dict()).encode()).digest()
+    assert len({row.tobytes() for row in comm.all_gather(np.frombuffer(digest, "u1"))}) == 1
+    assert not comm.network_given
+    check(comm, EVERY, (10_000,))
+
+
+def finds(rank, expected):
+    # An interface that looks like a shared subnet, and leads nowhere.
+    shell("ip link add dead type bridge")
+    shell(f"ip addr add 198.18.200.{rank + 1}/24 dev dead")
+    shell("ip link set dead up")
+    with allsum.init(timeout=60) as comm:
+        assert devices(comm.network) == expected
+        works(comm)
+
+
+CABLES = [[f"link{index}"] * 2 for index in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("network", "options", "expected"),
+    [
+        ("ring:4@20Mbit/s", "--forward all --ip dual", CABLES),
+        ("ring:4@20Mbit/s", "--forward none --ip 6", CABLES + [["routed"]] * 4),
+        ("rails:3x2@20Mbit/s", "", [[f"link{index}"] for index in range(6)]),
+    ],
+)
+def test_every_link_is_found_once(network, options, expected):
+    hidden(finds, network, expected, options=options)
+
+
+def shares_machines(rank):
+    with allsum.init(timeout=60) as comm:
+        assert [machine.ranks for machine in comm.network.machines] == [(0, 1), (2, 3), (4, 5)]
+        assert devices(comm.network) == CABLES[:2]
+        works(comm)
+
+
+def test_several_ranks_a_machine():
+    hidden(shares_machines, "line:3@20Mbit/s", options="-n 6")
+
+
+def is_routed(rank):
+    if rank == 1:  # No part of the job: only a router, until the others have gone through it.
+        while not Path(os.environ["ALLSUM_CACHE"], "done").exists():
+            time.sleep(0.05)
+        return
+    with allsum.init(rank=rank // 2, size=2, timeout=60) as comm:
+        assert devices(comm.network) == [["link0", "link1"]]
+        works(comm)
+    Path(os.environ["ALLSUM_CACHE"], "done").touch()
+
+
+def test_a_routed_path():
+    hidden(is_routed, "line:3@20Mbit/s", options="--forward all")
+
+
+def has_one_family(rank):
+    os.environ["ALLSUM_INTERFACES"] = "link*"
+    if rank != 1:
+        shell(f"ip -{4 + rank} addr flush dev link{rank}")
+    with allsum.init(timeout=60) as comm:
+        assert [(link.source, link.target) for link in comm.network.links] == [(0, 1), (1, 2)]
+        works(comm)
+
+
+def test_ipv4_and_ipv6_meet_through_a_rank_that_has_both():
+    hidden(has_one_family, "star:3@20Mbit/s", options="--ip dual --forward none")
+
+
+def has_no_address(rank):
+    shell("ip addr flush dev link0")
+    shell(f"ip addr add fe80::{rank + 1}/64 dev link0 nodad")
+    with allsum.init(timeout=60) as comm:
+        assert ["link0", "link0"] in devices(comm.network)
+        works(comm)
+
+
+def test_a_cable_with_link_local_addresses_only():
+    hidden(has_no_address, "line:2@20Mbit/s", options="--ip 6 --forward none")
+
+
+def is_firewalled(rank):
+    """A rank answers nobody on the port that is its to use."""
+    shell(f"ip rule add priority 1 ipproto tcp sport {30000 + rank} blackhole")
+    for deaf in ([0], [1]):
+        os.environ["ALLSUM_PORTS"] = str(30000 + rank) if rank in deaf else "31000"
+        for network in (None, "line:2"):
+            with allsum.init(network, timeout=60) as comm:
+                check(comm, EVERY, (10_000,))
+
+    from allsum.runtime import dialler
+    from allsum.runtime.discovery import scout
+
+    dialler.PATIENCE_S = scout.PATIENCE_S = 0.3
+    os.environ["ALLSUM_PORTS"] = str(30000 + rank)
+    for network in (None, "line:2"):
+        error = caught(allsum.init, network, timeout=60)
+        assert isinstance(error, allsum.PeerError), error
+        assert "rank 1 to rank 0: 198.18.0.1 port 30000 from 198.18.0.2: no answer" in str(error)
+        assert "rank 0 to rank 1: 198.18.0.2 port 30001 from 198.18.0.1: no answer" in str(error)
+
+    os.environ["ALLSUM_PORTS"] = os.environ["MASTER_PORT"]
+    assert "this one needs 2" in str(caught(allsum.init, timeout=60))
+    os.environ |= {"ALLSUM_PORTS": "", "ALLSUM_INTERFACES": "eht0"}
+    assert "link0" in str(caught(allsum.init, timeout=60))
+
+
+def test_firewalls():
+    hidden(is_firewalled, "line:2@50Mbit/s")
+
+
+def reshape(comm, device, mbit):
+    comm.barrier()
+    shell(f"tc qdisc change dev {device} root tbf rate {mbit}mbit burst 20kb limit 300kb")
+    comm.barrier()
+
+
+def near(link, mbit):
+    return mbit / 2 < link.bandwidth / MBIT < mbit * 1.3
+
+
+def caches(rank):
+    records = heard(logging.INFO)
+
+    def start(expected):
+        records.clear()
+        comm = allsum.init(timeout=60)
+        told = "\n".join(record.getMessage() for record in records)
+        # A busy machine may slow the check down so much that it measures again.
+        assert rank or any(words in told for words in expected), told
+        return comm
+
+    start(["measured the links"]).close()
+    (entry,) = Path(os.environ["ALLSUM_CACHE"]).iterdir()
+    with start(["still hold", "have changed"]) as comm:
+        assert near(comm.network.links[0], 20)
+        reshape(comm, "link0", 5)
+    with start(["have changed"]) as comm:
+        assert near(comm.network.links[0], 5)
+        if rank == 0:
+            entry.write_text(entry.read_text().replace('"streams": 1', '"streams": 2'))
+    start(["damaged"]).close()
+    assert '"streams": 2' not in entry.read_text()
+
+
+def test_a_stale_or_damaged_cache_is_replaced():
+    hidden(caches, "line:2@20Mbit/s")
+
+
+def slows_down(rank):
+    warnings = heard(logging.WARNING)
+    comm = allsum.init(timeout=60)
+    pair, x = comm.split(0), np.ones(1 << 19, "u1")
+    before = comm.stats()[0], psutil.net_io_counters(pernic=True)["link0"]
+    comm.all_reduce(x)
+    comm.barrier()
+    (stats,), counters = comm.stats(), psutil.net_io_counters(pernic=True)["link0"]
+    assert (stats.interface, stats.slow) == ("link0", False)
+    sent = counters.bytes_sent - before[1].bytes_sent
+    assert stats.sent - before[0].sent == pytest.approx(sent, rel=0.1)
+    assert stats.received - before[0].received == pytest.approx(x.nbytes, rel=0.1)
+    assert 0 < stats.rate < 1.3 * 40 * MBIT
+
+    reshape(comm, "link0", 4)
+    while not comm.all_reduce(np.array(comm.stats()[0].slow), "min"):
+        comm.all_reduce(x)
+    calls = comm.completed_calls
+    assert comm.replan() is comm
+    assert "replan" in warnings[0].getMessage()
+    assert near(comm.network.links[0], 4)
+    assert comm.completed_calls == calls
+    assert isinstance(caught(pair.replan), allsum.InputError)
+    check(pair, EVERY, (1000,))
+    check(comm, EVERY, (1000,))
+    comm.close()
+
+
+def test_a_slow_link_is_reported_and_measured_again():
+    hidden(slows_down, "line:2@40Mbit/s")
+
+
+def survives(rank):
+    with allsum.init(timeout=60) as comm:
+        comm.barrier()
+        if rank == 0:
+            os._exit(0)
+        assert caught(comm.replan).ranks == [0]
+        comm = comm.recover().replan()
+        assert comm.job_ranks == (1, 2, 3)
+        assert devices(comm.network) == CABLES[1:3]
+        works(comm)
+
+
+def test_replanning_after_a_death():
+    hidden(survives, "ring:4@20Mbit/s")
+
+
+def runs_as_saved(comm, path):
+    assert comm.network == allsum.load_network(path)
+    check(comm, EVERY, (10_000,))
+
+
+def test_probe_saves_a_network_that_runs(tmp_path, monkeypatch):
+    path, shape = tmp_path / "found.json", "sites:2x2@40Mbit/s,uplink=10Mbit/s,uplink-latency=8ms"
+    result = command("run", "--emulate", shape, "--", *ALLSUM, "probe", "-o", path)
+    assert result.returncode == 0, result.stderr
+    assert "switch0 <-> switch1" in result.stdout
+    *_, uplink = allsum.load_network(path).links
+    assert near(uplink, 10)
+    assert 0.007 <= uplink.latency < 0.016
+    monkeypatch.setenv("ALLSUM_NETWORK", str(path))
+    run_emulated(runs_as_saved, shape, str(path))
