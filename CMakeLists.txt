@@ -30,17 +30,24 @@ add_library(core STATIC ${core_sources})
 target_compile_options(core PRIVATE -Wall -Wextra)
 target_link_libraries(core PUBLIC Threads::Threads)
 
-# One copy of the reduce loops for each instruction set; kernels.cpp picks one at run time.
-# No fused multiply-add, so that every processor gives the same bits.
-function(add_loops isa)
-  add_library(loops_${isa} OBJECT csrc/data/loops.cpp)
-  target_compile_definitions(loops_${isa} PRIVATE ALLSUM_ISA=${isa})
-  target_compile_options(loops_${isa} PRIVATE -Wall -Wextra -ffp-contract=off ${ARGN})
-  target_sources(core PRIVATE $<TARGET_OBJECTS:loops_${isa}>)
+# Outside its loops, the solver must give the same bits on every rank's processor.
+file(GLOB solver_sources CONFIGURE_DEPENDS csrc/linalg/*.cpp)
+list(FILTER solver_sources EXCLUDE REGEX "/loops\\.cpp$")
+set_source_files_properties(${solver_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+
+# One copy of a folder's loops.cpp for each instruction set; that folder picks one at run time.
+function(add_loops folder isa)
+  add_library(${folder}_${isa} OBJECT csrc/${folder}/loops.cpp)
+  target_compile_definitions(${folder}_${isa} PRIVATE ALLSUM_ISA=${isa})
+  target_compile_options(${folder}_${isa} PRIVATE -Wall -Wextra ${ARGN})
+  target_sources(core PRIVATE $<TARGET_OBJECTS:${folder}_${isa}>)
 endfunction()
-add_loops(baseline)
+# Reductions use no fused multiply-add, so that every processor gives the same bits.
+add_loops(data baseline -ffp-contract=off)
+add_loops(linalg baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_loops(avx2 -mavx2 -mf16c)
+  add_loops(data avx2 -ffp-contract=off -mavx2 -mf16c)
+  add_loops(linalg avx2 -ffp-contract=fast -mavx2 -mfma)
   target_compile_definitions(core PRIVATE ALLSUM_HAVE_AVX2)
 endif()
 

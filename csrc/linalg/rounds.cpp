@@ -1,0 +1,129 @@
+// What happens between the workers' rounds: the checks, the guard, and the averaging over ranks.
+#include <cmath>
+
+#include "linalg/workers.h"
+
+namespace allsum::linalg {
+namespace {
+
+// Watches the squared norm of r. When the norm has grown tenfold, it goes back to the best x and
+// halves the step.
+class Guard {
+ public:
+  Guard(Run& run, Workers& workers, double first)
+      : run_(run), workers_(workers), best_(run.x.begin(), run.x.end()), least_(first) {
+    noise_ = 1e-26 * first;
+  }
+
+  // Returns false if even the shortest step diverges.
+  bool inspect(double squares) {
+    if (squares < least_) {
+      least_ = squares;
+      best_.assign(run_.x.begin(), run_.x.end());
+    }
+    if (squares <= 100 * std::max(least_, noise_)) return true;
+    std::ranges::copy(best_, run_.x.begin());
+    workers_.discard_steps_in_flight();
+    least_ = workers_.recompute().unit;
+    ++run_.outcome.rollbacks;
+    const double shortest = std::min(0.25 / run_.options.threads, run_.options.relaxation / 4);
+    if (run_.outcome.relaxation / 2 < shortest) return false;
+    run_.outcome.relaxation /= 2;
+    return true;
+  }
+
+ private:
+  Run& run_;
+  Workers& workers_;
+  Vector best_;
+  double least_, noise_;
+};
+
+Status take_rounds(Run& run, Workers& workers) {
+  const Options& options = run.options;
+  const double first = workers.recompute().unit;
+  if (run.solved()) return Status::kConverged;
+  Checker checker(run);
+  Guard guard(run, workers, first);
+  // One worker cannot diverge. Without r, each inspection costs a pass over A.
+  const bool parallel = options.threads > 1, keeps = options.keeps_residual;
+  const std::size_t rows = run.a.rows(), fewest = 4 * options.threads;
+  const std::size_t period = std::max(keeps ? rows / 4 : rows, fewest);
+  const std::size_t round = options.simulated ? 16 : std::clamp(checker.window(), fewest, period);
+  for (std::uint64_t inspected = 0; run.steps_left() > 0;) {
+    const std::size_t steps = std::min<std::uint64_t>(round, run.steps_left());
+    const std::uint64_t taken = workers.steps_taken();
+    Workers::Norms norms = workers.take_round(steps);
+    run.moved(steps, norms.unscaled);
+    run.clip();
+    const bool idle = workers.steps_taken() == taken, wild = !(norms.unit <= 1e12 * first);
+    const bool due = keeps ? norms.unscaled <= run.goal : checker.due(norms.unscaled);
+    const bool inspects = parallel && (wild || run.steps() >= inspected + period);
+    if (due || idle || (keeps ? run.bounded() : inspects)) {
+      norms = workers.recompute();
+      if (run.residual_squares() <= run.goal) return Status::kConverged;
+      if (norms.unit == 0) return Status::kStalled;  // Only empty rows are left.
+      if (due) checker.failed();
+    }
+    if (inspects) {
+      inspected = run.steps();
+      const bool stable = options.guard ? guard.inspect(norms.unit) : norms.unit <= 1e12 * first;
+      if (!stable) return Status::kDiverged;
+    }
+    if (run.steps() % rows < steps) run.report();
+  }
+  return Status::kMaxSweeps;
+}
+
+// How many of a sweep's steps fall to this rank. All ranks make the same draws.
+std::size_t share_of_steps(Run& run, Vector& weights) {
+  for (std::size_t rank = 1; rank < weights.size(); ++rank) weights[rank] += weights[rank - 1];
+  std::size_t share = 0;
+  for (std::size_t step = 0; step < run.all_rows; ++step) {
+    share += run.random.pick(weights) == run.options.rank;
+    if (step % kPaceEntries == 0) run.team.pace();
+  }
+  return share;
+}
+
+}  // namespace
+
+Status run_lock_free(Run& run) {
+  run.begin(run.options.method);
+  Workers workers(run, run.options.threads);
+  const Status status = take_rounds(run, workers);
+  workers.describe(run.outcome);
+  return status;
+}
+
+// Ranks get steps in proportion to their squared residuals, take them by the power rule, and
+// average the results.
+Status run_two_level(Run& run) {
+  run.begin(Method::kTwoLevel);
+  Workers workers(run, 1);
+  const std::size_t round = std::max<std::size_t>(run.a.rows() / 4, 16);
+  for (Vector weights, move;;) {
+    weights.assign(run.options.rank_rows.size(), 0);
+    weights[run.options.rank] = workers.recompute().unit;
+    if (run.solved()) return Status::kConverged;
+    if (run.steps_left() < run.all_rows) return Status::kMaxSweeps;
+    run.sum_over_ranks(weights, {});
+    if (std::ranges::max(weights) == 0) return Status::kStalled;
+    const std::size_t steps = share_of_steps(run, weights);
+    move.assign(run.x.begin(), run.x.end());
+    for (std::size_t done = 0; done < steps; done += round) {
+      workers.take_round(std::min(round, steps - done));
+    }
+    for (std::size_t j = 0; j < move.size(); ++j) {
+      move[j] = std::exchange(run.x[j], double(move[j])) - move[j];
+    }
+    double movers = steps > 0;
+    run.sum_over_ranks(move, {&movers});
+    combine(1, run.x, 1 / movers, move);
+    run.clip();
+    run.moved(run.all_rows, run.residual_squares());
+    run.report();
+  }
+}
+
+}  // namespace allsum::linalg

@@ -1,0 +1,103 @@
+// What the stages of one solve share: x, the budget of steps, the threads, and passes over A.
+// Ranks stay in step because every decision rests on sums over all of them.
+#pragma once
+
+#include <limits>
+
+#include "linalg/solve.h"
+#include "linalg/team.h"
+#include "linalg/vectors.h"
+
+namespace allsum::linalg {
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+// How many entries a thread works through between two calls of `pace`.
+inline constexpr std::size_t kPaceEntries = 1 << 20;
+
+struct OutOfRange {};
+void require_finite(double value);  // Throws OutOfRange.
+
+class Run : public Problem {
+ public:
+  Run(const Problem& problem, const Options& options, Host& host);
+
+  const Options& options;
+  Outcome outcome;
+  Team team;
+  Random random;
+  std::size_t all_rows = 0;    // Of all ranks.
+  std::size_t busy_ranks = 0;  // Those that hold a row.
+  double b_squares = 0;
+  double goal = 0;  // For the squared norm of the residual.
+
+  bool alone() const { return options.rank_rows.size() == 1; }
+  bool bounded() const { return !lower.empty(); }
+  std::size_t product_threads() const;
+  void clip();
+
+  void begin(Method stage);
+  std::uint64_t steps() const { return steps_; }
+  std::uint64_t steps_left() const { return max_steps_ - steps_; }
+  void spend(std::uint64_t steps);
+  // Notes that x has changed, and what its residual's squared norm is thought to be.
+  void moved(std::uint64_t steps, double estimate);
+  void report();  // Shows x to the host, if there were steps since the last time.
+
+  // Recomputes b - Ax and returns its sums over all ranks, which may not be finite.
+  ProductSums measure(double* residuals = nullptr, Vector* gradient = nullptr);
+  bool measured() const { return measured_; }
+  double residual_squares();  // Measures, unless this x has been measured.
+  bool solved();              // The same, and requires a finite result.
+  void return_to_best();      // To the x with the smallest measured residual.
+
+  // Sets `image` to -A'Ap, and returns |Ap|^2.
+  double apply_normal(const Vector& p, Vector& image);
+
+  void sum_over_ranks(std::span<double> values, std::initializer_list<double*> scalars);
+
+ private:
+  ProductSums multiply(const double* wanted, const double* vector, double* residuals,
+                       Vector* gradient);
+
+  Host& host_;
+  std::uint64_t steps_ = 0, max_steps_ = 0, reported_ = 0;
+  bool measured_ = false;
+  double squares_ = 0, best_squares_ = kInfinity;
+  Vector best_, message_;
+  std::vector<Vector> gradients_;  // Of each part of a product but the first.
+};
+
+// Says when an estimate of the residual is worth a pass over A to check it.
+class Checker {
+ public:
+  explicit Checker(Run& run) : run_(run) {}
+
+  std::size_t window() const;  // Steps whose errors make one estimate.
+  bool due(double estimate) const;
+  void failed();
+
+ private:
+  Run& run_;
+  double margin_ = 0.5;
+  std::uint64_t gap_ = 0, earliest_ = 0;
+};
+
+// The stages.
+
+// Rows in a random order, in which neighbours stay together where that helps the cache.
+std::vector<Row> shuffled_rows(Run& run);
+Status run_sweeps(Run& run, const std::vector<Row>& order, bool while_fast);
+Status run_accelerated(Run& run, const std::vector<Row>& order);
+
+// After `grace` iterations, CGLS hands over at the first that leaves more than `rate` of both the
+// residual and the gradient.
+struct Trial {
+  int grace = 0;
+  double rate = kInfinity;
+};
+Status run_cgls(Run& run, Trial trial = {});
+
+Status run_lock_free(Run& run);
+Status run_two_level(Run& run);
+
+}  // namespace allsum::linalg

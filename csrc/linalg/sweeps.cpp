@@ -1,0 +1,185 @@
+// Sweeps in a fixed random order: plain, and accelerated by conjugate gradients.
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+#include "linalg/run.h"
+
+namespace allsum::linalg {
+namespace {
+
+void operator+=(SweepSums& sums, SweepSums more) {
+  sums.squares += more.squares;
+  sums.scaled += more.scaled;
+}
+
+// Steps through `rows` on y, from the last if `direction` is -1.
+SweepSums walk(Run& run, std::span<const Row> rows, int direction, const double* b, double* y) {
+  const bool clips = run.bounded();  // Then y is x: accelerated sweeps take no bounds.
+  const std::size_t batch =
+      run.a.rows_holding(clips ? std::max<std::size_t>(4 * run.x.size(), 1024) : kPaceEntries);
+  SweepSums sums;
+  for (std::size_t done = 0; done < rows.size(); done += batch) {
+    const Row* first = &rows[direction > 0 ? done : rows.size() - 1 - done];
+    const std::size_t count = std::min(batch, rows.size() - done);
+    sums += run.a.sweep(first, count, direction, b, run.options.relaxation, y);
+    if (clips) run.clip();
+    run.team.pace();
+  }
+  return sums;
+}
+
+// Tells when the steps' lengths stop halving with each sweep. On a tall matrix it compares
+// stretches much shorter than a sweep.
+class Slowdown {
+ public:
+  explicit Slowdown(const Matrix& a)
+      : rows_(a.rows()),
+        stretch_(std::min(rows_, std::max({4 * a.columns(), rows_ / 8, std::size_t{1024}}))) {}
+
+  bool after(std::size_t steps, double scaled) {
+    steps_ += steps;
+    sum_ += scaled;
+    if (steps_ < stretch_) return false;
+    const double mean = sum_ / steps_;
+    const bool slow = mean >= last_ * std::pow(0.25, double(steps_) / rows_);
+    last_ = mean;
+    sum_ = steps_ = 0;
+    return slow;
+  }
+
+ private:
+  const std::size_t rows_, stretch_;
+  std::size_t steps_ = 0;
+  double sum_ = 0, last_ = kInfinity;
+};
+
+// Bjorck and Elfving's CGMN; across ranks, Gordon and Gordon's CARP-CG with a plain average. A
+// sweep forth and back moves y by A'M(b - Ay) for some positive definite M, so conjugate gradients
+// apply. They minimise the `energy` r'Mr, which is what the forward sweep's steps add up to.
+class Accelerator {
+ public:
+  Accelerator(Run& run, const std::vector<Row>& order) : run_(run), order_(order) {}
+
+  Status solve() {
+    if (run_.steps_left() < 2 * cost()) return Status::kUnfinished;
+    if (run_.solved()) return Status::kConverged;
+    refresh();
+    calibrate();
+    direction_ = move_;
+    const double first_slope = move_squares_ / energy_;
+    for (std::size_t iteration = 1; run_.steps_left() >= cost(); ++iteration) {
+      if (!iterate()) break;
+      if (run_.measured() || (iteration >= 4 && std::has_single_bit(iteration))) {
+        if (run_.solved()) break;
+        calibrate();
+      }
+      // The sweeps have a fixed point even if the system has no solution.
+      energies_.push_back(energy_);
+      const bool level = energy_ > 0.999 * energies_[(iteration - 1) / 2];
+      if (level && move_squares_ < 1e-6 * first_slope * energy_) break;
+    }
+    return run_.solved() ? Status::kConverged : Status::kUnfinished;
+  }
+
+ private:
+  std::size_t cost() const { return 2 * run_.all_rows; }
+
+  // Sets `move` to the ranks' mean change of `from`, and returns the energy there.
+  double sweep_twice(std::span<const double> from, const double* b, Vector& move) {
+    move.assign(from.begin(), from.end());
+    double scaled = walk(run_, order_, 1, b, move.data()).scaled;
+    walk(run_, order_, -1, b, move.data());
+    const double share = 1.0 / run_.busy_ranks, relaxation = run_.options.relaxation;
+    combine(share, move, -share, from);
+    run_.sum_over_ranks(move, {&scaled});
+    require_finite(scaled);
+    return scaled * share * relaxation * (2 - relaxation);
+  }
+
+  void refresh() {
+    energy_ = fresh_energy_ = sweep_twice(run_.x, run_.b.data(), move_);
+    move_squares_ = squares(move_);
+    run_.spend(cost());
+  }
+
+  void calibrate() { ratio_ = run_.residual_squares() / energy_; }
+
+  // Returns false once x is the answer, or rounding errors are all that is left to follow.
+  bool iterate() {
+    const double before = move_squares_;
+    if (before <= 1e-30 * squares(run_.x)) return false;
+    const double curvature = sweep_twice(direction_, nullptr, image_);
+    if (!(curvature > 1e-15 * squares(direction_))) return false;
+    const double length = before / curvature;
+    combine(1, run_.x, length, direction_);
+    combine(1, move_, length, image_);
+    move_squares_ = squares(move_);
+    energy_ -= length * before;
+    run_.moved(cost(), energy_ * ratio_);
+    run_.report();
+    if (energy_ * ratio_ <= run_.goal && run_.solved()) return false;
+    // By now the subtractions from the energy have lost most of their digits.
+    if (energy_ < 1e-13 * fresh_energy_ && run_.steps_left() >= cost()) refresh();
+    combine(move_squares_ / before, direction_, 1, move_);
+    return true;
+  }
+
+  Run& run_;
+  const std::vector<Row>& order_;
+  Vector move_, direction_, image_, energies_;
+  double move_squares_ = 0, energy_ = 0, fresh_energy_ = 0;
+  double ratio_ = 0;  // Of the residual's squared norm to the energy, when last measured.
+};
+
+}  // namespace
+
+std::vector<Row> shuffled_rows(Run& run) {
+  const std::size_t rows = run.a.rows();
+  const Layout layout = run.a.layout();
+  std::size_t block = layout == Layout::kDense || rows < 4096 ? 1 : 64;
+  if (layout == Layout::kStrided) block = std::clamp<std::size_t>(rows / 64, 1, 32);
+  std::vector<Row> blocks((rows + block - 1) / block);
+  std::iota(blocks.begin(), blocks.end(), 0);
+  Random(run.random.next() + run.options.rank).shuffle(blocks);
+  if (block == 1) return blocks;
+  std::vector<Row> order(rows);
+  auto next = order.begin();
+  for (const std::size_t each : blocks) {
+    const std::size_t count = std::min(block, rows - each * block);
+    std::iota(next, next + count, each * block);
+    next += count;
+  }
+  return order;
+}
+
+Status run_sweeps(Run& run, const std::vector<Row>& order, bool while_fast) {
+  run.begin(Method::kShuffle);
+  Checker checker(run);
+  Slowdown slowdown(run.a);
+  const std::size_t rows = order.size();
+  for (std::size_t at = 0; run.steps_left() > 0;) {
+    // The last window of a sweep takes the rest, since a short one would estimate badly.
+    const std::size_t window = rows - at < 2 * checker.window() ? rows - at : checker.window();
+    const std::size_t count = std::min<std::uint64_t>(window, run.steps_left());
+    const SweepSums sums = walk(run, {&order[at], count}, 1, run.b.data(), run.x.data());
+    require_finite(sums.squares);
+    const double estimate = sums.squares * rows / count;
+    run.moved(count, estimate);
+    at = (at + count) % rows;
+    if (at == 0) run.report();
+    if (checker.due(estimate)) {
+      if (run.solved()) return Status::kConverged;
+      checker.failed();
+    }
+    if (while_fast && slowdown.after(count, sums.scaled)) return Status::kUnfinished;
+  }
+  return Status::kMaxSweeps;
+}
+
+Status run_accelerated(Run& run, const std::vector<Row>& order) {
+  run.begin(Method::kAccelerated);
+  return Accelerator(run, order).solve();
+}
+
+}  // namespace allsum::linalg

@@ -1,0 +1,201 @@
+"""The solver's entry points."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from allsum._core import linalg as core
+from allsum.errors import InputError
+from allsum.linalg import gram, operands
+from allsum.linalg.csr import Array
+from allsum.linalg.peers import Peers
+from allsum.linalg.result import Result
+from allsum.linalg.settings import Settings
+from allsum.network.documents import show
+from allsum.runtime.communicator import Communicator
+
+Callback = Callable[[Array], object]
+Progress = Callable[[float, float], object]
+
+
+def kaczmarz(
+    A: Any,
+    b: Any,
+    x0: Any = None,
+    *,
+    rtol: float = 1e-6,
+    atol: float = 0.0,
+    maxiter: float | None = None,
+    bounds: Any = None,
+    callback: Callback | None = None,
+    progress: Progress | None = None,
+    method: str = "auto",
+    exponent: float = 2.0,
+    relaxation: float = 1.0,
+    reads: str = "live",
+    guard: bool = True,
+    own_rows: bool = True,
+    threads: int | None = None,
+    seed: "int | np.random.Generator | None" = None,
+    comm: Communicator | None = None,
+) -> Result:
+    """Solve Ax = b until ‖b - Ax‖ ≤ max(rtol ‖b‖, atol), or by least squares if nothing does.
+
+    Args:
+        A: A real matrix, dense or in any of SciPy's sparse formats. It is never changed.
+        b: One entry for each row.
+        x0: Where to start; zeros by default, which leads to the solution of least norm.
+        maxiter: The most sweeps to make. A sweep is one step for each row.
+        bounds: `(lower, upper)` for x, each a number, a vector or None.
+        callback: Called with a copy of x after each sweep or iteration, and at the end.
+        progress: Called every 50 ms or so with the sweeps made and an estimate of the residual.
+        method: "auto" combines "shuffle", "accelerated" and "cgls" as it goes. The rules "shuffle",
+            "uniform", "norm", "power" and "greedy" take plain steps, on lock-free threads if asked
+            to, and need a consistent system. So does "two-level", the power rule across ranks.
+        exponent: The power rule draws a row in proportion to this power of its residual.
+        relaxation: The length of a step, between 0 and 2.
+        reads: Whether a rule's threads read the residual "live" or from a "snapshot".
+        guard: Whether to roll back and halve the step when a rule's threads diverge.
+        own_rows: Whether each of a rule's threads keeps to its own rows.
+        threads: The most to use. By default every core where that pays, but one for a rule or
+            with `comm`.
+        seed: With one thread, the same seed gives the same bits.
+        comm: If given, every rank calls with its own rows of A and b, and gets the same x.
+
+    Raises:
+        InputError: For a wrong argument. With `comm` all ranks raise, and it goes on working.
+    """
+    settings = Settings(
+        method, rtol, atol, maxiter, exponent, relaxation, reads, guard, own_rows, threads, seed
+    )
+    if comm is not None and not isinstance(comm, Communicator):
+        raise InputError(f"comm must be a Communicator from allsum.init(), not {show(comm)}")
+    if comm is None or comm.size == 1:
+        return _solve_alone(_prepare(A, b, x0, bounds, settings, callback, progress, 1))
+    peers = Peers(comm)
+    with peers.together():
+        with peers.agreeing():
+            task = _prepare(A, b, x0, bounds, settings, callback, progress, comm.size)
+        return _solve_together(task, peers, comm.rank)
+
+
+def simulate_delays(
+    A: Any,
+    b: Any,
+    workers: int,
+    *,
+    rtol: float = 1e-6,
+    maxiter: float | None = None,
+    method: str = "power",
+    exponent: float = 2.0,
+    relaxation: float = 1.0,
+    reads: str = "live",
+    guard: bool = True,
+    own_rows: bool = True,
+    seed: "int | np.random.Generator | None" = None,
+) -> Result:
+    """Solve as `workers` lock-free threads would, in a model of their delays run by one thread.
+
+    Each step lands `workers - 1` steps after its row was chosen. It reads its residual at the
+    choice ("snapshot") or half way to landing ("live"). The options are those of `kaczmarz`.
+    """
+    settings = Settings(
+        method, rtol, 0, maxiter, exponent, relaxation, reads, guard, own_rows, workers, seed, True
+    )
+    return _solve_alone(_prepare(A, b, None, None, settings, None, None, 1))
+
+
+@dataclass(slots=True)
+class _Task:
+    a: operands.Operator
+    b: Array
+    b_peak: float
+    x: Array
+    bounds: Array
+    cosines: tuple[core.Matrix | None, core.Matrix | None]
+    settings: Settings
+    iterated: Callable[[bytearray], object] | None
+    progress: Progress | None
+
+    def run(self, rank: int, rank_rows: list[int], peers: Peers | None = None) -> dict[str, Any]:
+        system = (self.a.native, self.b, self.x, self.bounds, *self.cosines)
+        hooks = (self.progress, self.iterated, peers.sum if peers else None)
+        return core.solve(*system, self.settings, rank, rank_rows, *hooks)
+
+
+def _prepare(
+    matrix: Any,
+    b: Any,
+    x0: Any,
+    bounds: Any,
+    settings: Settings,
+    callback: Callback | None,
+    progress: Progress | None,
+    ranks: int,
+) -> _Task:
+    a = operands.as_operator(matrix)
+    rows, columns = a.shape
+    settings.settle(rows, columns, ranks)
+    b, b_peak = operands.as_vector("b", b, rows, "rows")
+    x = np.zeros(columns)
+    if x0 is not None:
+        x[:], peak = operands.as_vector("x0", x0, columns, "columns")
+        operands.check_scale("x0", max(peak, 1))
+    box = operands.as_bounds(bounds, columns)
+    if box.size and settings.method == "accelerated":
+        raise InputError("method 'accelerated' cannot keep to bounds; 'auto' can")
+    for name, hook in (("callback", callback), ("progress", progress)):
+        if hook is not None and not callable(hook):
+            raise InputError(f"{name} must be a function, not {show(hook)}")
+    iterated = None if callback is None else lambda data: callback(np.frombuffer(data))
+    cosines = gram.prepare(a) if settings.keeps_residual else (None, None)
+    return _Task(a, b, b_peak, x, box, cosines, settings, iterated, progress)
+
+
+def _solve_alone(task: _Task) -> Result:
+    operands.check_scale("b", task.b_peak)
+    rows = task.a.shape[0]
+    fields = task.run(0, [rows])
+    if fields["status"] == "out_of_range":
+        fields["status"] = _explain_range(task.a.largest())
+    return _result(task, fields, rows)
+
+
+def _solve_together(task: _Task, peers: Peers, rank: int) -> Result:
+    settings = task.settings
+    same = {"the number of A's columns": task.a.shape[1], "x0": task.x, "bounds": task.bounds}
+    for name in ("method", "rtol", "atol", "maxiter", "relaxation", "exponent"):
+        same[name] = getattr(settings, name)
+    rank_rows, settings.seed = peers.compare(task.a.shape[0], settings.seed, same)
+    operands.check_scale("b", peers.largest(task.b_peak))
+    task.iterated = task.iterated and peers.deferring(task.iterated)
+    task.progress = task.progress and peers.deferring(task.progress)
+    fields = task.run(rank, rank_rows, peers)
+    out_of_range = fields["status"] == "out_of_range"
+    with peers.agreeing():
+        largest = task.a.largest() if out_of_range else 0
+    if out_of_range:
+        fields["status"] = _explain_range(peers.largest(largest))
+    return _result(task, fields, sum(rank_rows))
+
+
+def _explain_range(largest: float) -> str:
+    """Return the status of a solve whose sums left the range of floats though A is finite."""
+    operands.check_scale("A", largest)
+    return "diverged" if largest else "least_squares"
+
+
+def _result(task: _Task, fields: dict[str, Any], rows: int) -> Result:
+    stages = fields.pop("stages")
+    steps = sum(count for _, count in stages)
+    rows = max(rows, 1)
+    return Result(
+        x=task.x,
+        sweeps=steps / rows,
+        steps=steps,
+        method=stages[-1][0] if stages else task.settings.method,
+        stages=tuple((name, count / rows) for name, count in stages if count),
+        **fields,
+    )
