@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <list>
 #include <queue>
 #include <tuple>
 #include <utility>
@@ -19,8 +20,16 @@ struct Frame {
   Dataflow::Stream stream;
   Index chunk;
   double bytes, due;
-  Index lane = 0, arc = 0;  // Places in its route, and in that lane.
-  double wire_bytes = 0, tail_at = 0;
+  Index lane = 0;  // Its place in its route.
+  double unsent = 0;
+};
+
+struct Burst {
+  Index frame, lane;
+  double bytes;
+  bool last;
+  Index arc = 0;  // Its place in its lane.
+  double tail_at = 0;
 };
 
 // The lowest key first, and of equals the oldest.
@@ -81,11 +90,12 @@ class Simulation {
   enum Kind { kOffer, kWrite, kCross, kLeave, kArrive };
   struct Event {
     Kind kind;
-    Index subject;  // A lane for kWrite, else a frame.
+    Index subject;  // A frame, a lane, a burst, a burst or a frame.
   };
   struct LaneState {
     Queue<Index> waiting;
-    double held = 0;
+    std::queue<Index, std::list<Index>> written;
+    double held = 0, sending = 0;  // Bytes in the kernel, and those of them on the arcs.
     bool writing = false, full = false;
   };
 
@@ -139,45 +149,61 @@ class Simulation {
   void write(Index index) {
     LaneState& state = lanes_[index];
     double& free = rank_free_[wires_.lanes[index].sender];
-    double overhead = kWriteBytes, spent = 0;
-    while (!state.waiting.empty() && !state.full) {
-      const Index picked = state.waiting.pop().second;
-      Frame& frame = frames_[picked];
-      frame.wire_bytes = frame.bytes + kFrameBytes + std::exchange(overhead, 0);
-      frame.arc = 0;
-      frame.tail_at = now_ + (spent += kFrameS);
-      state.full = (state.held += frame.wire_bytes) >= room_of(index);
-      cross(picked);
+    for (double overhead = kWriteBytes; !state.waiting.empty() && !state.full; overhead = 0) {
+      state.written.push(state.waiting.pop().second);
+      Frame& frame = frames_[state.written.back()];
+      frame.unsent = frame.bytes + kFrameBytes + overhead;
+      state.full = (state.held += frame.unsent) >= room_of(index);
+      free += kFrameS;
     }
-    free += spent;
     state.writing = false;
+    transmit(index);
+  }
+
+  // A lane has just enough bursts under way to keep its arcs busy, so lanes share an arc fairly.
+  void transmit(Index index) {
+    LaneState& state = lanes_[index];
+    const Lane& lane = wires_.lanes[index];
+    const double most = lane.burst_bytes(chunk_) + kFrameBytes + kWriteBytes;
+    while (!state.written.empty() && state.sending < most * (lane.arcs.size() + 1)) {
+      Frame& frame = frames_[state.written.front()];
+      const double bytes = std::min(frame.unsent, most);
+      frame.unsent -= bytes;
+      state.sending += bytes;
+      bursts_.push_back({state.written.front(), index, bytes, frame.unsent == 0, 0, now_});
+      if (frame.unsent == 0) state.written.pop();
+      cross(bursts_.size() - 1);
+    }
   }
 
   // A lane's latency is all spent after its last arc, so that it takes no room in the kernel.
   void cross(Index index) {
-    Frame& frame = frames_[index];
-    const std::vector<Index>& arcs = wires_.lanes[lane_of(frame)].arcs;
-    if (arcs.empty()) return events_.push(frame.tail_at, {kLeave, index});
-    const Index arc = arcs[frame.arc];
+    Burst& burst = bursts_[index];
+    const std::vector<Index>& arcs = wires_.lanes[burst.lane].arcs;
+    if (arcs.empty()) return events_.push(now_, {kLeave, index});
+    const Index arc = arcs[burst.arc];
     const double start = std::max(now_, arc_free_[arc]);
-    const double packet_s = std::min(frame.wire_bytes, kPacketBytes) / wires_.goodput[arc];
-    arc_free_[arc] = start + frame.wire_bytes / wires_.goodput[arc];
-    frame.tail_at = std::max(arc_free_[arc], frame.tail_at + packet_s);
-    if (std::cmp_less(++frame.arc, arcs.size())) {
+    const double packet_s = std::min(burst.bytes, kPacketBytes) / wires_.goodput[arc];
+    arc_free_[arc] = start + burst.bytes / wires_.goodput[arc];
+    burst.tail_at = std::max(arc_free_[arc], burst.tail_at + packet_s);
+    if (std::cmp_less(++burst.arc, arcs.size())) {
       events_.push(start + packet_s, {kCross, index});
     } else {
-      events_.push(frame.tail_at, {kLeave, index});
+      events_.push(burst.tail_at, {kLeave, index});
     }
   }
 
-  void leave(Index frame) {
-    const Index lane = lane_of(frames_[frame]);
-    LaneState& state = lanes_[lane];
-    state.held -= frames_[frame].wire_bytes;
+  void leave(Index index) {
+    const Burst burst = bursts_[index];
+    LaneState& state = lanes_[burst.lane];
+    state.held -= burst.bytes;
+    state.sending -= burst.bytes;
     // The kernel asks for more before it runs dry, however long a frame is.
-    state.full &= state.held > std::max(room_of(lane) / 2, chunk_ + kFrameBytes + kWriteBytes + 1);
-    prepare_write(lane);
-    events_.push(now_ + wires_.lanes[lane].flight_s(), {kArrive, frame});
+    state.full &= state.held > std::max(room_of(burst.lane) / 2, chunk_ + kPacketBytes);
+    transmit(burst.lane);
+    prepare_write(burst.lane);
+    if (burst.last)
+      events_.push(now_ + wires_.lanes[burst.lane].flight_s(), {kArrive, burst.frame});
   }
 
   void arrive(Index index) {
@@ -199,6 +225,7 @@ class Simulation {
   double now_ = 0;
   Queue<Event> events_;
   std::vector<Frame> frames_;
+  std::vector<Burst> bursts_;
   std::vector<std::size_t> first_chunk_;  // By gate: its place in `missing_`.
   std::vector<Index> missing_;            // By gate and chunk: the inputs that have yet to come.
   std::vector<LaneState> lanes_;

@@ -1,8 +1,9 @@
 // A discrete-event simulation of frames that wait for each other, for senders and for links.
 //
 // A gate passes a chunk on to its streams once every stream into it has delivered that chunk. A
-// lane writes its most urgent frames while the kernel has room. An arc serves frames in the order
-// that they come, and a switch forwards a frame's first packet without waiting for its last.
+// lane writes its most urgent frames while the kernel has room. They leave in bursts, which an
+// arc serves in the order that they come. A switch forwards a first packet without waiting for
+// more.
 #pragma once
 
 #include "simulator/model.h"

@@ -5,7 +5,8 @@
 // That gives each edge a head, the time before its first chunk can leave, and a tail, the time
 // that its last chunk still needs. No arc is done before the least head, the bytes and the least
 // tail of any range of its levels have passed, and no tree before its chunks have gone its longest
-// way. The estimate is the latest of those times.
+// way. The latest of those times supposes the best order of frames. The worst lets the first chunks
+// go all their way before the busiest arc carries the rest. The estimate lies halfway.
 //
 // Of a very large forest only a sample of the trees is walked. The load on each route stays exact.
 #include <algorithm>
@@ -163,7 +164,8 @@ class Estimate {
     add_loads();
     set_waits();
     const double longest = follow_chunks();
-    return std::max({longest, busiest_arc(), busiest_rank()});
+    const double least = std::max({longest, busiest_arc(), busiest_rank()});
+    return std::max(least, (least + first_wave_s_ + later_waves()) / 2);
   }
 
  private:
@@ -276,14 +278,17 @@ class Estimate {
   double follow_chunks() {
     std::vector<Cost> costs;
     for (const Route& route : wires_.routes) costs.push_back(cost_of(route));
-    std::vector<double> heads(2 * wires_.rank_count), tails(heads.size()), delays;
+    std::vector<double> heads(2 * wires_.rank_count), tails(heads.size()), wired(heads.size()),
+        delays;
     double longest = 0;
     walk([&](double bytes, double, std::span<const Edge> edges) {
       const double chunk = std::min(bytes, work_.chunk) + kFrameBytes + kWriteBytes;
       const double packet = std::min(chunk, kPacketBytes);
       double way = 0, slowest = 0;
       delays.clear();
-      for (const Edge& edge : edges) heads[edge.from] = heads[edge.to] = tails[edge.to] = 0;
+      for (const Edge& edge : edges) {
+        for (Index gate : {edge.from, edge.to}) heads[gate] = tails[gate] = wired[gate] = 0;
+      }
       for (const Edge& edge : edges) {
         const Cost& cost = costs[edge.route];
         Cell& own = cell(edge);
@@ -293,7 +298,8 @@ class Estimate {
         own.head = std::min<float>(own.head, heads[edge.from]);
         way = std::max(way, heads[edge.to] = std::max(heads[edge.to], heads[edge.from] + delay));
         slowest = std::max(slowest, cost.slowest);
-        tails[edge.from] = 0;
+        wired[edge.to] = std::max(wired[edge.to], wired[edge.from] + delay - cost.fixed);
+        first_wave_s_ = std::max(first_wave_s_, wired[edge.to]);
       }
       for (std::size_t i = edges.size(); i-- > 0;) {
         const Edge& edge = edges[i];
@@ -338,6 +344,17 @@ class Estimate {
     return latest;
   }
 
+  double later_waves() const {
+    double latest = 0;
+    for (std::size_t arc = 0; arc < wires_.goodput.size(); ++arc) {
+      double bytes = 0;
+      for (const Cell& own : std::span(arcs_).subspan(arc * bands_, bands_))
+        bytes += own.bytes - own.wave;
+      latest = std::max(latest, bytes / wires_.goodput[arc]);
+    }
+    return latest;
+  }
+
   double busiest_rank() const {
     std::vector<double> frames(wires_.lanes.size()), busy(wires_.rank_count);
     for (std::size_t route = 0; route < wires_.routes.size(); ++route) {
@@ -355,6 +372,7 @@ class Estimate {
   std::vector<Load> totals_;  // By route.
   std::vector<double> weights_;
   bool stepped_ = true;
+  double first_wave_s_ = 0;  // On the wire alone: later waves can use the time in flight.
   int shift_ = 0;
   std::size_t bands_;
   double width_;  // Of a band, in levels.

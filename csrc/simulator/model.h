@@ -1,6 +1,7 @@
 // What is simulated: routes over shared links, and the slices that a plan sends along them.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -25,6 +26,10 @@ struct Lane {
   std::vector<Index> arcs;
   double latency = 0, bandwidth = 0;
 
+  // Where switches mix lanes, a long frame goes in bursts that stand for its packets.
+  double burst_bytes(double chunk) const {
+    return arcs.size() > 1 ? std::max(kPacketBytes, chunk / 8) : std::max(kPacketBytes, chunk);
+  }
   double write_s() const { return arcs.empty() ? kLocalS : kWriteS; }
   double flight_s() const { return arcs.empty() ? kLocalS : latency + kWakeS; }
 };

@@ -79,17 +79,25 @@ double replay(const Wires& wires, const Workload& work) {
 }
 
 double crossings(const Wires& wires, const Workload& work) {
-  std::vector<double> chunks_before{0}, lengths;
-  for (double bytes : work.bytes)
+  std::vector<double> chunks_before{0}, bytes_before{0};
+  for (double bytes : work.bytes) {
     chunks_before.push_back(chunks_before.back() + std::ceil(bytes / work.chunk));
-  for (const Route& route : wires.routes) {
-    double& length = lengths.emplace_back();
-    for (Index lane : route.lanes) length += std::max<double>(wires.lanes[lane].arcs.size(), 1);
+    bytes_before.push_back(bytes_before.back() + bytes);
+  }
+  std::vector<double> chunks(wires.routes.size()), bytes(chunks.size());
+  for (const auto* runs : {&work.reduce, &work.broadcast}) {
+    for (const Run& run : *runs) {
+      chunks[run.route] += chunks_before[run.stop] - chunks_before[run.first];
+      bytes[run.route] += bytes_before[run.stop] - bytes_before[run.first];
+    }
   }
   double total = 0;
-  for (const auto* runs : {&work.reduce, &work.broadcast}) {
-    for (const Run& run : *runs)
-      total += (chunks_before[run.stop] - chunks_before[run.first]) * lengths[run.route];
+  for (std::size_t route = 0; route < chunks.size(); ++route) {
+    for (Index index : wires.routes[route].lanes) {
+      const Lane& lane = wires.lanes[index];
+      const double bursts = std::max(chunks[route], bytes[route] / lane.burst_bytes(work.chunk));
+      total += bursts * std::max<double>(lane.arcs.size(), 1);
+    }
   }
   return total;
 }

@@ -9,6 +9,7 @@ from allsum.network import Network
 from allsum.network.graph import Graph
 from allsum.planning import classical, ordered
 from allsum.planning.ladder import packings
+from allsum.planning.limits import can_pack
 from allsum.planning.watch import Watch
 from allsum.plans import Plan
 from allsum.plans.collectives import find_collective
@@ -38,6 +39,8 @@ class Chooser:
 
     def best(self, size_bytes: int) -> Choice:
         """Choose among the packings and the classical algorithms. A packing wins a tie."""
+        if not (self._collective.personal or can_pack(self._graph, self._collective)):
+            return _fastest(self._classical(classical.BUILDERS, size_bytes), size_bytes)
         packing = self.best_packing(size_bytes)
         if packing.seconds <= _NEAR_ENOUGH * size_bytes / self._packings[0].plan.rate:
             return packing

@@ -16,7 +16,7 @@ from allsum.plans.routes import RouteArrays
 
 MAX_SIZE_BYTES = 1 << 62
 # Every frame is followed while the frames cross no more arcs than this in all.
-MOST_CROSSINGS = 300_000
+MOST_CROSSINGS = 500_000
 _ELEMENT_BYTES = 4
 
 
