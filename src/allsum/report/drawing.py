@@ -54,7 +54,8 @@ class Drawing:
         self._graph, self._loads = graph, loads
         self._names = [network.names[node] for node in graph.nodes]
         self._placement = place(graph, WIDTH, HEIGHT)
-        self._radius = min(9.0, max(0.8, self._placement.spacing * 0.2))
+        self._lattice = self._placement.rows and graph.size == graph.host_count
+        self._radius = min(9.0, max(0.6, self._placement.spacing * 0.17))
         self._limiting = np.array([arc in limiting for arc in network.arcs], dtype=bool)
         self._use = np.zeros(len(graph.capacity)) if loads is None else loads / graph.capacity
         lines: dict[frozenset[int], list[int]] = {}
@@ -93,7 +94,8 @@ class Drawing:
         graph, crowd = self._graph, len(self._lines) / self._graph.size
         halos = add(view, "g", class_="limits", fill="none", stroke=_LIMIT, stroke_linecap="round")
         group = add(view, "g", class_="links", fill="none", opacity=0.6 if crowd > 8 else None)
-        widest = min(4.5, max(0.7, self._radius * 0.6)) / max(1.0, crowd / 2) ** 0.8
+        widest = min(4.5, max(0.7, self._radius * 0.7)) / max(1.0, crowd / 2) ** 0.8
+        rare = self._limiting.sum() <= max(64, min(400, len(self._limiting) / 10))
         for arcs in self._lines:
             shape = self._shape(*sorted((graph.tails[arcs[0]], graph.heads[arcs[0]])))
             width = widest * (0.3 + 0.7 * graph.capacity[arcs].max() / graph.capacity.max())
@@ -103,7 +105,6 @@ class Drawing:
             if len(arcs) == 1:
                 line.set("stroke-dasharray", f"{3 * widest:.1f} {widest:.1f}")
             if self._limiting[arcs].any():
-                rare = self._limiting.sum() <= 64
                 add(halos, "path", d=shape, stroke_width=width + (6 if rare else 1.1 * widest))
 
     def _describe(self, arc: int) -> str:
@@ -120,7 +121,7 @@ class Drawing:
         def at(point: Floats) -> str:
             return f"{point[0]:.1f} {point[1]:.1f}"
 
-        lattice = self._graph.size == self._graph.host_count
+        lattice = self._lattice
         in_line = abs(start[1] - end[1]) < 1e-6 or (lattice and abs(start[0] - end[0]) < 1e-6)
         if not (placement.rows and in_line and length > 1.5 * step):
             return f"M{at(start)}L{at(end)}"
@@ -150,7 +151,7 @@ class Drawing:
         labels = [_clip(self._label(vertex)) for vertex in range(graph.size)]
         letters = max(map(len, labels[: graph.host_count]))
         level = np.isnan(placement.turns[0])
-        room = 12 / (letters * LETTER_WIDTH) if level else 0.85
+        room = (7 if self._lattice else 12) / (letters * LETTER_WIDTH) if level else 0.85
         size = min(12.0, placement.spacing * room, 12.0 if level else 80 / letters * 1.6)
         style = {"stroke": "#fff", "stroke_width": size / 4, "paint_order": "stroke"}
         shown = "visible" if size >= _SMALLEST_TEXT else "hidden"
@@ -161,7 +162,7 @@ class Drawing:
             if np.isnan(turn):
                 way = _widest_gap(placement.points[list(neighbours)] - (x, y))
                 if placement.rows:
-                    way = math.pi / (4 if graph.size == graph.host_count else 2)
+                    way = math.pi / (4 if self._lattice else 2)
                     way *= 1 if vertex < graph.host_count else -0.5
                 reach = self._radius + size * 0.8
                 x += math.cos(way) * (reach + size * 0.26 * len(label))

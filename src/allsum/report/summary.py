@@ -106,7 +106,7 @@ class Summary:
             return []
         if together is None:
             is_open = any(upgrade.gain is None for upgrade in self.advice.upgrades[:LINKS_SHOWN])
-            return ["--upgrades N plans N more times to find the true gains."] * is_open
+            return ["For the true gains of N links, add --upgrades N."] * is_open
         if sum(len(link.arcs) for link in together.links) == len(network.arcs):
             links = "all links"
         else:
