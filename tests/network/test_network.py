@@ -85,4 +85,4 @@ def test_a_default_bandwidth_fills_gaps_only():
         {"between": [0, 1]} | speed for speed in ({}, {"bandwidth": 7}, {"bandwidth": "1 B/s"})
     ]
     network = load_network({"ranks": [0, 1], "links": links}, "5 B/s")
-    assert [link.bandwidth for link in network.links] == [5, 5, 1]
+    assert [link.bandwidth for link in network.links] == [5, 7, 1]

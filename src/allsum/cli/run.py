@@ -4,6 +4,7 @@ import argparse
 import re
 from typing import TYPE_CHECKING
 
+from allsum.cli import network_options
 from allsum.errors import InputError
 
 if TYPE_CHECKING:
@@ -34,7 +35,6 @@ def add_cluster_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-n", type=int, dest="ranks", metavar="N", help="the number of ranks")
     group = parser.add_argument_group("emulation")
     group.add_argument("--emulate", metavar="NETWORK", help="a shape, such as ring:8, or a file")
-    group.add_argument("--bandwidth", help="for links that the file gives no speed")
     group.add_argument("--mtu", type=int, help="of every link (default: 9000)")
     group.add_argument("--congestion", metavar="NAME", help="TCP's algorithm, such as cubic or bbr")
     group.add_argument(
@@ -58,13 +58,18 @@ def add_cluster_options(parser: argparse.ArgumentParser) -> None:
         choices=["routed", "all", "none"],
         help="the addresses for which machines forward packets (default: routed)",
     )
+    network_options.add_options(parser)
 
 
 def read_cluster(args: argparse.Namespace) -> "Cluster | None":
     """Return where the ranks are to run, or None if the options do not say."""
     from allsum.lab.job import Cluster, Emulation, Impairment
+    from allsum.network.shapes.syntax import shape_name
 
     given = {name: value for name, value in vars(args).items() if value is not None}
+    is_network = args.emulate is not None and shape_name(args.emulate) != "broadcast-ring"
+    if not is_network and (flags := network_options.given(args)):
+        raise InputError(f"{flags[0]} needs --emulate with a file or a shape of cables")
     if args.emulate is None:
         for option in (*_PASSED_ON, *_CHANCES, "seed", "spare_tcp", "hide_network"):
             if option in given:
@@ -72,7 +77,7 @@ def read_cluster(args: argparse.Namespace) -> "Cluster | None":
         return None if args.ranks is None else Cluster(args.ranks)
     chances = {name: _chance(name, given[name]) for name in _CHANCES if name in given}
     emulation = Emulation.named(
-        args.emulate,
+        network_options.load(args, args.emulate) if is_network else args.emulate,
         hidden=bool(args.hide_network),
         impairment=Impairment(seed=args.seed, spare_tcp=bool(args.spare_tcp), **chances),
         **{name: given[name] for name in _PASSED_ON if name in given},

@@ -8,7 +8,7 @@ import os
 import reprlib
 import stat
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 from allsum.errors import InputError
 
@@ -29,20 +29,25 @@ def place(where: FilePath) -> Iterator[None]:
         raise type(error)(f"{label if label.isprintable() else repr(label)}: {error}") from None
 
 
-def read_text(path: FilePath) -> str:
-    """Return a file's text, be it UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+def read_bytes(file: FilePath | BinaryIO) -> bytes:
+    """Return all that a file or an open stream holds."""
     data = bytearray()
     try:
-        with open(path, "rb") as file:
-            while block := file.read(2**20):
+        with contextlib.ExitStack() as stack:
+            if isinstance(file, str | os.PathLike):
+                file = stack.enter_context(open(file, "rb"))
+            while len(data) <= MAX_FILE_BYTES and (block := file.read(2**20)):
                 data += block
-                if len(data) > MAX_FILE_BYTES:
-                    raise InputError(f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB")
-    except InputError:
-        raise
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read the file: {_reason(error)}") from None
-    encoding = json.detect_encoding(bytes(data[:4]))
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"the file is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+    return bytes(data)
+
+
+def decode(data: bytes) -> str:
+    """Return text, be it UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    encoding = json.detect_encoding(data[:4])
     try:
         return codecs.decode(data, encoding).lstrip("\ufeff")
     except UnicodeDecodeError as error:
@@ -50,9 +55,23 @@ def read_text(path: FilePath) -> str:
         raise InputError(f"line {line} is not {encoding.upper()} text; save it as UTF-8") from None
 
 
+def read_text(path: FilePath) -> str:
+    """Return a file's text, in any encoding that `decode` takes."""
+    return decode(read_bytes(path))
+
+
+def plain_lines(text: str) -> str:
+    """End lines the Unix way, and drop the padding after the last."""
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a\0 \t\n")
+
+
 def read_json(path: FilePath) -> Any:
-    """Return the JSON value in a file. A key that appears twice in one object is refused."""
-    text = read_text(path).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a\0 \t\n")
+    """Return the JSON value in a file."""
+    return parse_json(plain_lines(read_text(path)))
+
+
+def parse_json(text: str) -> Any:
+    """Return the JSON value in `text`. A key that appears twice in one object is refused."""
     if not text:
         raise InputError("the file is empty")
     try:
@@ -67,10 +86,15 @@ def read_json(path: FilePath) -> Any:
 
 
 def write_text(path: FilePath, text: str) -> None:
+    """Write UTF-8 text as `write_bytes` does."""
+    write_bytes(path, text.encode(errors="backslashreplace"))
+
+
+def write_bytes(path: FilePath, data: bytes) -> None:
     """Write a file in full or not at all: a failure leaves what was there."""
     with place(path):
         try:
-            _replace(path, text.encode())
+            _replace(path, data)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot write the file: {_reason(error)}") from None
 

@@ -1,13 +1,21 @@
 """The reader for allsum's own network format."""
 
 import unicodedata
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 from allsum.errors import InputError
 from allsum.network.documents import as_list, fields, place, show, suggest
-from allsum.network.model import Link, Machine, Network, check_names, check_size
-from allsum.network.units import MissingUnitError, parse_bandwidth, parse_duration
+from allsum.network.draft import Draft
+from allsum.network.model import Link, Network, check_names, check_size
+from allsum.network.options import Options
+from allsum.network.units import parse_duration
+
+# Gives the line of a key of the nth link, else that of the link, else 0.
+Locate = Callable[[int, str], int]
+
+
+class _BandwidthError(InputError):
+    """The fault lies in a link's bandwidth."""
 
 
 class NameTable:
@@ -30,8 +38,15 @@ class NameTable:
         return matches[0]
 
 
-def network_from_dict(document: object, bandwidth: float | None = None) -> Network:
-    """Build a network from parsed JSON. `bandwidth` serves links with no speed or no unit."""
+def network_from_dict(document: object) -> Network:
+    """Build a network from parsed JSON."""
+    draft = Draft(Options())
+    read_document(document, draft)
+    return draft.build()
+
+
+def read_document(document: object, draft: Draft, locate: Locate | None = None) -> None:
+    """Fill an empty draft from parsed JSON or YAML."""
     if isinstance(document, Mapping) and "trees" in document and "network" in document:
         raise InputError("this is a plan, not a network; check it with `allsum verify`")
     top = fields(document, ("ranks", "switches", "machines", "links"), required=("ranks",))
@@ -44,21 +59,27 @@ def network_from_dict(document: object, bandwidth: float | None = None) -> Netwo
     check_size(len(names), len(entries))
     check_names(names)
     table = NameTable(names)
-    machines = []
+    for name in ranks:
+        draft.rank(name)
+    for name in switches:
+        draft.switch(name)
     for name, held in members.items():
         with place(f"machines[{name!r}]"):
             nodes = tuple(table.node(rank) for rank in as_list(held, "a machine's ranks"))
             if nodes and max(nodes) >= len(ranks):
                 raise InputError(f"{names[max(nodes)]!r} is not a rank")
-            machines.append(Machine(_name(name), nodes))
-    links = []
+            draft.machine(_name(name), nodes)
     for index, entry in enumerate(entries):
-        with place(f"links[{index}]"):
-            links.append(_link(entry, table, bandwidth))
-    return Network(ranks, tuple(links), switches, tuple(machines))
+        try:
+            draft.links.append(_link(entry, table, draft))
+        except InputError as error:
+            key = "bandwidth" if isinstance(error, _BandwidthError) else ""
+            line = locate and locate(index, key)
+            where = f"line {line}: " if line else ""
+            raise InputError(f"{where}links[{index}]: {error}") from None
 
 
-def _link(entry: object, table: NameTable, default: float | None) -> Link:
+def _link(entry: object, table: NameTable, draft: Draft) -> Link:
     link = fields(entry, ("between", "from", "to", "bandwidth", "latency", "streams", "interfaces"))
     keys = link.keys() & {"between", "from", "to"}
     if keys == {"between"}:
@@ -75,7 +96,7 @@ def _link(entry: object, table: NameTable, default: float | None) -> Link:
     return Link(
         source=source,
         target=target,
-        bandwidth=_bandwidth(link.get("bandwidth", ""), default),
+        bandwidth=_bandwidth(link.get("bandwidth"), draft),
         latency=parse_duration(link.get("latency") or "0"),
         duplex="between" in link,
         streams=link.get("streams", 1),
@@ -95,15 +116,11 @@ def _interfaces(written: object, table: NameTable, source: int, target: int) -> 
     return devices.get(source, ""), devices.get(target, "")
 
 
-def _bandwidth(written: Any, default: float | None) -> float:
+def _bandwidth(written: object, draft: Draft) -> float:
     try:
-        if written == "":
-            raise MissingUnitError("'bandwidth' is missing; add it, or give --bandwidth")
-        return parse_bandwidth(written)
-    except MissingUnitError:
-        if default is None:
-            raise
-        return default
+        return draft.speed(written)
+    except InputError as error:
+        raise _BandwidthError(str(error)) from None
 
 
 def _names(value: object, what: str) -> tuple[str, ...]:

@@ -1,39 +1,119 @@
 """Turning whatever names a network into a `Network`."""
 
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from numbers import Integral
 from typing import Any
 
 from allsum.errors import InputError
-from allsum.network.documents import place, read_json, show
-from allsum.network.json_format import network_from_dict
-from allsum.network.model import Network
+from allsum.network import formats
+from allsum.network.copies import join_copies
+from allsum.network.documents import place, read_bytes, show
+from allsum.network.draft import Draft
+from allsum.network.formats.networkx_graph import NetworkxGraph, read_networkx
+from allsum.network.json_format import read_document
+from allsum.network.model import DisconnectedError, Network
+from allsum.network.options import Options
 from allsum.network.shapes import EXAMPLES, build_shape, is_shape
-from allsum.network.units import parse_bandwidth
+from allsum.network.subset import keep_ranks
+from allsum.network.units import parse_bandwidth, unit_of
 
-NetworkSource = Network | str | os.PathLike[str] | Mapping[str, Any]
+NetworkSource = Network | str | os.PathLike[str] | Mapping[str, Any] | NetworkxGraph
 
 
-def load_network(source: NetworkSource, bandwidth: str | float | None = None) -> Network:
-    """Return the network in a shape, a JSON file, or a mapping in that format.
+def load_network(
+    source: NetworkSource,
+    bandwidth: str | float | None = None,
+    *,
+    ranks: str | Iterable[int | str] | None = None,
+    relay: bool = True,
+    machines: int = 1,
+    nic: str | float | None = None,
+    gpu: str | None = None,
+    nvswitch: int | None = None,
+    pcie: bool = False,
+    uplink: str | float | None = None,
+    host_limit: str | float | None = None,
+) -> Network:
+    """Return the network in a shape, a file, standard input ("-"), a mapping or a NetworkX graph.
 
-    `bandwidth` (text with a unit, or bytes per second) serves wherever the source gives no speed
-    or no unit. Raises `InputError` with the cause and its place.
+    A file's format is told by its content. `bandwidth` (text with a unit, or bytes per second) is
+    the speed of links that have none, and its unit is that of bare numbers. The keywords are the
+    options of `allsum convert`. The result's `assumptions` says what had to be assumed. Raises
+    `InputError` with the cause and its place.
     """
-    default = None
-    if bandwidth is not None:
-        default = parse_bandwidth(bandwidth if isinstance(bandwidth, str) else f"{bandwidth} B/s")
-    if isinstance(source, Network):
+    options = Options(
+        bandwidth=_speed("--bandwidth", bandwidth),
+        unit=unit_of(bandwidth) if isinstance(bandwidth, str) else "B/s",
+        machines=_whole("--machines", machines, 1),
+        nic=_speed("--nic", nic),
+        gpu=gpu,
+        nvswitch=None if nvswitch is None else _whole("--nvswitch", nvswitch, 0),
+        pcie=pcie,
+        uplink=_speed("--uplink", uplink),
+        host_limit=_speed("--host-limit", host_limit),
+    )
+    if nic is not None and machines == 1:
+        raise InputError("--nic needs --machines")
+    if not relay and ranks is None:
+        raise InputError("--no-relay needs --ranks")
+    if isinstance(source, Network) and machines == 1 and ranks is None:
+        formats.check_options(options)
         return source
-    if isinstance(source, Mapping):
-        return network_from_dict(source, default)
-    if not isinstance(source, str | os.PathLike) or source == "":
-        raise InputError(f"a network is a file, a shape or a mapping, not {show(source)}")
-    with place(source):
-        if isinstance(source, str):
-            found = os.path.exists(source)
-            if is_shape(source) and (":" in source or not found):
-                return build_shape(source, default)
-            if not found:
-                raise InputError(f"no such file, and not a shape ({EXAMPLES})")
-        return network_from_dict(read_json(source), default)
+    named = isinstance(source, str | os.PathLike) and source != ""
+    with place("standard input" if source == "-" else str(source)) if named else nullcontext():
+        draft = Draft(options)
+        _read(source, draft)
+        if machines > 1:
+            join_copies(draft)
+        if ranks is not None:
+            with place("--ranks"):
+                keep_ranks(draft, ranks, relay)
+        try:
+            return draft.build()
+        except DisconnectedError as error:
+            hint = " (--ranks plans for a part)" if named and ranks is None else ""
+            raise InputError(f"{error}{hint}") from None
+
+
+def _read(source: NetworkSource, draft: Draft) -> None:
+    if source == "-":
+        if sys.stdin is None:
+            raise InputError("it is closed")
+        return formats.read(read_bytes(sys.stdin.buffer), draft)
+    if isinstance(source, os.PathLike) or (isinstance(source, str) and _is_file(source)):
+        return formats.read(read_bytes(source), draft)
+    formats.check_options(draft.options)
+    if isinstance(source, Network):
+        draft.include(source)
+    elif isinstance(source, str) and source:
+        if not is_shape(source):
+            raise InputError(f"no such file, and not a shape ({EXAMPLES})")
+        draft.include(build_shape(source, draft.options.bandwidth))
+    elif isinstance(source, Mapping):
+        read_document(source, draft)
+    elif isinstance(source, NetworkxGraph):
+        read_networkx(source, draft)
+    else:
+        raise InputError(
+            f"a network is a file, a shape, a mapping or a NetworkX graph, not {show(source)}"
+        )
+
+
+def _is_file(text: str) -> bool:
+    return os.path.exists(text) and not (is_shape(text) and ":" in text)
+
+
+def _speed(option: str, value: str | float | None) -> float | None:
+    if value is None:
+        return None
+    with place(option):
+        return parse_bandwidth(value if isinstance(value, str) else f"{value} B/s")
+
+
+def _whole(option: str, value: object, least: int) -> int:
+    if not isinstance(value, Integral) or not least <= int(value) < 10**9:
+        raise InputError(f"{option}: expected a whole number from {least}, not {show(value)}")
+    return int(value)

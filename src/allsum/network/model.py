@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import import_module
 from numbers import Integral
 from typing import Any
 
@@ -13,6 +14,10 @@ from allsum.network.units import MAX_BANDWIDTH, MIN_BANDWIDTH, exact_bandwidth, 
 MAX_NODES = 16_384
 MAX_LINKS = 262_144
 MAX_STREAMS = 64
+
+
+class DisconnectedError(InputError):
+    """Some rank cannot reach some other."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +49,7 @@ class Machine:
 class Network:
     """Ranks and what joins them. Nodes are numbered ranks first, then switches, then machines.
 
+    `assumptions` says, a sentence each, what was assumed in reading it; equality ignores them.
     Raises `InputError` unless every rank can reach every other.
     """
 
@@ -51,9 +57,10 @@ class Network:
     links: tuple[Link, ...]
     switches: tuple[str, ...] = ()
     machines: tuple[Machine, ...] = ()
+    assumptions: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        for name in ("ranks", "links", "switches", "machines"):
+        for name in ("ranks", "links", "switches", "machines", "assumptions"):
             object.__setattr__(self, name, tuple(getattr(self, name)))
         if not self.ranks:
             raise InputError("a network needs at least one rank")
@@ -117,6 +124,10 @@ class Network:
         document["links"] = [self._link_to_dict(link) for link in self.links]
         return document
 
+    def _repr_svg_(self) -> str:
+        """Draw in a notebook. The drawing code lies above this layer, so it is found by name."""
+        return str(import_module("allsum.report.drawing").draw_network(self).svg())
+
     def _link_to_dict(self, link: Link) -> dict[str, Any]:
         source, target = self.names[link.source], self.names[link.target]
         entry: dict[str, Any] = (
@@ -173,11 +184,11 @@ class Network:
             (list(self.arcs), "no path leads from rank {0} to {1}"),
             ([(target, source) for source, target in self.arcs], "no path leads from {1} to {0}"),
         ):
-            reached = _reachable(self.hosts[0], arcs)
+            reached = reachable(self.hosts[0], arcs)
             lost = [name for rank, name in enumerate(self.ranks) if self.hosts[rank] not in reached]
             if lost:
                 cause = message.format(first, quote_some(lost))
-                raise InputError(f"{cause}; every rank must be able to reach every other")
+                raise DisconnectedError(f"{cause}; every rank must be able to reach every other")
 
 
 def check_size(nodes: int, links: int) -> None:
@@ -206,12 +217,8 @@ def quote_some(names: Sequence[str], limit: int = 5) -> str:
     return ", ".join(map(repr, names[:limit])) + rest
 
 
-def _is_control(character: str) -> bool:
-    code = ord(character)
-    return code < 0x20 or 0x7F <= code < 0xA0 or 0xD800 <= code < 0xE000
-
-
-def _reachable(start: int, arcs: Iterable[tuple[int, int]]) -> set[int]:
+def reachable(start: int, arcs: Iterable[tuple[int, int]]) -> set[int]:
+    """Return the nodes to which `arcs` lead from `start`, itself included."""
     targets: dict[int, list[int]] = {}
     for source, target in arcs:
         targets.setdefault(source, []).append(target)
@@ -221,3 +228,8 @@ def _reachable(start: int, arcs: Iterable[tuple[int, int]]) -> set[int]:
         reached |= fresh
         stack.extend(fresh)
     return reached
+
+
+def _is_control(character: str) -> bool:
+    code = ord(character)
+    return code < 0x20 or 0x7F <= code < 0xA0 or 0xD800 <= code < 0xE000

@@ -73,6 +73,11 @@ def parse_bandwidth(text: str) -> float:
     return value
 
 
+def unit_of(text: str) -> str:
+    """Return the unit of a bandwidth as it is written: "Gbit/s" for "25 Gbit/s"."""
+    return _split(text, "bandwidth", "25 Gbit/s")[1]
+
+
 def parse_size(text: str | int) -> int:
     """Return the bytes in `text`. "64MiB" and "64M" count in 1024s, "64MB" in 1000s."""
     number, unit = _split(text, "size", "64MiB")

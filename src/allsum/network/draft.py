@@ -1,0 +1,153 @@
+"""A network while it is being read: it may still be disconnected, and its names may clash."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
+from allsum.errors import InputError
+from allsum.network.model import Link, Machine, Network, check_names, check_size
+from allsum.network.options import Options
+from allsum.network.units import MissingUnitError, format_bandwidth, parse_bandwidth
+
+_IMPLAUSIBLE_BYTES_PER_S = 1e15
+
+
+class Draft:
+    """Nodes are numbered as they are added. Adding past the limits of a `Network` is refused."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.names: list[str] = []
+        self.ranks: list[int] = []
+        self.switches: list[int] = []
+        self.machines: dict[int, tuple[int, ...]] = {}
+        self.links: list[Link] = []
+        self.ports: list[tuple[int, float]] = []  # Where cables to other machines would plug in.
+        self._assumed: Counter[tuple[str, str]] = Counter()
+
+    def include(self, network: Network) -> None:
+        """Fill an empty draft with a finished network."""
+        for name in network.ranks:
+            self.rank(name)
+        for name in network.switches:
+            self.switch(name)
+        for machine in network.machines:
+            self.machine(machine.name, machine.ranks)
+        self.links = list(network.links)
+        for assumption in network.assumptions:
+            self.assume(assumption)
+
+    def rank(self, name: str) -> int:
+        """Add a rank, and return its node."""
+        self.ranks.append(self.node(name))
+        return self.ranks[-1]
+
+    def switch(self, name: str) -> int:
+        """Add a switch, and return its node."""
+        self.switches.append(self.node(name))
+        return self.switches[-1]
+
+    def machine(self, name: str, ranks: Iterable[int]) -> None:
+        """Add a machine whose ranks share memory."""
+        self.machines[self.node(name)] = tuple(ranks)
+
+    def node(self, name: str) -> int:
+        """Add a node that has no role yet."""
+        check_size(len(self.names) + 1, 0)
+        check_names([name])
+        self.names.append(name)
+        return len(self.names) - 1
+
+    def link(
+        self, source: int, target: int, bandwidth: float, latency: float = 0.0, duplex: bool = True
+    ) -> None:
+        """Add a link. One from a node to itself carries nothing, and is left out."""
+        check_size(0, len(self.links) + 1)
+        if source == target:
+            self.assume("links from a node to itself are left out", each="link")
+        else:
+            self.links.append(Link(source, target, bandwidth, latency, duplex))
+
+    def assume(self, assumption: str, each: str = "") -> None:
+        """Record an assumption, once. With `each`, count the things of that name it applies to."""
+        self._assumed[assumption, each] += 1
+
+    def speed(self, written: object, unit: str = "") -> float:
+        """Read a link's speed. A bare number is in `unit`; `--bandwidth` fills in what is left."""
+        default = self.options.bandwidth
+        if written is None or written == "":
+            if default is None:
+                raise InputError("the link has no bandwidth; give one, as in --bandwidth 25Gbit/s")
+            speed = format_bandwidth(default)
+            self.assume(f"links with no speed run at {speed}, from --bandwidth", each="link")
+            return default
+        try:
+            return parse_bandwidth(str(written))
+        except MissingUnitError as error:
+            if not unit and default is None:
+                raise InputError(f"{error}, or name the unit, as in --bandwidth 1Gbit/s") from None
+        value = parse_bandwidth(f"{written} {unit or self.options.unit}")
+        if not unit:
+            self.assume(f"bare numbers are in {self.options.unit}, the unit of --bandwidth")
+            if value > _IMPLAUSIBLE_BYTES_PER_S:
+                self.assume("that unit gives speeds beyond any real link; is it 1bit/s?")
+        return value
+
+    def prune(self, spare: Iterable[int] = ()) -> None:
+        """Drop the switches that lead nowhere, except those in `spare`."""
+        neighbours: dict[int, set[int]] = {node: set() for node in range(len(self.names))}
+        for link in self.links:
+            neighbours[link.source].add(link.target)
+            neighbours[link.target].add(link.source)
+        loose = set(self.switches) - set(spare)
+        dead, waiting = set(), list(loose)
+        while waiting:
+            node = waiting.pop()
+            if node in loose and node not in dead and len(neighbours[node]) <= 1:
+                dead.add(node)
+                for other in neighbours[node] - {node}:
+                    neighbours[other].discard(node)
+                    waiting.append(other)
+        self.switches = [node for node in self.switches if node not in dead]
+        self.links = [link for link in self.links if dead.isdisjoint((link.source, link.target))]
+
+    def build(self) -> Network:
+        """Return the network. Of two nodes with one name, the later gets a number after it."""
+        order = [*self.ranks, *self.switches, *self.machines]
+        number = {node: index for index, node in enumerate(order)}
+        names = dict(zip(order, _distinct([self.names[node] for node in order]), strict=True))
+        links = self.links
+        if order != list(range(len(order))):
+            links = [replace(x, source=number[x.source], target=number[x.target]) for x in links]
+        return Network(
+            ranks=tuple(names[node] for node in self.ranks),
+            links=tuple(links),
+            switches=tuple(names[node] for node in self.switches),
+            machines=tuple(
+                Machine(names[node], tuple(number[rank] for rank in ranks))
+                for node, ranks in self.machines.items()
+            ),
+            assumptions=tuple(
+                f"{text} ({counted(count, each)})" if each else text
+                for (text, each), count in self._assumed.items()
+            ),
+        )
+
+
+def counted(count: int, noun: str) -> str:
+    """Write "1 link" or "2 links"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _distinct(names: list[str]) -> list[str]:
+    taken, uses = set(names), Counter[str]()
+    distinct = []
+    for name in names:
+        uses[name] += 1
+        if uses[name] > 1:
+            while f"{name}~{uses[name]}" in taken:
+                uses[name] += 1
+            name = f"{name}~{uses[name]}"
+            taken.add(name)
+        distinct.append(name)
+    return distinct

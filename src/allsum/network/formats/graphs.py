@@ -1,0 +1,148 @@
+"""Graphs with attributes, as GraphML, GML and NetworkX all hold them."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from allsum.errors import InputError
+from allsum.network.documents import place, show
+from allsum.network.draft import Draft
+from allsum.network.formats.text import rate_unit_in, time_unit_in
+from allsum.network.units import parse_duration
+
+_SPEED_KEYS = ("bandwidth", "bw", "capacity", "linkspeed", "speed", "throughput", "rate")
+_FIBRE_SECONDS_PER_KM = 5e-6
+_EARTH_KM = 6371
+
+
+class Attributes:
+    """Values by key in any case, each with its place in the file."""
+
+    def __init__(self, where: str, items: Iterable[tuple[object, Any, str]]) -> None:
+        self.where = where
+        self._items = {
+            str(key).strip().lower(): (str(key), value, at)
+            for key, value, at in items
+            if value is not None and str(value).strip()
+        }
+
+    def text(self, key: str) -> str:
+        """Return a value on one line, or nothing."""
+        return " ".join(str(self._items[key][1]).split()) if key in self._items else ""
+
+    def measure(self, *stems: str) -> tuple[str, Any, str] | None:
+        """Return the key, value and place of the first of `stems`, perhaps followed by a unit."""
+        for stem in stems:
+            for lowered, item in self._items.items():
+                if lowered == stem:
+                    return item
+                rest = item[0].strip()[len(stem) :]
+                if lowered.startswith(stem) and (rate_unit_in(rest) or _is_time_unit(rest)):
+                    return rest, item[1], item[2]
+        return None
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """`label` is the name to use if no other node has it."""
+
+    id: Hashable
+    label: str
+    attributes: Attributes
+
+
+@dataclass(frozen=True, slots=True)
+class Edge:
+    """An edge between two ids."""
+
+    source: Hashable
+    target: Hashable
+    directed: bool
+    attributes: Attributes
+
+
+def add_graph(nodes: Sequence[Node], edges: Iterable[Edge], draft: Draft) -> None:
+    """Make each node a rank, unless it is marked as a switch, and each edge a link."""
+    uses = Counter(node.label for node in nodes)
+    numbers: dict[Hashable, int] = {}
+    for node in nodes:
+        with place(node.attributes.where):
+            if node.id in numbers:
+                raise InputError(f"the id {show(node.id)} is used twice")
+            name = node.label or str(node.id)
+            if node.label and uses[node.label] > 1:
+                name = f"{name} ({node.id})"
+            numbers[node.id] = (draft.switch if _is_switch(node, draft) else draft.rank)(name)
+    spots = {node.id: _spot(node.attributes) for node in nodes}
+    for edge in edges:
+        for end in edge.source, edge.target:
+            if end not in numbers:
+                raise InputError(f"{edge.attributes.where}: no node has the id {show(end)}")
+        source, target = numbers[edge.source], numbers[edge.target]
+        speed = _speed(edge.attributes, draft) if source != target else 0
+        latency = _latency(edge.attributes, spots[edge.source], spots[edge.target], draft)
+        draft.link(source, target, speed, latency, duplex=not edge.directed)
+
+
+def _is_switch(node: Node, draft: Draft) -> bool:
+    text = node.attributes.text
+    if text("hyperedge") == "1":
+        draft.assume("junctions (hyperedge 1) are switches", each="node")
+        return True
+    if text("internal") == "0":
+        draft.assume("outside peers (Internal 0) are ranks; --ranks leaves them out", each="node")
+    if text("internal"):  # The Topology Zoo's types only repeat the legend of a map.
+        return False
+    kinds = {text(key).lower() for key in ("type", "kind", "role")}
+    return "switch" in kinds or text("switch").lower() in ("1", "true", "yes")
+
+
+def _speed(attributes: Attributes, draft: Draft) -> float:
+    if raw := attributes.measure("linkspeedraw"):
+        (_, value, where), unit = raw, "bit/s"
+    elif found := attributes.measure(*_SPEED_KEYS):
+        key, value, where = found
+        prefix = attributes.text("linkspeedunits") if key.lower() == "linkspeed" else ""
+        unit = f"{prefix}bit/s" if len(prefix) == 1 else prefix or rate_unit_in(key)
+    else:
+        value, where, unit = None, attributes.where, ""
+        if attributes.text("weight"):
+            draft.assume("'weight' is not a bandwidth; name the attribute 'bandwidth' if it is")
+    with place(where):
+        return draft.speed(value, unit)
+
+
+def _latency(
+    attributes: Attributes, start: Mapping[str, float], end: Mapping[str, float], draft: Draft
+) -> float:
+    if found := attributes.measure("latency", "delay"):
+        key, value, where = found
+        bare = re.fullmatch(r"[-+0-9.,eE]+", str(value).strip())
+        if not bare or time_unit_in(key):
+            with place(where):
+                return parse_duration(f"{value} {time_unit_in(key) if bare else ''}")
+        draft.assume("latencies with no unit are ignored", each="link")
+    if not start or not end:
+        return 0.0
+    draft.assume("latency is 5 us for each km of the great circle between sites", each="link")
+    north, east = (math.sin((end[key] - start[key]) / 2) ** 2 for key in ("latitude", "longitude"))
+    haversine = north + east * math.cos(start["latitude"]) * math.cos(end["latitude"])
+    km = 2 * _EARTH_KM * math.asin(math.sqrt(min(max(haversine, 0), 1)))
+    return round(km * _FIBRE_SECONDS_PER_KM, 6)
+
+
+def _spot(attributes: Attributes) -> dict[str, float]:
+    """Return a node's latitude and longitude in radians, if it has both."""
+    try:
+        spot = {k: float(attributes.text(k).replace(",", ".")) for k in ("latitude", "longitude")}
+    except ValueError:
+        return {}
+    on_earth = abs(spot["latitude"]) <= 90 and abs(spot["longitude"]) <= 360
+    return {key: math.radians(degrees) for key, degrees in spot.items()} if on_earth else {}
+
+
+def _is_time_unit(text: str) -> bool:
+    return bool(unit := time_unit_in(text)) and unit == text.strip(" _-()[]")

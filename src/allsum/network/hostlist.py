@@ -1,0 +1,50 @@
+"""Slurm's lists of hosts, such as `n[001-004,007],m1`."""
+
+import itertools
+import math
+import re
+
+from allsum.errors import InputError
+from allsum.network.documents import show
+from allsum.network.model import MAX_NODES
+
+_MAX_NAME = 255
+
+
+def split_items(text: str, separators: str = ",") -> list[str]:
+    """Split at the separators that lie outside brackets."""
+    if re.search(r"[\[\]]", re.sub(r"\[[^\[\]]*\]", "", text)):
+        raise InputError(f"the brackets in {show(text)} do not pair up")
+    items = (
+        match[0].strip() for match in re.finditer(rf"(?:\[[^\]]*\]|[^\[{separators}])++", text)
+    )
+    return [item for item in items if item]
+
+
+def expand(text: str) -> list[str]:
+    """Return the names in a list, with their padding. They are counted before they are made."""
+    names: list[str] = []
+    for item in split_items(text, r",;\s"):
+        parts = re.split(r"\[([^\]]*)\]", item)
+        groups = [[_span(span, item) for span in part.split(",")] for part in parts[1::2]]
+        longest = sum(map(len, parts[::2])) + sum(max(w for _, w in group) for group in groups)
+        if longest > _MAX_NAME:
+            raise InputError(f"{show(item)} makes names of over {_MAX_NAME} characters")
+        count = math.prod(sum(len(numbers) for numbers, _ in group) for group in groups)
+        if len(names) + count > MAX_NODES:
+            raise InputError(f"{show(text)} names too many nodes: the limit is {MAX_NODES:,}")
+        choices = [[part] for part in parts]
+        choices[1::2] = (
+            [f"{number:0{width}}" for numbers, width in group for number in numbers]
+            for group in groups
+        )
+        names.extend(map("".join, itertools.product(*choices)))
+    return names
+
+
+def _span(text: str, item: str) -> tuple[range, int]:
+    """Return the numbers in `7` or `001-004`, and the width to pad them to."""
+    match = re.fullmatch(r"([0-9]{1,18})(?: ?[-\N{EN DASH}] ?([0-9]{1,18}))?", text.strip())
+    if not match or int(match[2] or match[1]) < int(match[1]):
+        raise InputError(f"{show(text)} in {show(item)} is not a number or a rising range")
+    return range(int(match[1]), int(match[2] or match[1]) + 1), len(match[1])
