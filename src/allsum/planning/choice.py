@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -64,11 +65,11 @@ class Chooser:
 
     @cached_property
     def _packings(self) -> list[Simulator]:
-        plans = packings(self._network, self._collective.name, self._root, self._watch)
-        plans = plans + classical.two_way_packings(
-            self._network, self._graph, self._collective, self._set_root
-        )
-        return [Simulator(plan) for plan in plans]
+        network, collective = self._network, self._collective
+        plans = packings(network, collective.name, self._root, self._watch)
+        grids = classical.two_way_packings(network, self._graph, collective, self._set_root)
+        certified = [replace(plan, certificate=plans[0].certificate) for plan in grids]
+        return [Simulator(plan) for plan in (*plans, *certified)]
 
     @cached_property
     def _direct(self) -> list[Simulator]:
