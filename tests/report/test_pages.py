@@ -109,8 +109,9 @@ def test_trees_past_the_limit_are_left_out_and_it_says_so(browser, show, monkeyp
     assert "the first 2 trees" in browser.each("aside")[0]
 
 
-def test_a_thousand_ranks_stay_readable(browser, show, tmp_path):
-    show(allsum.plan("torus:32x32", algorithm="2d-torus", time_limit=0.1))
+def test_a_thousand_ranks_stay_readable(browser, show, tmp_path, monkeypatch):
+    monkeypatch.setattr("allsum.report.plan_page.SIZES", (1024,))
+    show(allsum.plan("torus:32x32", time_limit=0.1))
     assert (tmp_path / "page.html").stat().st_size < 2e6
     boxes = np.array(
         browser.each(".nodes circle", "(b => [b.x, b.y, b.width])(e.getBoundingClientRect())")
