@@ -4,5 +4,8 @@
 """
 
 import _allsum_torch
+from allsum.torch.shuffle import ShuffleExchange
+
+__all__ = ["ShuffleExchange"]
 
 _allsum_torch.register()

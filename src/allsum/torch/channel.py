@@ -1,6 +1,5 @@
 """Runs torch's calls on a communicator."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,26 +8,14 @@ from torch import Tensor
 from torch.autograd import profiler
 
 from allsum import _core, errors
+from allsum.runtime.codes import BARRIER, BROADCAST
 from allsum.runtime.communicator import Communicator
+from allsum.runtime.job import crashed
 from allsum.torch.completer import Completer
 from allsum.torch.errors import InputError, translate
 from allsum.torch.staging import Staging
 from allsum.torch.tensors import TYPES, Side, locate
 from allsum.torch.work import Epilogue, Work
-
-(
-    ALL_REDUCE,
-    ALL_GATHER,
-    REDUCE_SCATTER,
-    BROADCAST,
-    REDUCE,
-    GATHER,
-    SCATTER,
-    ALL_TO_ALL,
-    BARRIER,
-    SEND,
-    RECV,
-) = range(len(_core.COLLECTIVES))
 
 
 class Request(NamedTuple):
@@ -138,7 +125,7 @@ class Channel:
 
     def abandon(self) -> None:
         """Close a group that was never destroyed. After a crash, wait for no call."""
-        self.close(finish=getattr(sys, "last_value", None) is None)
+        self.close(finish=not crashed())
 
     def _submit(
         self,

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from allsum.torch.channel import ALL_GATHER, ALL_REDUCE, Channel, Request
+from allsum.runtime.codes import ALL_GATHER, ALL_REDUCE
+from allsum.torch.channel import Channel, Request
 from allsum.torch.errors import InputError
 from allsum.torch.options import AVG, OPS, SUM, Options, reduction
 from allsum.torch.tensors import overwrite, require_dense

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from allsum import errors
+from allsum.shuffle import circuit
 
 if TYPE_CHECKING:
     DistBackendError = RuntimeError
@@ -29,6 +30,10 @@ class PeerError(errors.PeerError, Error):
     """A rank died or gave up, or a link was lost."""
 
 
+class LeftEarlyError(circuit.LeftEarlyError, PeerError, MismatchError):
+    """A rank left while others had steps to go."""
+
+
 class TimeoutError(errors.TimeoutError, Error):
     """A call or start-up ran out of time."""
 
@@ -39,6 +44,8 @@ def translate(error: errors.Error) -> Error:
         return error
     cause, advised, _ = str(error).partition(_NUMPY_ADVICE)
     message = cause + _ADVICE if advised else cause
+    if isinstance(error, circuit.LeftEarlyError):
+        return LeftEarlyError(message, error.ranks)
     if isinstance(error, errors.PeerError):
         return PeerError(message, error.ranks)
     if isinstance(error, errors.TimeoutError):

@@ -15,8 +15,7 @@ from torch import Tensor
 
 from _allsum_torch import NAME
 from allsum import _core, errors
-from allsum.torch import composite
-from allsum.torch.channel import (
+from allsum.runtime.codes import (
     ALL_GATHER,
     ALL_REDUCE,
     ALL_TO_ALL,
@@ -28,9 +27,9 @@ from allsum.torch.channel import (
     REDUCE_SCATTER,
     SCATTER,
     SEND,
-    Channel,
-    Request,
 )
+from allsum.torch import composite
+from allsum.torch.channel import Channel, Request
 from allsum.torch.errors import InputError, translate
 from allsum.torch.options import Options, complete, reduction
 from allsum.torch.tensors import Side, cut_evenly, cut_rows, only

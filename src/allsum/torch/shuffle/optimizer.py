@@ -1,0 +1,310 @@
+"""The `ShuffleExchange` wrapper."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from _allsum_torch import NAME
+from allsum import errors
+from allsum.runtime.arrays import whole_number
+from allsum.runtime.communicator import Communicator
+from allsum.shuffle.circuit import Circuit
+from allsum.shuffle.schedule import Partition, mixing_steps
+from allsum.torch.errors import InputError, translate
+from allsum.torch.group import ProcessGroup
+from allsum.torch.shuffle import replica
+from allsum.torch.shuffle.buckets import Bucket, batches, working_type
+from allsum.torch.shuffle.rules import DRIFT, RESIDUAL, Corrected, find_rule
+
+if TYPE_CHECKING:
+    Optimizer = object
+else:
+    from torch.optim import Optimizer
+
+_KEY = "shuffle_exchange"
+_FORMAT = 1
+_SHARED = ("param_groups", "state", "defaults")
+
+
+@contextmanager
+def _torch_call() -> Iterator[None]:
+    try:
+        with torch.no_grad():
+            yield
+    except errors.Error as error:
+        raise translate(error) from None
+
+
+class ShuffleExchange(Optimizer):
+    """Trains in place of DDP: each step, parameters are averaged in groups of `group_size` ranks.
+
+    Every rank of the default process group must make it, and then has rank 0's model. Replicas
+    differ between steps, so call `synchronize()` before evaluating or saving. SGD, Adam and AdamW
+    are corrected to follow exact training, unless `correction` is false. Others are only averaged.
+
+    `model` holds the buffers. By default it is the outermost module that holds the parameters.
+    `schedule` is "grid", or "random" with a `seed`. Each `bucket_bytes` of parameters are sent
+    while the next are updated. Ranks whose models, settings or steps differ get `MismatchError`.
+    """
+
+    def __init__(
+        self,
+        optimizer: Any,
+        group_size: int = 4,
+        *,
+        model: nn.Module | None = None,
+        schedule: str = "grid",
+        seed: int = 0,
+        correction: bool = True,
+        bucket_bytes: int = 16 << 20,
+    ) -> None:
+        if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, type(self)):
+            raise InputError(
+                f"ShuffleExchange wraps a torch optimiser, not a {type(optimizer).__name__}"
+            )
+        self.optimizer = optimizer
+        self._models = replica.find_models(self._parameters()) if model is None else [model]
+        replica.check_models(self._models)
+        replica.check_tensors(self._tensors())
+        with _torch_call():
+            self._bucket_bytes = whole_number("bucket_bytes", bucket_bytes)
+            if self._bucket_bytes < 1:
+                raise InputError(f"bucket_bytes must be positive, not {bucket_bytes}")
+            comm = _communicator()
+            self._rule = find_rule(optimizer) if correction and comm.size > 1 else None
+            self._trained = self._trainable()
+            size_bytes = min(sum(each.nbytes for each in self._trained), self._bucket_bytes)
+            self._circuit = Circuit(comm, group_size, schedule, seed, size_bytes, self._describe())
+            replica.copy_first(self._circuit, self._tensors())
+        self._mixing_steps = mixing_steps(comm.size, group_size)
+        self._known = set(self._tensors())
+        self._steps, self._borrowed_state = 0, False
+        self._buckets: list[Bucket] = []
+        self._layout: list[tuple[int, int, int, int]] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        """Share the wrapped optimiser's groups, state and hooks, which loading may replace."""
+        if name in _SHARED or (name.startswith("_optimizer_") and name.endswith("_hooks")):
+            return getattr(self.optimizer, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise InputError("a ShuffleExchange cannot be copied or pickled; save its state_dict()")
+
+    def __repr__(self) -> str:
+        return f"ShuffleExchange({self.optimizer!r})"
+
+    @property
+    def steps(self) -> int:
+        """How many steps have been taken."""
+        return self._steps
+
+    @property
+    def partitions(self) -> tuple[Partition, ...]:
+        """The groups of each step, as ranks. The steps go round this cycle."""
+        return tuple(self._circuit.partitions)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters, and average them over this step's group."""
+        if self._rule:
+            self.optimizer._opt_called = True  # What a scheduler on that optimiser looks for.
+            return _with_hooks(self, closure)
+        loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
+        self._exchange()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset the gradients."""
+        self.optimizer.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group. Parameters that are new get rank 0's values at the next step."""
+        self.optimizer.add_param_group(param_group)
+
+    def synchronize(self) -> None:
+        """Make the replicas identical. Every rank must call it.
+
+        Parameters and floating-point buffers become their mean, and other buffers rank 0's.
+        """
+        with _torch_call():
+            self._meet("synchronize()")
+            self._average(self._trained)
+            buffers = self._buffers()
+            counts = {b: None for b in buffers if not (b.is_floating_point() or b.is_complex())}
+            replica.average(self._circuit, (each for each in buffers if each not in counts))
+            replica.copy_first(self._circuit, counts)
+
+    def distance(self) -> float:
+        """Return how far replicas are from their mean, relative to its length. All must call it.
+
+        It is a root mean square over the ranks, of the trained parameters, and changes nothing.
+        """
+        with _torch_call():
+            self._meet("distance()")
+            return replica.distance(self._circuit, self._trained)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this rank's state, with its replica's trained parameters and buffers."""
+        trained = {*self._trained, *self._trainable()}
+        own = {
+            "format": _FORMAT,
+            "steps": self._steps,
+            "rank": [self._circuit.comm.rank, self._circuit.comm.size],
+            "parameters": {
+                index: parameter.detach().clone()
+                for index, parameter in enumerate(self._parameters())
+                if parameter in trained
+            },
+            "buffers": [buffer.detach().clone() for buffer in self._buffers()],
+        }
+        return {**self.optimizer.state_dict(), _KEY: own}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resume from a state, replica included, or from a plain optimiser's. All ranks must."""
+        own, parameters = state_dict.get(_KEY), self._parameters()
+        saved = self._match(own) if own else []
+        plain = deepcopy({key: value for key, value in state_dict.items() if key != _KEY})
+        self.optimizer.load_state_dict(plain)
+        self._layout = None
+        if not own:
+            return
+        if self._rule:  # torch has rounded the state to each parameter's type.
+            for index, state in plain["state"].items():
+                self.state[parameters[index]].update(state)
+        with torch.no_grad():
+            for tensor, value in saved:
+                replica.assign(tensor, value)
+        self._trained = [parameters[index] for index in own["parameters"]]
+        self._known.update(self._trained)
+        self._steps = own["steps"]
+        self._borrowed_state = own["rank"] != [self._circuit.comm.rank, self._circuit.comm.size]
+
+    def _match(self, own: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:
+        """Pair our tensors with the saved ones, or refuse before anything has changed."""
+        if own.get("format") != _FORMAT:
+            raise InputError(f"the state has format {own.get('format')}; this version reads 1")
+        ours, theirs = self._buffers(), own["buffers"]
+        if len(ours) != len(theirs):
+            raise InputError(f"the state has {len(theirs)} buffers, and the model {len(ours)}")
+        parameters, pairs = self._parameters(), list(zip(ours, theirs, strict=True))
+        for index, value in own["parameters"].items():
+            if index >= len(parameters):
+                raise InputError(f"the state has more parameters than our {len(parameters)}")
+            pairs.append((parameters[index], value))
+        for tensor, value in pairs:
+            if tensor.shape != value.shape:
+                raise InputError(
+                    f"the state is of another model: it has a tensor of shape {tuple(value.shape)} "
+                    f"where this one has {tuple(tensor.shape)}"
+                )
+        return pairs
+
+    def _corrected_step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._exchange()
+        return loss
+
+    def _exchange(self) -> None:
+        with _torch_call():
+            self._refresh()
+            flights = []
+            for bucket in self._buckets:
+                if isinstance(bucket, Corrected):
+                    bucket.turn = self._steps
+                flights.append(self._circuit.start_average(bucket.pack(), self._steps))
+            for bucket, calls in zip(self._buckets, flights, strict=True):
+                self._circuit.wait(calls)
+                bucket.unpack()
+        self._steps += 1
+
+    def _meet(self, call: str) -> None:
+        self._refresh()
+        self._circuit.agree(f"{call} after {self._steps} steps, for {self._describe()}")
+
+    def _refresh(self) -> None:
+        """Follow a change of what is trained, or of its state. All ranks must have made it."""
+        layout = [
+            (number, id(each), id(each.dtype), id(self.state[each]) if self._rule else 0)
+            for number, group in enumerate(self.param_groups)
+            for each in group["params"]
+            if each.requires_grad
+        ]
+        if layout == self._layout:
+            return
+        replica.check_tensors(self._tensors())
+        label = f"a start after {self._steps} steps, for {self._describe()}"
+        # Drifts must sum to zero, and copies of one rank's do not.
+        if self._circuit.agree(label, self._borrowed_state):
+            for state in self.state.values():
+                state.pop(DRIFT, None)
+        trainable = self._trainable()
+        staying = set(trainable)
+        self._average([each for each in self._trained if each not in staying])
+        replica.copy_first(self._circuit, (p for p in self._parameters() if p not in self._known))
+        self._known.update(self._parameters())
+        self._trained, self._layout, self._borrowed_state = trainable, layout, False
+        self._buckets = [
+            self._rule(batch, self.optimizer, self._circuit.comm.size, self._mixing_steps)
+            if self._rule
+            else Bucket(batch)
+            for batch in batches(trainable, self._bucket_bytes, working_type)
+        ]
+
+    def _average(self, parameters: list[Tensor]) -> None:
+        replica.average(self._circuit, parameters)
+        for parameter in parameters:
+            if RESIDUAL in self.state.get(parameter, ()):
+                self.state[parameter][RESIDUAL].zero_()
+
+    def _describe(self) -> str:
+        sizes = [len(group["params"]) for group in self.param_groups]
+        rule = f"{'corrected ' if self._rule else ''}{type(self.optimizer).__name__}"
+        return f"{rule} on {replica.describe(self._tensors(), sizes, self._bucket_bytes)}"
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def _trainable(self) -> list[Tensor]:
+        return _distinct(each for each in self._parameters() if each.requires_grad)
+
+    def _buffers(self) -> list[Tensor]:
+        buffers = (buffer for model in self._models for buffer in model.buffers())
+        return _distinct(each for each in buffers if each.layout == torch.strided)
+
+    def _tensors(self) -> list[Tensor]:
+        others = (parameter for model in self._models for parameter in model.parameters())
+        return _distinct([*self._parameters(), *others, *self._buffers()])
+
+
+_with_hooks = torch.optim.Optimizer.profile_hook_step(ShuffleExchange._corrected_step)
+
+
+def _distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return list(dict.fromkeys(tensors))
+
+
+def _communicator() -> Communicator:
+    """Return the default group's communicator. Under another backend, connect afresh."""
+    if not dist.is_initialized():
+        raise InputError(
+            f'ShuffleExchange needs a process group; call init_process_group("{NAME}") first'
+        )
+    group = dist.group.WORLD
+    if not isinstance(group, ProcessGroup):
+        group = dist.new_group(backend=NAME, timeout=_timeout_of(group))
+    comm: Communicator = group.channel.comm
+    return comm
+
+
+def _timeout_of(group: Any) -> Any:
+    """Return another backend's time-out, or None for torch's default if it does not tell."""
+    try:
+        return group._get_backend(group._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):
+        return None

@@ -1,0 +1,121 @@
+"""One rank's copy of the model, and what all the ranks do to theirs together."""
+
+import gc
+import hashlib
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from allsum.shuffle.circuit import Circuit
+from allsum.torch.errors import InputError
+from allsum.torch.shuffle.buckets import batches
+
+_BATCH_BYTES = 16 << 20
+
+
+def find_models(parameters: Sequence[Tensor]) -> list[nn.Module]:
+    """Return the outermost modules that hold any of the parameters, in the parameters' order.
+
+    A parameter does not know its module, so this asks the garbage collector.
+    """
+    gc.collect()
+    modules = [
+        each
+        for each in gc.get_objects()
+        if issubclass(type(each), nn.Module) and "_modules" in vars(each)
+    ]
+    inner = {id(child) for module in modules for child in module.children()}
+    places = {id(parameter): place for place, parameter in enumerate(parameters)}
+    found = [
+        (min(held), module)
+        for module in modules
+        if id(module) not in inner
+        and (held := [places[id(each)] for each in module.parameters() if id(each) in places])
+    ]
+    return [module for _, module in sorted(found, key=lambda pair: pair[0])]
+
+
+def check_models(models: Iterable[nn.Module]) -> None:
+    """Refuse what is not a plain module."""
+    for model in models:
+        if not isinstance(model, nn.Module):
+            raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in model.modules()):
+            raise InputError(
+                "ShuffleExchange takes the place of DistributedDataParallel; "
+                "do not wrap the model in that too"
+            )
+
+
+def check_tensors(tensors: Iterable[Tensor]) -> None:
+    """Refuse what cannot be copied whole."""
+    for tensor in tensors:
+        if nn.parameter.is_lazy(tensor):
+            raise InputError("a lazy module has no values yet; run it once before it is wrapped")
+        if tensor.is_meta or tensor.layout != torch.strided or hasattr(tensor, "device_mesh"):
+            raise InputError(
+                "ShuffleExchange needs a whole, dense copy of the model on each rank, not a "
+                f"{type(tensor).__name__} with layout {tensor.layout} on {tensor.device}"
+            )
+
+
+def describe(tensors: Sequence[Tensor], *details: object) -> str:
+    """Return words that differ if the tensors' forms or the details do."""
+    forms = [(each.shape, each.dtype, each.device.type, each.requires_grad) for each in tensors]
+    digest = hashlib.blake2b(repr((forms, details)).encode(), digest_size=4).hexdigest()
+    numbers = sum(each.numel() for each in tensors)
+    return f"{len(tensors)} tensors of {numbers:,} numbers (layout {digest})"
+
+
+def assign(tensor: Tensor, value: Tensor) -> None:
+    """Copy a value in. An expanded view, which torch will not write, is written where it lies."""
+    once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+    tensor[once].copy_(value[once])
+
+
+def copy_first(circuit: Circuit, tensors: Iterable[Tensor]) -> None:
+    """Give every rank the values of rank 0."""
+    for batch in batches(tensors, _BATCH_BYTES, lambda tensor: tensor.dtype):
+        flat = torch.cat([tensor.reshape(-1) for tensor in batch]).cpu()
+        if len(flat):
+            circuit.broadcast(flat.view(torch.uint8).numpy(), "the model")
+            _write(batch, flat)
+
+
+def average(circuit: Circuit, tensors: Iterable[Tensor]) -> None:
+    """Give every rank the mean."""
+    for batch, _, mean in _means(circuit, tensors):
+        _write(batch, mean)
+
+
+def distance(circuit: Circuit, tensors: Iterable[Tensor]) -> float:
+    """Return the root mean square of the replicas' distances from their mean, over its length."""
+    squares = np.zeros(2)
+    for _, own, mean in _means(circuit, tensors):
+        squares += [float((own - mean).norm()) ** 2, float(mean.norm()) ** 2]
+    circuit.average_all(squares, "the distance")
+    spread, length = map(math.sqrt, squares)
+    return spread / length if length else math.inf if spread else 0.0
+
+
+def _means(
+    circuit: Circuit, tensors: Iterable[Tensor]
+) -> Iterator[tuple[list[Tensor], Tensor, Tensor]]:
+    """Yield batches, their flat values, and the means. In 64 bits, equal floats stay put."""
+
+    def wide(tensor: Tensor) -> torch.dtype:
+        return torch.promote_types(tensor.dtype, torch.float64)
+
+    for batch in batches(tensors, _BATCH_BYTES, wide):
+        own = torch.cat([tensor.reshape(-1).to("cpu", wide(tensor)) for tensor in batch])
+        mean = own.clone()
+        circuit.average_all(mean.numpy(), "the model")
+        yield batch, own, mean
+
+
+def _write(batch: list[Tensor], flat: Tensor) -> None:
+    for tensor, part in zip(batch, flat.split([each.numel() for each in batch]), strict=True):
+        assign(tensor, part.view(tensor.shape))
