@@ -105,8 +105,8 @@ class Summary:
         if not self.has_gains:
             return []
         if together is None:
-            is_open = any(upgrade.gain is None for upgrade in self.advice.upgrades[:LINKS_SHOWN])
-            return ["For the true gains of N links, add --upgrades N."] * is_open
+            is_open = any(upgrade.gain is None for upgrade in self.advice.upgrades)
+            return ["Some gains are only bounded; --upgrades N settles N links."] * is_open
         if sum(len(link.arcs) for link in together.links) == len(network.arcs):
             links = "all links"
         else:
