@@ -78,7 +78,9 @@ void Balancer::split(int wanted, double grain) {
     donors.pop();
     donors.emplace(key / 2, index);
     Slice slice = slices_[index];
-    slice.weight = std::min(slice.weight / 2, piece * std::pow(10, random_.uniform(-0.5, 0.5)));
+    // Halving keeps any one tree from holding so much that the others cannot make up for it.
+    const double fine = piece * std::pow(10, random_.uniform(-0.5, 0.5));
+    slice.weight = std::min(slice.weight / 2, random_.uniform() < 0.4 ? kInfinity : fine);
     slices_[index].weight -= slice.weight;
     members_[slice.group].push_back(static_cast<int>(slices_.size()));
     slices_.push_back(std::move(slice));

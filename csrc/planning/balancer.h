@@ -7,21 +7,12 @@
 // strain tend to the prices of a best certificate.
 #pragma once
 
-#include <memory>
-
 #include "planning/problem.h"
 
 namespace allsum::planning {
 
 class Balancer {
  public:
-  // A share of the buffer, with a tree for each of the problem's directions.
-  struct Slice {
-    double weight;
-    int group;
-    std::vector<std::shared_ptr<const Tree>> trees;  // Shared with copies of the balancer.
-  };
-
   // `roots` are those allowed, and `least_depths` says how shallow the trees of each can be. Each
   // root is a group that takes its entry of `shares`; with no shares, all are one group.
   Balancer(std::shared_ptr<const Problem> problem, Floats capacity, Ints roots, Ints least_depths,

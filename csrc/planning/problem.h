@@ -1,6 +1,8 @@
 // A packing problem, in the words of planning/problems.py, and the trees that it is offered.
 #pragma once
 
+#include <memory>
+
 #include "planning/graph.h"
 #include "planning/growth.h"
 
@@ -10,6 +12,13 @@ namespace allsum::planning {
 struct Proposal {
   int direction;
   Tree tree;
+};
+
+// A share of the buffer, with a tree for each direction. Copies share the trees.
+struct Slice {
+  double weight;
+  int group;
+  std::vector<std::shared_ptr<const Tree>> trees;
 };
 
 class Problem {

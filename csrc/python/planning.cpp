@@ -7,6 +7,7 @@
 
 #include "planning/balancer.h"
 #include "planning/cuts.h"
+#include "planning/fitter.h"
 #include "planning/moats.h"
 #include "planning/strength.h"
 #include "python/gil.h"
@@ -128,12 +129,13 @@ void bind_problem(nb::module_& module) {
       });
 }
 
-nb::tuple packing_of(const Balancer& balancer) {
+template <class Search>
+nb::tuple packing_of(const Search& search) {
   Batch batch;
   Floats weights;
-  for (const Balancer::Slice& slice : balancer.slices()) {
+  for (const Slice& slice : search.slices()) {
     for (int direction = 0; direction < std::ssize(slice.trees); ++direction) {
-      batch.add(balancer.problem(), direction, *slice.trees[direction]);
+      batch.add(search.problem(), direction, *slice.trees[direction]);
       weights.push_back(slice.weight);
     }
   }
@@ -154,17 +156,32 @@ void bind_balancer(nb::module_& module) {
       .def("split", &Balancer::split, Unlocked())
       .def("improve", &Balancer::improve, Unlocked())
       .def("prices", [](const Balancer& balancer) { return to_array(balancer.prices()); })
-      .def("packing", &packing_of)
+      .def("packing", &packing_of<Balancer>)
       .def("__len__", [](const Balancer& balancer) { return balancer.slices().size(); })
       .def_prop_ro("rate", &Balancer::rate)
       .def_prop_ro("depth", &Balancer::depth)
       .def_prop_ro("work", &Balancer::work);
 }
 
+void bind_fitter(nb::module_& module) {
+  nb::class_<Fitter>(module, "Fitter")
+      .def("__init__",
+           [](Fitter* self, std::shared_ptr<const Problem> problem, Input<double> capacity,
+              Input<std::int64_t> roots, double bound) {
+             new (self) Fitter(std::move(problem), floats(capacity), ints(roots), bound);
+           })
+      .def("improve", &Fitter::improve, Unlocked())
+      .def("prices", [](const Fitter& fitter) { return to_array(fitter.prices()); })
+      .def("packing", &packing_of<Fitter>)
+      .def_prop_ro("rate", &Fitter::rate)
+      .def_prop_ro("work", &Fitter::work);
+}
+
 const Submodule kPlanning("planning", [](nb::module_& module) {
   bind_graph(module);
   bind_problem(module);
   bind_balancer(module);
+  bind_fitter(module);
 });
 
 }  // namespace

@@ -13,10 +13,21 @@ from allsum._core.planning import Balancer
 from allsum.planning.ceiling import Ceiling
 from allsum.planning.packing import Packing, blend
 from allsum.planning.problems import TreeProblem
+from allsum.planning.search import SMALL_HOSTS
 from allsum.planning.watch import Watch
 
-WORK_BETWEEN_REPORTS = 3e7
+WORK_PER_ARC = 6e5
 MOST_WORK = 1e10
+WORK_BETWEEN_REPORTS = 3e7
+CALL_WORK = 3e4  # Python's share of a call.
+STAGE_SHARE = 1 / 60  # Of the allowance, for a stage whose sweeps are cheap.
+SWEEPS = 5, 100  # The fewest and the most in a stage.
+SHARPNESS = 1, 10  # Times the gap, in a stage's first and last sweeps.
+GRAIN = 0.3  # The weight of a new tree, in gaps.
+# With half as many trees again the gap should shrink to about two thirds. If this much is left,
+# deeper trees are tried instead; if this much, they are allowed in any case.
+SLOW, STALLED = 0.62, 0.75
+MANY_TREES, FAIR_GAP = 200, 1e-3  # Past both, more trees are not worth their gain.
 
 
 class Balancing:
@@ -24,14 +35,14 @@ class Balancing:
 
     def __init__(self, problem: TreeProblem, ceiling: Ceiling, watch: Watch) -> None:
         self._problem, self._ceiling, self._watch = problem, ceiling, watch
-        hosts, arcs = problem.graph.host_count, len(problem.graph.capacity)
-        ample = max(4e3 * hosts * arcs * len(problem.directions), 1e7)
-        self._allowance = min(ample, 6e7 * math.sqrt(min(arcs, 8 * hosts)), MOST_WORK)
-        if problem.graph.size > hosts or problem.mix_of_group.size > 1:
-            self._allowance = min(4 * ample, 6e7 * math.sqrt(min(arcs, 8 * hosts)))
-        self._work = 0.0
+        graph = problem.graph
+        effort = 2 if graph.size > graph.host_count or problem.own_roots else 1
+        per_arc = min(WORK_PER_ARC, 4e3 * graph.host_count * len(problem.directions))
+        self._allowance = float(np.clip(effort * per_arc * len(graph.capacity), 1e7, MOST_WORK))
+        # On a small network the simplex method takes over.
+        self._tolerance = 1e-5 if graph.host_count <= SMALL_HOSTS else 1e-7
+        self._work = self._rate = 0.0
         self._turn_work = 0.0  # What rebuilding one slice took last.
-        self._rate = 0.0
         self.rungs: list[Balancer] = []
 
     def run(self) -> Packing:
@@ -41,18 +52,16 @@ class Balancing:
         state = self._settle(self._plant(limit), limit)
         while not self._finished():
             gap = self._ceiling.gap(state.rate)
-            deeper_limit = min(limit + 1 + limit // 8, unlimited)
+            if gap < FAIR_GAP and len(state) > MANY_TREES and not self._problem.own_roots:
+                break
             wider = self._settle(self._split(state.copy(), limit), limit)
-            if (
-                limit < unlimited
-                and not self._finished()
-                and self._ceiling.gap(wider.rate) > 0.62 * gap
-            ):
+            left = self._ceiling.gap(wider.rate) / gap
+            if left > SLOW and limit < unlimited and not self._finished():
+                deeper_limit = min(limit + 1 + limit // 8, unlimited)
                 deeper = self._settle(state, deeper_limit)
-                stalled = self._ceiling.gap(wider.rate) > 0.75 * gap
                 if deeper.rate > wider.rate * (1 + gap / 20):
                     wider, limit = deeper, deeper_limit
-                elif stalled:
+                elif left > STALLED:
                     limit = deeper_limit
             state = wider
         return self.packing(self.rungs[-1])
@@ -64,46 +73,42 @@ class Balancing:
         return blend(self._problem, self._ceiling.capacity, columns, weights)
 
     def _finished(self) -> bool:
-        met = self._ceiling.gap(self._rate) <= 1e-5
+        met = self._ceiling.gap(self._rate) <= self._tolerance
         return met or self._work > self._allowance or self._watch.stopped
 
     def _plant(self, limit: int) -> Balancer:
         """Give each root one tree. No plan is valid before that, so it is never cut short."""
         state = self._problem.balancer(self._ceiling.capacity)
         while True:
-            state.tune(8, self._ceiling.bound, limit)
+            state.tune(SHARPNESS[-1], self._ceiling.bound, limit)
             if state.plant(16):
                 self._turn_work = state.work / len(state)
                 return state
 
     def _split(self, state: Balancer, limit: int) -> Balancer:
         gap = self._ceiling.gap(state.rate)
-        state.tune(4 / gap, self._ceiling.bound, limit)
-        wanted = math.ceil(len(state) * 0.5)
-        for count in self._portions(wanted, state):
-            state.split(count, 0.3 * gap)
+        state.tune(np.mean(SHARPNESS).item() / gap, self._ceiling.bound, limit)
+        for count in self._portions(math.ceil(len(state) / 2), state):
+            state.split(count, GRAIN * gap)
         return state
 
     def _settle(self, state: Balancer, limit: int) -> Balancer:
         """Sweep over the trees as the strain sharpens, and learn from the mean prices."""
         ceiling = self._ceiling
-        affordable = self._allowance / 60 / (self._turn_work * len(state) + 3e4)
-        sweeps = int(np.clip(affordable, 5, 100))
+        affordable = STAGE_SHARE * self._allowance / (self._turn_work * len(state) + CALL_WORK)
         best, prices = state.copy(), np.zeros(len(ceiling.capacity))
-        for sharpness in np.geomspace(2, 16, sweeps).tolist():
-            self._rate = max(self._rate, best.rate)
+        self._rate = max(self._rate, best.rate)
+        for sharpness in np.geomspace(*SHARPNESS, int(np.clip(affordable, *SWEEPS))).tolist():
             if self._finished():
                 break
-            gap = ceiling.gap(best.rate)
-            state.tune(sharpness / gap, ceiling.bound, limit)
+            state.tune(sharpness / ceiling.gap(best.rate), ceiling.bound, limit)
             for count in self._portions(len(state), state):
                 state.improve(count)
             latest = state.prices()
             prices += latest / (latest.sum() * sharpness or 1.0)
             if state.rate > best.rate:
-                best = state.copy()
-        self._rate = max(self._rate, best.rate)
-        if prices.any() and not ceiling.exact:
+                best, self._rate = state.copy(), max(self._rate, state.rate)
+        if prices.any() and not ceiling.is_met(self._rate):
             ceiling.consider_rounded(prices)
         if not self.rungs or best.rate > self.rungs[-1].rate * (1 + 1e-9):
             self.rungs.append(best)
@@ -111,15 +116,14 @@ class Balancing:
 
     def _portions(self, turns: int, state: Balancer) -> Iterator[int]:
         """Deal out turns a few at a time, counting the work and reporting in between."""
-        while turns > 0 and not self._watch.stopped:
-            count, before = (
-                min(turns, math.ceil(WORK_BETWEEN_REPORTS / self._turn_work)),
-                state.work,
-            )
+        unit = self._ceiling.unit
+        while turns > 0:
+            done = self._work / self._allowance / 2
+            if self._watch.report(done, self._rate * unit, self._ceiling.bound * unit):
+                return
+            count = min(turns, math.ceil(WORK_BETWEEN_REPORTS / self._turn_work))
+            before = state.work
             yield count
             turns -= count
             self._turn_work = max(state.work - before, 1.0) / count
-            self._work += state.work - before + 3e4
-            unit = self._ceiling.unit
-            done = self._work / self._allowance / 2
-            self._watch.report(done, self._rate * unit, self._ceiling.bound * unit)
+            self._work += state.work - before + CALL_WORK

@@ -9,6 +9,7 @@ from allsum.planning import lifting
 from allsum.planning.balancing import Balancing
 from allsum.planning.ceiling import Ceiling
 from allsum.planning.cuts import sparsest_cut, tightest_cut
+from allsum.planning.fitting import finish
 from allsum.planning.limits import can_pack, check_packable, check_plannable
 from allsum.planning.packing import Packing
 from allsum.planning.problems import PathProblem, TreeProblem
@@ -92,7 +93,7 @@ class _Solver:
 
     def __init__(self, task: Task, watch: Watch) -> None:
         graph, collective, root = task.graph, task.collective, task.root
-        self._task = task
+        self._task, self._watch = task, watch
         self._cut = tightest_cut(graph, collective, root)
         self.problem = (PathProblem if collective.personal else TreeProblem)(
             graph, collective, root
@@ -109,7 +110,9 @@ class _Solver:
         """Return the fastest packing that the searches find."""
         if self._balancing is None:
             return self.search.polish(self.search.spread_paths())
-        return self.search.polish(self._balancing.run())
+        assert isinstance(self.problem, TreeProblem)
+        polished = self.search.polish(self._balancing.run())
+        return finish(self.problem, self.ceiling, self._watch, polished)
 
     def below(self, best: Packing) -> list[Packing]:
         """Return packings met on the way that are simpler than `best`, well apart in rate."""

@@ -136,6 +136,7 @@ class TreeProblem(Problem):
         if collective.inward and not self.folded:
             self.directions.append(graph.reversed)
         self.roots = np.arange(graph.host_count) if shares is None else np.flatnonzero(shares)
+        self.own_roots = shares is not None and root is None  # Each host must root a share.
         graphs = [native_graph(direction) for direction in self.directions]
         depths = [each.least_depths(self.roots) for each in graphs]
         self._reach = np.max(depths, axis=0).astype(np.intp)
@@ -168,6 +169,10 @@ class TreeProblem(Problem):
     def balancer(self, capacity: Floats) -> native.Balancer:
         """Return a balancer that holds no trees yet."""
         return native.Balancer(self._native, capacity, self.roots, self._reach, self._shares)
+
+    def fitter(self, capacity: Floats, bound: float) -> native.Fitter:
+        """Return a fitter that holds no trees yet. Not for a problem with `own_roots`."""
+        return native.Fitter(self._native, capacity, self.roots, bound)
 
     def batch(self, trees: "native.Trees") -> Batch:
         """Take over trees from the native code."""

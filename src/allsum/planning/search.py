@@ -21,11 +21,11 @@ TOLL = 0.3
 TIE_BREAK = 3e-9
 STALLED = 0.6  # A limit on depth is given up when six rounds leave this much of the gap.
 SMALL_HOSTS = 64  # Up to here the search gets the whole of RATE_WORK, and the later stages.
-MOST_DENSE_ROWS = 1100
-MOST_ENTRIES = 1e6
+MOST_DENSE_ROWS = {True: 600, False: 140}  # Of a basis, by whether the network is small.
+MOST_ENTRIES = 3e5
 RATE_WORK = 7e9
 DEPTH_WORK = 1e9
-TIDY_WORK = 4e8
+TIDY_WORK = 4e8  # At SMALL_HOSTS. A job on a few machines waits for its plan, and gets less.
 
 
 class Search:
@@ -37,6 +37,8 @@ class Search:
         self._random = np.random.default_rng(0)
         self._work = self._rate = 0.0
         self._small = self._problem.graph.host_count <= SMALL_HOSTS
+        size = min(max(self._problem.graph.host_count / SMALL_HOSTS, 0.25), 1)
+        self._tidy_work = TIDY_WORK * size**2
         whole = self._small or self._problem.least_depth is None
         self._allowance = RATE_WORK if whole else RATE_WORK / 3
 
@@ -61,9 +63,7 @@ class Search:
         """Raise the rate to the bound, or as far as the allowance goes."""
         self._rate, limits = packing.rate, list[int | None]([None])
         if self._problem.least_depth is not None:
-            entries = sum(len(column.arcs) for column in packing.columns)
-            dense_rows = min(len(self._capacity), 8 * len(packing.columns))
-            if dense_rows > MOST_DENSE_ROWS or entries > MOST_ENTRIES:
+            if not self._suits(packing):
                 return packing
             # Shallow columns go first: they often suffice.
             limits = [packing.depth, packing.depth * 3 // 2 + 3, None] if self._small else limits
@@ -77,9 +77,16 @@ class Search:
 
     def simplify(self, packing: Packing) -> Packing:
         """Return a packing of the same rate with few, shallow columns."""
-        if self._small or self._problem.least_depth is None:
+        if self._problem.least_depth is None or (self._small and self._suits(packing)):
             packing = self._tidy(self._flatten(packing))
         return self._without_slivers(packing)
+
+    def _suits(self, packing: Packing) -> bool:
+        """Say whether the simplex method can be expected to finish from these trees."""
+        spare = len(packing.columns) - np.count_nonzero(self._problem.mix_of_group == 0)
+        dense_rows = min(len(self._capacity), spare * (4 if self._small else 1))
+        entries = sum(len(column.arcs) for column in packing.columns)
+        return bool(dense_rows <= MOST_DENSE_ROWS[self._small]) and entries <= MOST_ENTRIES
 
     def _blend(self, batches: Iterable[Batch]) -> Packing:
         """Give every batch, each with one column for each group, an equal part of the data."""
@@ -187,7 +194,7 @@ class Search:
         master.hold(packing.rate)
         limit = None if self._problem.least_depth is None else packing.depth
         per_arc = 1.0 if limit is None else 1 / self._problem.graph.host_count
-        goal, end = packing.rate * CLOSE, self._work + TIDY_WORK
+        goal, end = packing.rate * CLOSE, self._work + self._tidy_work
         for _ in range(20):
             solved = master.solve(end - self._work)
             if solved is None or solved.rate < goal:
@@ -204,7 +211,7 @@ class Search:
     def _thin(self, master: Master, best: Packing, goal: float) -> Packing:
         """Ban the thinnest column again and again, and return the simplest packing met."""
         packing, needed = best, set[Column]()
-        end = master.work + TIDY_WORK / 2
+        end = master.work + self._tidy_work / 2
         for _ in range(40):
             sizes = np.bincount([column.group for column in packing.columns])
             thinnest = (packing.columns[i] for i in np.argsort(packing.rates, kind="stable"))

@@ -1,0 +1,34 @@
+"""Finishing a packing by least squares (csrc/planning/fitter.h), where the simplex is too slow."""
+
+from allsum.planning.ceiling import Ceiling
+from allsum.planning.packing import Packing, blend
+from allsum.planning.problems import TreeProblem
+from allsum.planning.watch import Watch
+
+MOST_ROWS = 1100
+WORK = 2.2e9
+CLOSE_ENOUGH = 2e-7  # The normal equations lose half the digits.
+TREES_BETWEEN_REPORTS = 25
+
+
+def finish(problem: TreeProblem, ceiling: Ceiling, watch: Watch, packing: Packing) -> Packing:
+    """Return a faster packing than `packing` if one is found, though its trees may be deeper."""
+    unsuited = problem.own_roots or len(ceiling.capacity) > MOST_ROWS
+    if unsuited or ceiling.gap(packing.rate) <= CLOSE_ENOUGH:
+        return packing
+    fitter = problem.fitter(ceiling.capacity, ceiling.bound)
+    rate, best, going = packing.rate, None, True
+    while going and fitter.work < WORK and ceiling.gap(rate) > CLOSE_ENOUGH:
+        done = 0.5 + fitter.work / WORK / 2
+        if watch.report(done, rate * ceiling.unit, ceiling.bound * ceiling.unit):
+            break
+        aim = ceiling.bound
+        going = fitter.improve(aim, TREES_BETWEEN_REPORTS)
+        ceiling.consider(fitter.prices())
+        going |= ceiling.bound < aim
+        if fitter.rate > rate:
+            rate, best = fitter.rate, fitter.packing()
+    if best is None:
+        return packing
+    fitted = blend(problem, ceiling.capacity, problem.batch(best[0]).columns(), best[1])
+    return max(packing, fitted, key=lambda candidate: candidate.rate)
