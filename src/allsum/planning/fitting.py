@@ -1,11 +1,13 @@
 """Finishing a packing by least squares (csrc/planning/fitter.h), where the simplex is too slow."""
 
+from allsum.planning.balancing import FAIR_GAP
 from allsum.planning.ceiling import Ceiling
 from allsum.planning.packing import Packing, blend
 from allsum.planning.problems import TreeProblem
 from allsum.planning.watch import Watch
 
 MOST_ROWS = 1100
+MOST_STARS = 256
 WORK = 2.2e9
 CLOSE_ENOUGH = 2e-7  # The normal equations lose half the digits.
 TREES_BETWEEN_REPORTS = 25
@@ -14,7 +16,10 @@ TREES_BETWEEN_REPORTS = 25
 def finish(problem: TreeProblem, ceiling: Ceiling, watch: Watch, packing: Packing) -> Packing:
     """Return a faster packing than `packing` if one is found, though its trees may be deeper."""
     unsuited = problem.own_roots or len(ceiling.capacity) > MOST_ROWS
-    if unsuited or ceiling.gap(packing.rate) <= CLOSE_ENOUGH:
+    # Through switches the cheapest trees are stars, which need a route for every pair of hosts.
+    graph = problem.graph
+    starry = graph.size > graph.host_count > MOST_STARS
+    if unsuited or ceiling.gap(packing.rate) <= (FAIR_GAP if starry else CLOSE_ENOUGH):
         return packing
     fitter = problem.fitter(ceiling.capacity, ceiling.bound)
     rate, best, going = packing.rate, None, True

@@ -10,6 +10,7 @@ from allsum.planning.packing import Packing, fit, identity
 from allsum.planning.problems import Batch, Column, Problem
 
 _WORK_BETWEEN_REPORTS = 5e8
+_CALL_WORK = 5e5
 _OPTIONS = {
     "threads": 1,  # The simplex method uses one. Else HiGHS starts a worker for every other core.
     "output_flag": False,
@@ -134,6 +135,7 @@ class Master:
                 self._highs.setOptionValue("threads", 0)
                 self._highs.run()
             self.work += (max(self._highs.getInfo().simplex_iteration_count, 0) + 20) * pivot_work
+            self.work += _CALL_WORK
             unfinished = self._highs.getModelStatus().name == "kIterationLimit"
             if not unfinished or self.work >= allowance or self._stopped(self.work):
                 return
