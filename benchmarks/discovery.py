@@ -64,9 +64,9 @@ COST = [
     "rails:8x2@100Mbit/s",
     "sites:2x4@200Mbit/s,uplink=20Mbit/s",
     "sites:2x4@400Mbit/s,uplink=200Mbit/s,uplink-latency=25ms",
-    "star:64@10Mbit/s",
-    "torus:8x8@4Mbit/s",
-    "sites:4x16@10Mbit/s,uplink=40Mbit/s",
+    "star:64@25Mbit/s",
+    "torus:8x8@10Mbit/s",
+    "sites:4x16@25Mbit/s,uplink=100Mbit/s",
 ]
 
 

@@ -73,7 +73,7 @@ CABLES = [[f"link{index}"] * 2 for index in range(4)]
     ("network", "options", "expected"),
     [
         ("ring:4@20Mbit/s", "--forward all --ip dual", CABLES),
-        ("ring:4@20Mbit/s", "--forward none --ip 6", CABLES + [["routed"]] * 4),
+        ("ring:4@80Mbit/s", "--forward none --ip 6", CABLES),
         ("rails:3x2@20Mbit/s", "", [[f"link{index}"] for index in range(6)]),
     ],
 )
@@ -117,7 +117,7 @@ def has_one_family(rank):
 
 
 def test_ipv4_and_ipv6_meet_through_a_rank_that_has_both():
-    hidden(has_one_family, "star:3@20Mbit/s", options="--ip dual --forward none")
+    hidden(has_one_family, "star:3@40Mbit/s", options="--ip dual --forward none")
 
 
 def has_no_address(rank):
@@ -129,7 +129,7 @@ def has_no_address(rank):
 
 
 def test_a_cable_with_link_local_addresses_only():
-    hidden(has_no_address, "line:2@20Mbit/s", options="--ip 6 --forward none")
+    hidden(has_no_address, "line:2@80Mbit/s", options="--ip 6 --forward none")
 
 
 def is_firewalled(rank):

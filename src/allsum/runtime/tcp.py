@@ -5,8 +5,8 @@ import socket
 import struct
 from typing import NamedTuple
 
-_INFO = struct.Struct("=16xI8xI88xQQ8xII16xQQ")  # The parts of struct tcp_info that we read.
-_SHORT_TRIP_S = 2e-3
+_INFO = struct.Struct("=16xI8xI88xQQ8xIII12xQQ40xI")  # The parts of struct tcp_info that we read.
+_SHORT_TRIP_S = 10e-3
 
 
 class TcpInfo(NamedTuple):
@@ -16,6 +16,8 @@ class TcpInfo(NamedTuple):
     delivered: int  # Bytes that the peer has acknowledged, in order or not.
     received: int
     unsent: int
+    packets_in: int  # Those with data.
+    packets_early: int  # Of those, the ones that came before their turn.
     round_trip_s: float  # The shortest seen.
     busy_s: float  # With data unsent or unacknowledged.
     refused_s: float  # Of that, with the peer's window full.
@@ -23,9 +25,9 @@ class TcpInfo(NamedTuple):
     @classmethod
     def parse(cls, raw: bytes) -> "TcpInfo":
         fields = _INFO.unpack_from(raw.ljust(_INFO.size, b"\0"))
-        segment, sacked, acked, received, unsent, *microseconds = fields
-        seconds = (each / 1e6 for each in microseconds)
-        return cls(segment, acked + sacked * segment, received, unsent, *seconds)
+        segment, sacked, acked, received, unsent, trip, packets, busy, refused, early = fields
+        counts = segment, acked + sacked * segment, received, unsent, packets, early
+        return cls(*counts, trip / 1e6, busy / 1e6, refused / 1e6)
 
     @classmethod
     def of(cls, connection: socket.socket) -> "TcpInfo":

@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 from allsum.runtime.discovery.rounding import round_off
-from allsum.runtime.discovery.rounds import Experiment, Flow, matchings, port_pairs, together
-from allsum.runtime.discovery.segments import Node, Reach, find_segments, find_sites
+from allsum.runtime.discovery.rounds import ROUGH, Experiment, Flow, matchings, port_pairs, together
+from allsum.runtime.discovery.segments import Node, Reach, components, find_segments, find_sites
 from allsum.runtime.discovery.survey import LONG_TRIP_S, survey
 
 _MAX_SHIFTS = 8
 # Segments that do less than this together, of what they do alone, ride on something in common.
 _APART = 0.75
+_TRIFLE = 0.02
 # What was measured before is believed within this factor.
 _SLACK = 1.25
 
@@ -18,8 +20,13 @@ _SLACK = 1.25
 def measure_all(reach: Reach, hurry: Callable[[], bool]) -> Experiment[list[Node]]:
     """Return a tree for each segment. Those that share something have a fixed part of it each."""
     segments = find_segments(reach)
-    shifts = _shifts(segments, reach)
-    shares = yield from _shares([_opening(ports, reach) for ports in segments], shifts)
+    shares, shifts = [1.0] * len(segments), _shifts(segments, reach)
+    if len(shifts) > 1:
+        alone = yield from _alone(segments, shifts, reach)
+        kept = _worth_keeping(segments, alone, reach)
+        segments = [segments[index] for index in kept]
+        shifts = _shifts(segments, reach)
+        shares = yield from _shares(segments, [alone[index] for index in kept], reach)
     batches = [[index for index, share in enumerate(shares) if share == 1]]
     for turn, shift in enumerate(shifts):
         batches += [[]] if turn else []
@@ -49,35 +56,55 @@ def _shifts(segments: Sequence[Sequence[int]], reach: Reach) -> list[list[int]]:
     return [shift for shift in shifts if shift]
 
 
-def _opening(ports: Sequence[int], reach: Reach) -> list[Flow]:
+def _opening(ports: Sequence[int], reach: Reach) -> Experiment[list[float]]:
+    """Load a segment's ports in pairs, by short paths if there are any."""
     sites = [[Node(port) for port in site] for site in find_sites(reach, ports)]
     pairs = [pair for site in sites for first in matchings(site, reach)[:1] for pair in first]
-    return [Flow(a.ports[0], b.ports[0]) for a, b in pairs]
+    return (yield [Flow(a.ports[0], b.ports[0], packets=ROUGH) for a, b in pairs])
 
 
-def _shares(openings: list[list[Flow]], shifts: list[list[int]]) -> Experiment[list[float]]:
-    """Return what each segment does beside the others, as a share of what it does alone."""
-    if len(shifts) == 1:
-        return [1.0] * len(openings)
-    alone = [0.0] * len(openings)
+def _alone(
+    segments: Sequence[Sequence[int]], shifts: list[list[int]], reach: Reach
+) -> Experiment[list[list[float]]]:
+    rates: dict[int, list[float]] = {}
     for shift in shifts:
-        totals = yield from together([_total(openings[index]) for index in shift])
-        for index, total in zip(shift, totals, strict=True):
-            alone[index] = max(total, 1.0)
+        found = yield from together([_opening(segments[index], reach) for index in shift])
+        rates.update(zip(shift, found, strict=True))
+    return [rates[index] for index in range(len(segments))]
+
+
+def _worth_keeping(
+    segments: Sequence[Sequence[int]], rates: list[list[float]], reach: Reach
+) -> list[int]:
+    """Leave out a segment, such as a management network, that far faster ones make needless."""
+    machines = [[reach.machine_of[port] for port in ports] for ports in segments]
+    kept = []
+    for index, own in enumerate(rates):
+        # What a fast segment is sure to do is its slowest flow; what this one may, its fastest.
+        fast = [
+            each
+            for each, theirs in zip(machines, rates, strict=True)
+            if max(own) < _TRIFLE * min(theirs)
+        ]
+        groups = components(reach.machine_of, [pair for each in fast for pair in pairwise(each)])
+        if not any(set(machines[index]) <= set(group) for group in groups):
+            kept.append(index)
+    return kept
+
+
+def _shares(
+    segments: Sequence[Sequence[int]], alone: list[list[float]], reach: Reach
+) -> Experiment[list[float]]:
+    """Return what each segment does beside the others, as a share of what it does alone."""
     tries: list[list[float]] = []
     while len(tries) < 3:
-        totals = yield from together([_total(flows) for flows in openings])
-        tries.append([total / best for total, best in zip(totals, alone, strict=True)])
-        best_shares = [max(each) for each in zip(*tries, strict=True)]
-        if min(best_shares) >= _APART:
-            return [1.0] * len(openings)
+        joint = yield from together([_opening(ports, reach) for ports in segments])
+        tries.append([sum(a) / max(sum(b), 1.0) for a, b in zip(joint, alone, strict=True)])
+        if all(max(each) >= _APART for each in zip(*tries, strict=True)):
+            return [1.0] * len(segments)
     # Rivals take turns to win, so the mean is what each can count on.
     means = [sum(each) / len(tries) for each in zip(*tries, strict=True)]
     return [1.0 if mean >= _APART else max(mean, 0.01) for mean in means]
-
-
-def _total(flows: list[Flow]) -> Experiment[float]:
-    return sum((yield flows))
 
 
 def still_hold(trees: Sequence[Node], reach: Reach) -> Experiment[bool]:
@@ -86,18 +113,20 @@ def still_hold(trees: Sequence[Node], reach: Reach) -> Experiment[bool]:
 
 
 def _still_holds(root: Node, reach: Reach) -> Experiment[bool]:
-    among_ports: list[list[Flow]] = [[], []]
-    among_racks: list[list[Flow]] = [[]]
+    rounds: dict[tuple[bool, int], list[Flow]] = defaultdict(list)
     for switch in root.walk():
-        rounds = among_racks if any(child.children for child in switch.children) else among_ports
-        for flows, pairs in zip(rounds, matchings(switch.children, reach), strict=False):
-            flows += [
-                Flow(*ports, max(a.streams, b.streams))
-                for a, b in pairs
-                for ports in port_pairs(a, b, reach)
-                if (reach.trip(*ports) or 0.0) <= LONG_TRIP_S
-            ]
-    for flows in filter(None, among_ports + among_racks):
+        of_racks = any(child.children for child in switch.children)
+        # Among an odd number, one sits each matching out.
+        needed = 1 + len(switch.children) % 2
+        for turn, pairs in enumerate(matchings(switch.children, reach)[:needed]):
+            for a, b in pairs[: len(pairs) // 2]:  # One way only, which is steadier.
+                bundle = port_pairs(a, b, reach)
+                rounds[of_racks, turn] += [
+                    Flow(*ports, max(a.streams, b.streams), ROUGH // len(bundle) + 1)
+                    for ports in bundle
+                    if (reach.trip(*ports) or 0.0) <= LONG_TRIP_S
+                ]
+    for flows in filter(None, rounds.values()):
         # A second try, since a moment's noise should not cost a whole measurement.
         odd = _unexplained(root, flows, (yield flows))
         if odd and odd & _unexplained(root, flows, (yield flows)):

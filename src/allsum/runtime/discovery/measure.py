@@ -41,29 +41,29 @@ async def measure(dialler: Dialler, atlas: Atlas, settings: Settings) -> Network
 
 
 async def _carry_out(order: Any, dialler: Dialler, atlas: Atlas, pump: Pump) -> list[float]:
-    """Time our flows while everybody's run. They go on until the next order says otherwise."""
+    """Time our incoming flows while everybody's run. They go on until the next order."""
     wishes = {}
 
-    def keys(peer: int, near: str, far: str, streams: int, *_: bool) -> list[Key]:
+    def keys(peer: int, near: str, far: str, streams: int, *_: int) -> list[Key]:
         trail = atlas.find(peer, near, far)
         assert trail
         own = [atlas.key(peer, trail, copy) for copy in range(streams)]
         wishes.update(dict.fromkeys(own, atlas.wish(peer, trail)))
         return own
 
-    outgoing = [keys(*flow) for flow in order["send"]]
-    incoming = [key for flow in order["receive"] for key in keys(*flow)]
+    outgoing = [key for flow in order["send"] for key in keys(*flow)]
+    incoming = [keys(*flow) for flow in order["receive"]]
     if order["connect"]:
         pump.send(())  # A handshake in a full queue would be slow, and might be lost.
         await pump.drain()
         await dialler.establish(wishes, proved=True)
-    flows = [[dialler.connections[key] for key in own] for own in outgoing]
-    pump.receive(dialler.connections[key] for key in incoming)
-    pump.send(connection for flow in flows for connection in flow)
+    flows = [[dialler.connections[key] for key in own] for own in incoming]
+    pump.receive(connection for flow in flows for connection in flow)
+    pump.send(dialler.connections[key] for key in outgoing)
     await pump.drain()
     await pump.warm_up(flows)
     await dialler.council.gather(None)
-    return await pump.clock(flows, [flow[-1] for flow in order["send"]])
+    return await pump.clock(flows, [flow[-1] for flow in order["receive"]])
 
 
 class _Conductor:
@@ -93,7 +93,7 @@ class _Conductor:
         try:
             if self._flows:
                 own = [iter(report) for report in reports]
-                rates = [next(own[self._ports[flow.source][0]]) for flow in self._flows]
+                rates = [next(own[self._ports[flow.target][0]]) for flow in self._flows]
                 _log.debug("measured %s", self._describe(rates))
                 self._flows = self._experiment.send(rates)
             else:
@@ -107,8 +107,8 @@ class _Conductor:
         connect = False
         for flow in self._flows:
             (here, near), (there, far) = self._ports[flow.source], self._ports[flow.target]
-            orders[here]["send"].append([there, near, far, flow.streams, flow.precise])
-            orders[there]["receive"].append([here, far, near, flow.streams])
+            orders[here]["send"].append([there, near, far, flow.streams])
+            orders[there]["receive"].append([here, far, near, flow.streams, flow.packets])
             path = min(flow[:2]), max(flow[:2])
             connect |= flow.streams > self._streams[path]
             self._streams[path] = max(self._streams[path], flow.streams)

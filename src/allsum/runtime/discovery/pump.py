@@ -16,11 +16,10 @@ from allsum.runtime.tcp import TcpInfo
 
 _BATCH_S = 0.012  # The kernel holds one or two such spans of a stream, unsent.
 _BATCH_BYTES = (16 << 10, 4 << 20)
-_WAKE_BYTES = 256 << 10
-_TICK_S = 0.008
+_WAKE_BYTES = 32 << 10  # With more, Linux would clamp the receive window to about as much.
+_TICK_S = 0.005
 _WARM_STEP_S, _WARM_STEPS = 0.01, 20
-_WINDOW_S, _LONGEST_WINDOW_S = 0.08, 0.4
-_PACKETS = {True: 30, False: 6}  # That a flow should deliver, if its rate is to be precise or not.
+_WINDOW_S, _LONGEST_WINDOW_S = 0.06, 0.4
 _HEADER_BYTES = {False: 66, True: 86}  # Ethernet, IP and TCP with timestamps, by IPv6 or not.
 _DRAIN_S = 10.0
 
@@ -68,44 +67,39 @@ class Pump:
             await asyncio.sleep(0.002)
 
     async def warm_up(self, flows: Sequence[Bundle]) -> None:
-        """Return when the flows have stopped gaining speed."""
+        """Return when these incoming flows have stopped gaining speed."""
         if not flows:
             return
         step_s = max(_longest_trip(flows), _WARM_STEP_S)
         best, flat = [0.0] * len(flows), 0
-        then, before = time.monotonic(), list(map(_delivered, flows))
+        then, before = time.monotonic(), [_packets(_read(flow)) for flow in flows]
         for _ in range(_WARM_STEPS):
             await asyncio.sleep(step_s)
-            now, after = time.monotonic(), list(map(_delivered, flows))
-            rates = [(b - a) / (now - then) for a, b in zip(before, after, strict=True)]
-            gaining = any(rate > 1.2 * top for rate, top in zip(rates, best, strict=True))
+            now, after = time.monotonic(), [_packets(_read(flow)) for flow in flows]
+            counts = [(b - a) * step_s / (now - then) for a, b in zip(before, after, strict=True)]
+            gaining = any(count > 1.2 * top + 2 for count, top in zip(counts, best, strict=True))
             flat = 0 if gaining else flat + 1
             if flat == 2:
                 return
-            best, then, before = list(map(max, rates, best)), now, after
+            best, then, before = list(map(max, counts, best)), now, after
 
-    async def clock(self, flows: Sequence[Bundle], precise: Sequence[bool]) -> list[float]:
-        """Return each flow's bytes per second on the wire, headers included."""
+    async def clock(self, flows: Sequence[Bundle], packets: Sequence[int]) -> list[float]:
+        """Return each incoming flow's bytes per second on the wire, headers included."""
         if not flows:
             return []
         window_s = max(3 * _longest_trip(flows), _WINDOW_S)
-        segments = [TcpInfo.of(flow[0]).segment_bytes for flow in flows]
-        enough = [size * _PACKETS[exact] for size, exact in zip(segments, precise, strict=True)]
         times: list[float] = []
-        counts: list[list[int]] = [[] for _ in flows]
+        series: list[list[list[TcpInfo]]] = [[] for _ in flows]
         while True:
             times.append(time.monotonic())
-            for flow, own in zip(flows, counts, strict=True):
-                own.append(_delivered(flow))
-            elapsed = times[-1] - times[0]
-            short = any(own[-1] - own[0] < n for own, n in zip(counts, enough, strict=True))
-            if elapsed >= (max(window_s, _LONGEST_WINDOW_S) if short else window_s):
+            for flow, own in zip(flows, series, strict=True):
+                own.append(_read(flow))
+            counted = (_packets(own[-1]) - _packets(own[0]) for own in series)
+            short = any(count < wanted for count, wanted in zip(counted, packets, strict=True))
+            if times[-1] - times[0] >= (max(window_s, _LONGEST_WINDOW_S) if short else window_s):
                 break
             await asyncio.sleep(_TICK_S)
-        return [
-            max(statistics.linear_regression(times, own).slope, 0.0) * _overhead(flow[0], size)
-            for flow, own, size in zip(flows, counts, segments, strict=True)
-        ]
+        return [_rate(flow[0], times, own) for flow, own in zip(flows, series, strict=True)]
 
     def close(self) -> None:
         """Leave the connections empty, once every sender has drained, and as they were."""
@@ -118,8 +112,10 @@ class Pump:
 
     def _fill(self, connection: socket.socket) -> None:
         since, first = self._sources[connection]
-        rate = (TcpInfo.of(connection).delivered - first) / (time.monotonic() - since + _BATCH_S)
+        info = TcpInfo.of(connection)
+        rate = (info.delivered - first) / (time.monotonic() - since + _BATCH_S)
         batch = int(min(max(rate * _BATCH_S, _BATCH_BYTES[0]), _BATCH_BYTES[1]))
+        batch += -batch % info.segment_bytes  # Whole packets, so that counting them is enough.
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * batch)
             connection.send(self._zeros[:batch], socket.MSG_NOSIGNAL)
@@ -140,17 +136,30 @@ class Pump:
         return False
 
 
-def _delivered(flow: Bundle) -> int:
-    return sum(TcpInfo.of(connection).delivered for connection in flow)
+def _read(flow: Bundle) -> list[TcpInfo]:
+    return [TcpInfo.of(connection) for connection in flow]
+
+
+def _packets(infos: Sequence[TcpInfo]) -> int:
+    return sum(info.packets_in for info in infos)
 
 
 def _longest_trip(flows: Sequence[Bundle]) -> float:
     return max(min(TcpInfo.of(each).round_trip_s for each in flow) for flow in flows)
 
 
-def _overhead(connection: socket.socket, segment_bytes: int) -> float:
+def _rate(connection: socket.socket, times: list[float], series: list[list[TcpInfo]]) -> float:
+    def slope(counts: Iterable[int]) -> float:
+        return max(statistics.linear_regression(times, list(counts)).slope, 0.0)
+
+    packet_rate, last = slope(map(_packets, series)), series[-1]
+    if any(info.packets_early for info in last):
+        # Bytes are counted only in order, so after a loss they come in leaps.
+        payload = packet_rate * sum(info.received for info in last) / _packets(last)
+    else:
+        payload = slope(sum(info.received for info in infos) for infos in series)
     address = connection.getsockname()[0].removeprefix("::ffff:")
-    return 1 + _HEADER_BYTES[":" in address] / segment_bytes
+    return payload + packet_rate * _HEADER_BYTES[":" in address]
 
 
 def _queued(connection: socket.socket) -> bool:

@@ -9,14 +9,17 @@ from allsum.runtime.discovery.segments import Node, Reach
 
 T = TypeVar("T")
 
+# The packets to time, for a rate that is good to a few percent and for one that is good to a fifth.
+PRECISE, ROUGH = 24, 10
+
 
 class Flow(NamedTuple):
-    """Bytes from one port to another, as fast as they go. A `precise` rate may take longer."""
+    """Bytes from one port to another, as fast as they go, timed over some `packets` at least."""
 
     source: int
     target: int
     streams: int = 1
-    precise: bool = True
+    packets: int = PRECISE
 
 
 Experiment = Generator[list[Flow], list[float], T]

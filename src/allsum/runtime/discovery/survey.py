@@ -13,7 +13,16 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 
 from allsum.runtime.discovery.grouping import FULL, find_racks
-from allsum.runtime.discovery.rounds import Experiment, Flow, Pair, matchings, port_pairs, together
+from allsum.runtime.discovery.rounds import (
+    PRECISE,
+    ROUGH,
+    Experiment,
+    Flow,
+    Pair,
+    matchings,
+    port_pairs,
+    together,
+)
 from allsum.runtime.discovery.segments import Node, Reach, find_sites
 
 LONG_TRIP_S = 0.02
@@ -21,6 +30,7 @@ LONG_TRIP_S = 0.02
 _MAX_STREAMS = 32
 _LONG_STREAMS = 4
 _WORTH_MORE_STREAMS = 1.2
+_EASY_BANDWIDTH = 5e6
 # Up to this many units, all pairs meet. Among more, a plain switch is recognised early.
 _FEW = 8
 _FIRST_MATCHINGS = 3
@@ -100,6 +110,11 @@ class _Bench:
         self._long = statistics.median(trips) > LONG_TRIP_S
         streams = _LONG_STREAMS if self._long else 1
         best = yield from self._meet(first, streams)
+        # Only a long path or a fast one can be too much for a stream.
+        if not self._long and max(self._met.values()) < _EASY_BANDWIDTH:
+            if len(units) == 2:
+                yield from self._meet(first, streams)
+            return
         while streams < _MAX_STREAMS:
             more = min(4 * streams, _MAX_STREAMS)
             total = yield from self._meet(first, more)
@@ -122,7 +137,7 @@ class _Bench:
             if done >= _FEW and self._hurry() and all(unit.up for unit in units):
                 break
             if pairs[0] not in self._met:
-                yield from self._meet(pairs, self._streams, precise=done < _FIRST_MATCHINGS)
+                yield from self._meet(pairs, self._streams, PRECISE if done < 2 else ROUGH)
         found = find_racks(len(units), self._affinities(units))
         racks = [[units[index] for index in rack] for rack in found]
         yield from together([self._refine(rack) for rack in racks if len(rack) > 1])
@@ -144,7 +159,7 @@ class _Bench:
         before = {unit: unit.up for unit in units}
         ranked = sorted(units, key=lambda unit: -unit.up)
         untried = [unit for unit in ranked if unit.up >= FULL * ranked[1].up]
-        while untried:
+        while untried and not self._hurry():
             free = list(ranked)
             pairs: list[Pair] = []
             for hub in untried[: len(units) // 2]:
@@ -154,7 +169,7 @@ class _Bench:
                     free = [unit for unit in free if unit not in spokes]
                     pairs += [(hub, spoke) for spoke in spokes]
             if pairs:
-                yield from self._trial(pairs, self._streams)
+                yield from self._trial(pairs, self._streams, PRECISE // 2)
         risen = [unit for unit in ranked if before[unit] < FULL * unit.up]
         # Where most have risen, it was the lighter load that helped them.
         for hub in risen[:2] if len(risen) <= len(units) // 2 else ():
@@ -180,20 +195,21 @@ class _Bench:
                 shares[pair].append(rate / max(min(a.up, b.down), 1.0))
         return {pair: statistics.fmean(both) for pair, both in shares.items()}
 
-    def _meet(self, pairs: list[Pair], streams: int, precise: bool = True) -> Experiment[float]:
-        rates = yield from self._trial(pairs, streams, precise)
+    def _meet(self, pairs: list[Pair], streams: int, packets: int = PRECISE) -> Experiment[float]:
+        rates = yield from self._trial(pairs, streams, packets)
         for pair, rate in zip(pairs, rates, strict=True):
             self._met[pair] = max(self._met.get(pair, 0.0), rate)
         return sum(rates)
 
     def _trial(
-        self, pairs: list[Pair], streams: int, precise: bool = True
+        self, pairs: list[Pair], streams: int, packets: int = PRECISE
     ) -> Experiment[list[float]]:
         """Return each pair's rate. On a long path `streams` are shared by all its ports."""
         bundles = [port_pairs(a, b, self._reach) for a, b in pairs]
         flows = [
-            Flow(*ports, math.ceil(streams / len(bundle)) if self._long else streams, precise)
+            Flow(*ports, math.ceil(streams / (parts if self._long else 1)), -(-packets // parts))
             for bundle in bundles
+            for parts in [len(bundle)]
             for ports in bundle
         ]
         measured = iter((yield flows))
