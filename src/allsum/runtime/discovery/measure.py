@@ -72,7 +72,7 @@ class _Conductor:
     def __init__(self, atlas: Atlas, cache: Path | None, afresh: bool) -> None:
         self._machine_of, self._folder, self._afresh = atlas.machine_of, cache, afresh
         names = {
-            port: [sorted(each.address for each in atlas.offers[port[0]].interfaces), port[1]]
+            port: [sorted(each.address for each in atlas.offers[port[0]].routable), port[1]]
             for trail in atlas.every
             for port in trail.ports
         }
