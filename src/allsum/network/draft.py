@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from allsum.errors import InputError
+from allsum.network.documents import show
 from allsum.network.model import Link, Machine, Network, check_names, check_size
 from allsum.network.options import Options
 from allsum.network.units import MissingUnitError, format_bandwidth, parse_bandwidth
 
+MAX_NAME = 1000
 _IMPLAUSIBLE_BYTES_PER_S = 1e15
 
 
@@ -54,6 +56,8 @@ class Draft:
     def node(self, name: str) -> int:
         """Add a node that has no role yet."""
         check_size(len(self.names) + 1, 0)
+        if len(name) > MAX_NAME:
+            raise InputError(f"the name {show(name)} is over the limit of {MAX_NAME:,} characters")
         check_names([name])
         self.names.append(name)
         return len(self.names) - 1
@@ -81,10 +85,12 @@ class Draft:
             speed = format_bandwidth(default)
             self.assume(f"links with no speed run at {speed}, from --bandwidth", each="link")
             return default
+        known = unit or default is not None
         try:
-            return parse_bandwidth(str(written))
+            if not (known and str(written).replace(".", "").isdecimal()):  # Else spare a parse.
+                return parse_bandwidth(str(written))
         except MissingUnitError as error:
-            if not unit and default is None:
+            if not known:
                 raise InputError(f"{error}, or name the unit, as in --bandwidth 1Gbit/s") from None
         value = parse_bandwidth(f"{written} {unit or self.options.unit}")
         if not unit:

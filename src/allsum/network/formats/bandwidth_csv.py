@@ -1,7 +1,5 @@
 """Measured bandwidths: a square matrix in which a row sends to a column, or a row for each pair."""
 
-import itertools
-import re
 import statistics
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,20 +8,24 @@ from allsum.errors import InputError
 from allsum.network.documents import place, show, suggest
 from allsum.network.draft import Draft
 from allsum.network.formats import spreadsheet
+from allsum.network.formats.csv_layout import (
+    DELAYS,
+    FIGURE,
+    NO_LINK,
+    SPEEDS,
+    end_columns,
+    find_column,
+    find_start,
+    speed_columns,
+    words,
+)
 from allsum.network.formats.spreadsheet import Row
 from allsum.network.formats.text import rate_unit_in, time_unit_in
 from allsum.network.model import check_size, reachable
 from allsum.network.units import format_bandwidth, parse_duration
 
-_MAX_TITLE_ROWS = 20
-_SOURCES = {"src", "source", "from", "sender", "client", "origin"}
-_TARGETS = {"dst", "dest", "destination", "target", "to", "receiver", "server"}
-_SPEEDS = {"bandwidth", "bw", "throughput", "speed", "rate", "bitrate", "capacity", "goodput"}
 _PREFERRED = {"received", "recv", "rx", "mean", "avg", "average", "median"}
-_NO_LINK = re.compile(
-    r"|[-\N{EN DASH}\N{EM DASH}x]+|#?n/?a|nan|none|null|0*[.,]?0+(?: ?[a-z/]+)?", re.I
-)
-_FIGURE = re.compile(r"[-+]?[.,]?[0-9][0-9.,' ]*+(?:e[-+]?[0-9]+)? ?(?:[kmgt]?i?b[a-z/]*)?", re.I)
+_COMMA_HINT = "(a decimal comma needs quotes, or semicolons between cells)"
 
 
 class _Figure(NamedTuple):
@@ -47,112 +49,70 @@ class _Table:
 
 def recognises(text: str) -> bool:
     """Look for the first row of a table."""
-    return _find_start(text) is not None
+    return find_start(text) is not None
 
 
 def read(text: str, draft: Draft) -> None:
     """Make a link of each figure."""
-    start = _find_start(text)
+    start = find_start(text)
     assert start is not None
-    separator, index, layout = start
-    rows = list(spreadsheet.rows(text, separator))
-    title = " ".join(cell for row in rows[:index] for cell in row.cells)
-    body = [row for row in rows[index + 1 :] if not row.cells[0].startswith("#")]
-    if layout == "pairs":
-        table = _pairs(rows[index], body, title, draft)
-    elif layout == "bare pairs":
-        table = _pairs(Row(0, ["from", "to", "bandwidth"]), [rows[index], *body], title, draft)
-    elif layout == "matrix":
-        table = _matrix(rows[index], body, title, draft)
+    rows = list(spreadsheet.rows(text, start.separator))
+    above, first = rows[: start.row], rows[start.row]
+    body = [row for row in rows[start.row + 1 :] if not row.cells[0].startswith("#")]
+    title = " ".join(cell for row in above for cell in row.cells)
+    if start.headed:
+        first, *body = spreadsheet.without_empty_columns([first, *body])
+    if not body and start.headed:
+        raise InputError(f"line {first.line}: no row follows the header")
+    if start.is_matrix or not start.headed:
+        _check_caption(f"{title} {first.cells[0] if start.headed else ''}")
+    if above and not start.headed:
+        _check_is_title(above[-1], [first, *body])
+    if start.is_matrix and start.headed:
+        table = _matrix(first, body, title, draft)
+    elif start.is_matrix:
+        table = _bare_matrix(above, [first, *body], title, draft)
+    elif start.headed:
+        table = _pairs(first, body, title, draft)
     else:
-        table = _bare_matrix([rows[index], *body], title)
-    _add_links(table, separator, draft)
+        draft.assume("the three columns are sender, receiver and bandwidth")
+        table = _pairs(Row(first.line, ["from", "to", "bandwidth"]), [first, *body], title, draft)
+    _add_links(table, start.separator, draft)
 
 
-def _find_start(text: str) -> tuple[str, int, str] | None:
-    """Return the separator, the index of the table's first row, and its layout."""
-    if "\0" in text:
-        return None
-    for test in _headed_layout, _bare_layout:
-        for separator in spreadsheet.SEPARATORS:
-            try:
-                rows = list(itertools.islice(spreadsheet.rows(text, separator), _MAX_TITLE_ROWS))
-            except InputError:  # Under the wrong separator, a whole row is one huge cell.
-                continue
-            for index in range(len(rows)):
-                if layout := test(rows[index].cells, [row.cells for row in rows[index + 1 :]]):
-                    return separator, index, layout
-    return None
+def _check_caption(caption: str) -> None:
+    if words(caption) & DELAYS and not words(caption) & SPEEDS and not rate_unit_in(caption):
+        raise InputError("going by its heading, the table holds latencies, not bandwidths")
 
 
-def _headed_layout(header: list[str], below: list[list[str]]) -> str:
-    if len(header) < 2 or not below or max(map(len, below[:2])) < 2:
-        return ""
-    labels = {cell.casefold() for cell in header if cell}
-    firsts = [next(filter(None, row)).casefold() for row in below[:2]]
-    values = [cell for row in below[:3] for cell in list(filter(None, row))[1:]]
-    figures = [cell for cell in values if _FIGURE.fullmatch(cell)]
-    all_figures = all(_FIGURE.fullmatch(cell) and not cell.isdecimal() for cell in labels)
-    if len(set(firsts)) == len(firsts) and labels.issuperset(firsts) and not all_figures:
-        numbered = header[0].isdecimal() and len(below[0]) == len(header)
-        if figures and not numbered and not _is_bare_pair(header):
-            return "matrix"
-    ends = _column(header, _SOURCES), _column(header, _TARGETS)
-    named = None not in ends and ends[0] != ends[1]
-    if len(header) > 2 and len(below[0]) >= 2 and not any(map(_FIGURE.fullmatch, header)):
-        fits = figures and len(below[0]) == len(header)
-        if (named or (fits and _speed_columns(header))) and len(below[0]) >= 3:
-            return "pairs"
-    return ""
+def _check_is_title(row: Row, table: list[Row]) -> None:
+    """A first row with a mistake in it must not pass for a title."""
+    ends = {cell for each in table for cell in each.cells[:2] if not NO_LINK.fullmatch(cell)}
+    alike = any(FIGURE.fullmatch(cell) or cell in ends for cell in row.cells)
+    if alike and len(row.cells) >= len(table[0].cells):
+        raise InputError(f"line {row.line}: {show(row.cells)} is neither a header nor a sound row")
 
 
-def _bare_layout(first: list[str], below: list[list[str]]) -> str:
-    """Tell a table that has no header."""
-    rows = [first, *below]
-    if (
-        len(first) > 1
-        and below
-        and all(_FIGURE.fullmatch(x) or _NO_LINK.fullmatch(x) for x in first)
-    ):
-        return "bare matrix" if any(map(_FIGURE.fullmatch, first)) else ""
-    return "bare pairs" if _is_bare_pair(first) and all(len(row) == 3 for row in rows) else ""
-
-
-def _is_bare_pair(row: list[str]) -> bool:
-    return len(row) == 3 and all(row) and [*map(bool, map(_FIGURE.fullmatch, row))] == [0, 0, 1]
-
-
-def _words(label: str) -> set[str]:
-    return set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z][a-z])", " ", label).lower()))
-
-
-def _column(header: list[str], words: set[str]) -> int | None:
-    return next((i for i, label in enumerate(header) if _words(label) & words), None)
-
-
-def _speed_columns(header: list[str]) -> list[int]:
-    return [
-        column
-        for column, label in enumerate(header)
-        if (
-            _words(label) & _SPEEDS
-            or re.search(r"b(it|yte)?s?(ps|/s|_per_s)|[mg]bit", label.lower())
-        )
-        and not _words(label) & {"loss", "error", "unit", "units"}
-    ]
+def _unit(label: str, title: str, draft: Draft) -> str:
+    unit = rate_unit_in(label)
+    if not unit and (unit := rate_unit_in(title)):
+        draft.assume(f"bare numbers are in {unit}, as the title says")
+    return unit
 
 
 def _pairs(header: Row, body: list[Row], title: str, draft: Draft) -> _Table:
     labels, table = header.cells, _Table()
-    source, target = _column(labels, _SOURCES), _column(labels, _TARGETS)
-    if source is None or target is None or source == target:
+    if named := end_columns(labels):
+        source, target = named
+    else:
         source, target = [i for i, label in enumerate(labels) if label][:2]
         table.directed = False
-    with place(f"line {header.line or body[0].line}"):
+        draft.assume(f"a row's ends are the columns {show([labels[source], labels[target]])}")
+    with place(f"line {header.line}"):
         speed = _choose_speed(labels, {source, target}, draft)
-        unit = rate_unit_in(labels[speed]) or rate_unit_in(title)
-    units = _column(labels, {"unit", "units"})
-    delay = _column(labels, {"latency", "delay", "rtt", "ping"})
+        unit = _unit(labels[speed], title, draft)
+    units = find_column(labels, {"unit", "units"})
+    delay = find_column(labels, DELAYS)
     table.latency_label = "" if delay is None else labels[delay]
     for row in body:
         if row.cells == labels or _is_note(row, draft):
@@ -160,7 +120,7 @@ def _pairs(header: Row, body: list[Row], title: str, draft: Draft) -> _Table:
         if len(row.cells) > len(labels):
             raise InputError(
                 f"line {row.line}: {len(row.cells)} cells stand under {len(labels)} headings "
-                "(a decimal comma needs quotes, or semicolons between cells)"
+                f"{_COMMA_HINT}"
             )
         ends = row.cell(source), row.cell(target)
         if not all(ends):
@@ -174,9 +134,9 @@ def _pairs(header: Row, body: list[Row], title: str, draft: Draft) -> _Table:
 
 def _choose_speed(labels: list[str], ends: set[int], draft: Draft) -> int:
     others = [column for column, label in enumerate(labels) if label and column not in ends]
-    named = [column for column in _speed_columns(labels) if column not in ends]
-    unclear = [c for c in others if not _words(labels[c]) & {"latency", "delay", "rtt", "ping"}]
-    columns = [c for c in named if _words(labels[c]) & _PREFERRED] or named or unclear
+    named = [column for column in speed_columns(labels) if column not in ends]
+    unclear = [c for c in others if not words(labels[c]) & DELAYS]
+    columns = [c for c in named if words(labels[c]) & _PREFERRED] or named or unclear
     if len(columns) != 1:
         listed = show([labels[column] for column in columns or others])
         raise InputError(f"which of {listed} is the bandwidth? Give one column alone that name")
@@ -192,41 +152,49 @@ def _is_note(row: Row, draft: Draft) -> bool:
 
 
 def _matrix(header: Row, body: list[Row], title: str, draft: Draft) -> _Table:
-    margin = min(next(i for i, cell in enumerate(row.cells) if cell) for row in body)
-    labels = header.cells[margin:]
-    senders = {row.cell(margin).casefold() for row in body}
+    labels = header.cells
+    senders = {row.cells[0].casefold() for row in body}
     # The header may lack a corner, as when it was typed with spaces.
-    corner = "" if labels[0].casefold() in senders else labels.pop(0)
+    corner = "" if labels[0] and labels[0].casefold() in senders else labels.pop(0)
     names = {label.casefold(): label for label in labels}
     with place(f"line {header.line}"):
         if len(names) < len(labels) or "" in names:
             raise InputError("each column needs a name of its own")
-        unit = rate_unit_in(corner) or rate_unit_in(title)
-    table, seen = _Table(labels), set()
+        unit = _unit(corner, title, draft)
+    figures, seen = [], set()
     for row in body:
-        name, cells = names.get(row.cell(margin).casefold()), row.cells[margin + 1 :]
+        name = names.get(row.cells[0].casefold())
         if name is None and _is_note(row, draft):
             continue
         with place(f"line {row.line}"):
             if name is None:
-                label = row.cell(margin)
+                label = row.cells[0]
                 raise InputError(f"no column is named {show(label)}{suggest(label, labels)}")
             if name in seen:
                 raise InputError(f"{show(name)} has two rows")
             seen.add(name)
-            table.figures += _row_of_matrix(row.line, name, cells, labels, unit)
-    if missing := [label for label in labels if label not in seen]:
-        raise InputError(f"{show(missing[0])} has no row; was the file cut off?")
-    return table
+            figures += _row_of_matrix(row.line, name, row.cells[1:], labels, unit)
+    for figure in figures:
+        if figure.target not in seen and FIGURE.fullmatch(figure.speed):
+            raise InputError(f"{show(figure.target)} has no row; was the file cut off?")
+    for _ in range(len(labels) - len(seen)):
+        draft.assume("columns with no row and no figure are left out", each="column")
+    return _Table([x for x in labels if x in seen], [x for x in figures if x.target in seen])
 
 
-def _bare_matrix(body: list[Row], title: str) -> _Table:
+def _bare_matrix(above: list[Row], body: list[Row], title: str, draft: Draft) -> _Table:
+    width = max(len(row.cells) for row in body)
+    # Three columns of whole numbers could as well be pairs of numbered hosts.
+    like_pairs = width == 3 and not all(NO_LINK.fullmatch(x.cell(i)) for i, x in enumerate(body))
+    if like_pairs or width < len(body) - 1:
+        raise InputError("the table needs a header: the hosts' names, or 'from,to,bandwidth'")
     table = _Table([str(number) for number in range(len(body))])
-    if max(len(row.cells) for row in body) < len(body) - 1:
-        raise InputError("a table of numbers must be square, or start with 'from,to,bandwidth'")
+    if above and len(set(above[-1].cells) - {""}) == len(above[-1].cells) == len(body):
+        table.names = above[-1].cells
+    draft.assume("rows have no names, so they are in the order of the columns")
+    unit = _unit("", title, draft)
     for name, row in zip(table.names, body, strict=True):
         with place(f"line {row.line}"):
-            unit = rate_unit_in(title)
             table.figures += _row_of_matrix(row.line, name, row.cells, table.names, unit)
     return table
 
@@ -236,10 +204,9 @@ def _row_of_matrix(
 ) -> list[_Figure]:
     if len(cells) > len(labels):
         raise InputError(
-            f"the row has {len(cells)} figures, but the matrix is {len(labels)} wide "
-            "(a decimal comma needs quotes, or semicolons between cells)"
+            f"the row has {len(cells)} figures, but the matrix is {len(labels)} wide {_COMMA_HINT}"
         )
-    pairs = itertools.zip_longest(labels, cells, fillvalue="")
+    pairs = zip(labels, cells, strict=False)
     return [_Figure(line, name, label, cell, unit) for label, cell in pairs]
 
 
@@ -247,12 +214,13 @@ def _measure(
     table: _Table, separator: str, draft: Draft
 ) -> dict[tuple[str, str], tuple[float, float]]:
     """Return the speed and the latency of each pair that has a figure."""
-    figures = [x for x in table.figures if x.source != x.target and not _NO_LINK.fullmatch(x.speed)]
+    figures = [x for x in table.figures if x.source != x.target and not NO_LINK.fullmatch(x.speed)]
     check_size(len(table.names), len(figures))
     cells = [cell for figure in figures for cell in (figure.speed, figure.latency)]
     mark = spreadsheet.decimal_mark(cells, separator)
     if any("," in cell for cell in cells) and mark:
-        draft.assume(f"a comma in a number {'is its decimal mark' if mark == ',' else 'groups'}")
+        role = "is its decimal mark" if mark == "," else "sets off thousands"
+        draft.assume(f"a comma in a number {role}")
     found: dict[tuple[str, str], list[tuple[float, float]]] = {}
     for figure in figures:
         with place(f"line {figure.line}"):
@@ -269,14 +237,14 @@ def _measure(
 
 
 def _latency(cell: str, table: _Table, draft: Draft) -> float:
-    if _NO_LINK.fullmatch(cell):
+    if NO_LINK.fullmatch(cell):
         return 0.0
     if cell[-1].isdecimal():
         if not (unit := time_unit_in(table.latency_label)):
             draft.assume("latencies with no unit are ignored", each="row")
             return 0.0
         cell = f"{cell} {unit}"
-    if _words(table.latency_label) & {"rtt", "ping"}:
+    if words(table.latency_label) & {"rtt", "ping"}:
         draft.assume("latency is half of the round trip")
         return parse_duration(cell) / 2
     return parse_duration(cell)

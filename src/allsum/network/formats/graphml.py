@@ -1,7 +1,7 @@
 """GraphML, as the Topology Zoo, NetworkX, igraph, Gephi and yEd write it."""
 
 from allsum.errors import InputError
-from allsum.network.draft import Draft
+from allsum.network.draft import MAX_NAME, Draft
 from allsum.network.formats.graphs import Attributes, Edge, Node, add_graph
 from allsum.network.formats.xml_tree import Element, has_tag, parse_xml
 
@@ -58,7 +58,8 @@ class _Keys:
         return Attributes(f"line {element.line}", items)
 
     def _item(self, key: str, element: Element) -> tuple[str, str, str]:
-        return self._names.get(key, key), _text(element), f"line {element.line}"
+        """Text is cut just past the longest name, since a default is repeated for every node."""
+        return self._names.get(key, key), _text(element)[: MAX_NAME + 1], f"line {element.line}"
 
 
 def _text(element: Element) -> str:

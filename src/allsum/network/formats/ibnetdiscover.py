@@ -91,7 +91,7 @@ def _read_port(port: re.Match[str], line: int, fabric: _Fabric) -> None:
         fabric.device(near, kind.lower() == "ca", peer[4])
         fabric.device(far, peer[1].lower() == "ca", peer[5])
         fabric.cable((near, int(number)), (far, int(peer[2])), line, _speed(f"{width} {rate}"))
-    elif not rest.lstrip().startswith("'"):
+    elif rest.lstrip().startswith("-"):
         raise InputError(f"cannot read the far end of the port, {show(rest.strip())}")
 
 

@@ -13,6 +13,7 @@ from allsum.network.formats.xml_tree import Element, has_tag, parse_xml
 from allsum.network.units import format_bandwidth
 
 _Address = tuple[str, int]  # A machine's hash and a bus id.
+_SWITCH_CLASS = "0x068000"
 _CPU_CLASS = "0x068001"
 _GPU_CLASSES = ("0x03", "0x12")  # AMD's newer GPUs call themselves accelerators.
 _INSIDE = 5000 * GIGA  # NCCL's figure for a link that never limits.
@@ -28,7 +29,11 @@ def read(text: str, draft: Draft) -> None:
     """Read GPUs and their own links, then PCIe if it is needed."""
     if not has_tag(text, "system"):
         raise InputError("this is an algorithm, not a topology; use NCCL_TOPO_DUMP_FILE's file")
-    _Reader(parse_xml(text), draft).read()
+    system = parse_xml(text)
+    for element in system.walk():  # A mistake is named even in a part that is then left out.
+        if check := {"pci": _pcie_lane, "net": _net_speed}.get(element.tag):
+            check(element)
+    _Reader(system, draft).read()
 
 
 class _Reader:
@@ -62,7 +67,10 @@ class _Reader:
                     order = int(rank) if re.fullmatch("[0-9]{1,9}", rank) else 10**9
                     found.append((order, self._address(pci), pci))
         if not found:
-            raise InputError('no pci element is marked as a GPU; add class="0x030200" to each')
+            raise InputError(
+                "no pci element is marked as a GPU; use NCCL_TOPO_DUMP_FILE's file, "
+                'or add class="0x030200" to each GPU'
+            )
         for index, (_, address, pci) in enumerate(sorted(found, key=lambda each: each[:2])):
             self._gpus[pci] = self._nodes[address] = self._draft.rank(f"GPU{index}")
             if len(pci.each("gpu")) > 1:
@@ -101,6 +109,7 @@ class _Reader:
             for entry in _entries(pci, "nvlink", "xgmi"):
                 kind = entry.get("tclass").lower()
                 peer = self._nodes.get((self._hosts[pci], _bus_id(entry.get("target"))))
+                peer = None if kind == _SWITCH_CLASS else peer
                 if kind == _CPU_CLASS or not _number(entry, "count"):
                     continue
                 if peer == node or (peer is None and kind.startswith(_GPU_CLASSES)):
@@ -156,7 +165,7 @@ class _Reader:
             for nic in cpu.each("nic") if draft.options.machines > 1 else ():
                 self._nics.setdefault((node, -1), (node, []))[1].extend(nic.each("net"))
             if cpu.get("vendor").lower() == "genuineintel":
-                draft.assume("traffic through an Intel CPU costs its size; NCCL charges 6/5")
+                draft.assume("an Intel CPU forwards at full speed, though NCCL reckons with 5/6")
         for cpus in machines.values():
             speed = _socket_speed(next(iter(cpus.values())))
             gpus.join_sockets(draft, list(cpus), speed, "NCCL's figure for the CPU")
@@ -201,11 +210,7 @@ class _Reader:
                 self._draft.link(self._gpus[pci], cpu, speed)
 
     def _pcie_speed(self, pci: Element) -> float:
-        written, width = pci.get("link_speed"), _number(pci, "link_width", 0)
-        match = re.match(r"([0-9]+(?:[.,][0-9]+)?) ?GT", written, re.IGNORECASE)
-        lane = gpus.PCIE_LANE.get(float(match[1].replace(",", "."))) if match else None
-        if lane is None and written and not written.lower().startswith("unknown"):
-            raise InputError(f"line {pci.line}: link_speed {show(written)} is not like '16 GT/s'")
+        lane, width = _pcie_lane(pci), _number(pci, "link_width", 0)
         if lane is None or not width:
             self._draft.assume(
                 "an unknown PCIe speed is 8 GT/s, and an unknown width 16 lanes, as in NCCL",
@@ -221,7 +226,7 @@ class _Reader:
             if len(parts) == 1 or not names.issuperset(parts):
                 real = net.get("guid", "0x0") != "0x0"
                 key = (net.get("guid"), net.get("port")) if real else net.get("name") or net.line
-                ports[key] = 0 if net.get("speed")[:1] == "-" else _number(net, "speed", 0) * 125e3
+                ports[key] = _net_speed(net)
         if options.nic:
             return [options.nic] * max(len(ports), 1)
         slot = next((link.bandwidth for link in draft.links if link.source == node), 1.25e9)
@@ -243,6 +248,21 @@ def _number(element: Element, name: str, default: int | None = None) -> int:
         return default
     with place(f"line {element.line}"):
         return whole_number(element.get(name), f"the {name} of {element.tag}")
+
+
+def _pcie_lane(pci: Element) -> float | None:
+    """Return the speed of one lane, if the file knows it."""
+    written = pci.get("link_speed")
+    match = re.match(r"([0-9]+(?:[.,][0-9]+)?) ?GT", written, re.IGNORECASE)
+    lane = gpus.PCIE_LANE.get(float(match[1].replace(",", "."))) if match else None
+    if lane is None and written and not written.lower().startswith("unknown"):
+        raise InputError(f"line {pci.line}: link_speed {show(written)} is not like '16 GT/s'")
+    return lane
+
+
+def _net_speed(net: Element) -> float:
+    """Return a port's speed, or 0 if the file does not know it."""
+    return 0 if net.get("speed").startswith("-") else _number(net, "speed", 0) * 1e6 / 8
 
 
 def _bus_id(text: str) -> int:

@@ -44,8 +44,10 @@ class _Matrix:
 
 
 def recognises(text: str) -> bool:
-    """Look for the first cell of the diagonal."""
-    return bool(re.search(r"GPU[0-9]++[\s,;|\"*]++X(?![^\s,;|\"])", text, re.IGNORECASE))
+    """Look for the header's end, or for a diagonal that stands before no figure, as in a CSV."""
+    gap = r"[\s,;|\"*]++"
+    pattern = rf"GPU[0-9]++{gap}X(?:$|{gap}[a-z])|CPU{gap}Affinity"
+    return bool(re.search(pattern, text, re.IGNORECASE))
 
 
 def read(text: str, draft: Draft) -> None:
@@ -68,6 +70,8 @@ def _parse(text: str) -> _Matrix:
     words = [word.upper() for word in written] + [""]
     starts = [i for i, word in enumerate(words) if _GPU.fullmatch(word) and words[i + 1] == "X"]
     firsts = [i for i in starts if words[i + 2] not in _PEER_ACCESS]
+    if not starts:
+        raise InputError("the matrix has no first row, which starts like 'GPU0 X'")
     if not firsts:
         raise InputError("this is `nvidia-smi topo -p2p`; give the output of `nvidia-smi topo -m`")
     if len(firsts) > 1:

@@ -116,5 +116,7 @@ def _settings(line: str) -> dict[str, str]:
             raise InputError(f"unknown key {show(key)}{suggest(key, _KEYS)}")
         if key.lower() in entry:
             raise InputError(f"{key} appears twice")
+        if re.search(r"[^,;\s]\s++[^,;\s]", re.sub(r'"[^"]*"|\[[^\[\]]*\]', "_", value)):
+            raise InputError(f"expected one value for {key}, not {show(value.strip())}")
         entry[key.lower()] = value.strip(" \t,;\"'").replace("(null)", "")
     return entry

@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from allsum.errors import InputError
 SEPARATORS = ("\t", ";", "|", ",", " ")
 
 _MAX_CELLS = 4_000_000
-_NUMBER = re.compile(r"[0-9.,]*+")
+_NUMBER = re.compile(r"(?:[0-9.,]|(?<=[0-9])[ '\u2019](?=[0-9]{3}(?![0-9])))*+")
 _GROUPED = {mark: re.compile(rf"[1-9][0-9]{{0,2}}(?:[{mark}][0-9]{{3}})+") for mark in ".,"}
 
 
@@ -44,9 +45,18 @@ def rows(text: str, separator: str) -> Iterator[Row]:
         raise InputError(f"not valid CSV at line {reader.line_num}: {error}") from None
 
 
+def without_empty_columns(table: list[Row]) -> list[Row]:
+    """Drop the columns that have neither a heading nor a cell."""
+    used = sorted({column for row in table for column, cell in enumerate(row.cells) if cell})
+    return [
+        Row(row.line, [row.cells[column] for column in used[: bisect_left(used, len(row.cells))]])
+        for row in table
+    ]
+
+
 def decimal_mark(cells: Iterable[str], separator: str) -> str:
     """Return the decimal mark that these numbers use, or nothing if they leave it open."""
-    numbers = [next(_NUMBER.finditer(cell))[0] for cell in cells]
+    numbers = [_split(cell)[0] for cell in cells]
     proven = set()
     for number, (mark, other) in itertools.product(numbers, ((".", ","), (",", "."))):
         if number.count(mark) > 1:
@@ -62,11 +72,17 @@ def decimal_mark(cells: Iterable[str], separator: str) -> str:
 
 def plain_number(cell: str, mark: str) -> str:
     """Rewrite a cell's number with a decimal point and no grouping, if its mark is known."""
-    number = next(_NUMBER.finditer(cell))[0]
+    number, rest = _split(cell)
     if not mark or not number:
-        return cell
+        return number + rest
     other = "." if mark == "," else ","
     whole, point, fraction = number.partition(mark)
     if _GROUPED[other].fullmatch(whole):
         whole = whole.replace(other, "")
-    return whole + ("." if point else "") + fraction + cell[len(number) :]
+    return whole + ("." if point else "") + fraction + rest
+
+
+def _split(cell: str) -> tuple[str, str]:
+    """Return the number that starts a cell, without spaces or apostrophes, and the rest."""
+    end = next(_NUMBER.finditer(cell)).end()
+    return re.sub("[^0-9.,]", "", cell[:end]), cell[end:]
