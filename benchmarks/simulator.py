@@ -26,8 +26,8 @@ KIB, MIB = 1 << 10, 1 << 20
 ALGORITHMS = ["trees", *BUILDERS]
 UNEVEN = str(Path(__file__).with_name("uneven-6.json"))
 SITES = "sites:2x3@200Mbit/s,uplink=100Mbit/s,uplink-latency=10ms"
-LARGE_SIZES = [MIB, 8 * MIB]
-ALL_SIZES = [8 << 3 * power for power in range(4)] + [16 * KIB, 64 * KIB, 256 * KIB, 2 * MIB]
+LARGE_SIZES = [MIB, 4 * MIB]
+ALL_SIZES = [8 << 3 * power for power in range(4)] + [16 * KIB, 64 * KIB, 256 * KIB, MIB]
 OTHER_COLLECTIVES = ["all-gather", "reduce-scatter", "broadcast", "reduce", "all-to-all", "gather"]
 SAMPLE_S, ROUNDS = 0.06, 5
 
@@ -85,6 +85,7 @@ def time_in_turn(comm: allsum.Communicator, calls: list[Callable]) -> list[float
 
 def against_prediction(comm: allsum.Communicator, cases: list[tuple[str, str]]) -> Iterator[list]:
     groups = {name: group_with(comm, algorithm=name) for name in ALGORITHMS}
+    bind(comm, "all-to-all", 2 * MIB)()  # TCP's windows open.
     for size in LARGE_SIZES:
         cells = []
         for collective, name in cases:

@@ -48,6 +48,7 @@ double time_forest(const Wires& wires, Array<double> bytes, Array<Index> roots, 
   for (Index root : span_of(roots)) insist(within(root, wires.rank_count));
   const Workload work{span_of(bytes), span_of(roots), runs_of(wires, reduce, roots.size()),
                       runs_of(wires, broadcast, roots.size()), chunk};
+  if (work.reduce.empty() && work.broadcast.empty()) return 0;
   WithoutGil released;
   return crossings(wires, work) <= most_crossings ? replay(wires, work) : estimate(wires, work);
 }

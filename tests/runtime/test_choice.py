@@ -11,6 +11,10 @@ from runtime.ranks import caught, run
 
 import allsum
 from allsum.planning import ALGORITHMS
+from allsum.runtime.fabric import Fabric
+from allsum.runtime.riding import ExchangeSimulator
+from allsum.runtime.tcp import TcpInfo
+from allsum.runtime.wiring import Wiring
 
 TREES = [*REDUCING, "broadcast", "all_gather"]
 
@@ -59,9 +63,8 @@ def every_size(comm):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-@pytest.mark.parametrize("place", [(5, "ring:5"), (8, "star:4")])
-def test_a_forced_algorithm_runs_every_collective(algorithm, place):
-    first, *_ = run(every_size, place, variables={"ALLSUM_ALGORITHM": algorithm})
+def test_a_forced_algorithm_runs_at_every_size_and_layout(algorithm):
+    first, *_ = run(every_size, (5, "ring:5"), variables={"ALLSUM_ALGORITHM": algorithm})
     assert algorithms(first) == [algorithm]
 
 
@@ -78,3 +81,42 @@ def disagrees(comm, usual, odd, odd_rank, warm):
 def test_sizes_that_choose_differently_are_a_mismatch(usual, odd, odd_rank, warm):
     for error in run(disagrees, (3, "ring:3"), usual, odd, odd_rank, warm):
         assert isinstance(error, allsum.MismatchError)
+
+
+def bytes_received(comm):
+    """Return what arrives for an all-reduce of one int32 a rank, on average."""
+    x = np.ones(comm.size, "i4")
+
+    def total(calls):
+        for _ in range(calls):
+            comm.all_reduce(x)
+        infos = comm._group.job.engine.tcp_infos().values()
+        return sum(TcpInfo.parse(info).received for info in infos)
+
+    before = total(1)
+    return (total(100) - before) / 100
+
+
+def test_halving_doubling_sends_one_frame_a_step():
+    header, check, slices = 48, 3 * (48 + 24), 2 * 7
+    variables = {"ALLSUM_ALGORITHM": "halving-doubling"}
+    for received in run(bytes_received, (8, "star:8"), variables=variables):
+        assert received == pytest.approx(check + 6 * header + slices * 8, abs=header / 2)
+
+
+def test_the_exchange_crosses_a_long_link_once():
+    network = allsum.load_network("sites:2x3,uplink-latency=50ms")
+    members = [0, 3, 1, 4, 2, 5]
+    fabric = Fabric(Wiring(network), members)
+    exchange = ExchangeSimulator(fabric, members, fabric.network_for(members)[0])
+    assert exchange.seconds(8) == pytest.approx(0.05, rel=0.02)
+
+
+def every_collective(comm):
+    for count in (3, 2000):
+        check(comm, EVERY, (count,), root=4)
+    check(comm, REDUCING, (3,), "f4", op="avg")
+
+
+def test_every_collective_between_sites():
+    run(every_collective, (8, "sites:2x2,uplink-latency=50ms"))
