@@ -34,6 +34,7 @@ def test_every_vertex_has_a_place_of_its_own(network):
 def test_a_notebook_draws_networks_and_plans():
     plan = allsum.plan("sites:2x3")
     assert "s0 → s1: 100% of 100 Mbit/s" in "".join(fromstring(plan._repr_svg_()).itertext())
+    assert "s0 → s1: 100 Mbit/s" in "".join(fromstring(plan.network._repr_svg_()).itertext())
 
 
 def test_too_many_links_keep_the_limiting_ones(monkeypatch):

@@ -87,11 +87,12 @@ def test_paths_are_selected_by_rank(browser, show):
 
 def test_names_stay_text(browser, show):
     links = tuple(Link(rank, (rank + 1) % 4, 1e9) for rank in range(4))
-    show(allsum.plan(Network(HOSTILE, links), "broadcast"))
+    show(allsum.plan(Network(HOSTILE, links, assumptions=HOSTILE), "broadcast"))
     browser.click("#next")
     assert browser.each(".nodes title") == list(HOSTILE)
     assert sorted(browser.each("#outline circle")) == sorted(HOSTILE)
     assert browser.each("h1") == [f"broadcast on 4 ranks, root {HOSTILE[0]}"]
+    assert browser.each("li") == list(HOSTILE)
     assert browser.each("img, b") == []
     assert len(browser.each("script")) == 1
 

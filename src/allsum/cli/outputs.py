@@ -8,6 +8,7 @@ from allsum.errors import InputError
 
 def check_outputs(outputs: Mapping[str, str | None], source: str | None, what: str) -> None:
     """Before any work, refuse an option's file if it has no folder, or would overwrite another."""
+    source = "/dev/stdin" if source == "-" else source
     taken = {source: f"the {what}'s own file"} if source and os.path.isfile(source) else {}
     for option, path in outputs.items():
         if path is None:

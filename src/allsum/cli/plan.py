@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
 
         is_file = os.path.isfile(args.network)
         source = os.path.basename(args.network) if is_file else args.network
-        write_text(args.html, plan_page(summary, source))
+        write_text(args.html, plan_page(summary, "" if source == "-" else source))
     return 0
 
 

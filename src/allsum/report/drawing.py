@@ -23,7 +23,7 @@ _LIMIT = "#ffab66"
 _MARGIN = 40.0
 _SIDE = 110.0  # Room for a name beside the outermost vertex.
 _SMALLEST_TEXT = 7.0
-_LONGEST_LABEL = 16
+_LONGEST_LABEL = 20
 
 
 def draw_network(network: Network) -> Figure:
@@ -53,7 +53,8 @@ class Drawing:
     ) -> None:
         self._graph, self._loads = graph, loads
         self._names = [network.names[node] for node in graph.nodes]
-        self._placement = place(graph, WIDTH, HEIGHT)
+        self._letters = max(len(_clip(self._label(host))) for host in range(graph.host_count))
+        self._placement = place(graph, WIDTH, HEIGHT, (self._letters + 1) * LETTER_WIDTH)
         self._lattice = self._placement.rows and graph.size == graph.host_count
         self._radius = min(9.0, max(0.6, self._placement.spacing * 0.17))
         self._limiting = np.array([arc in limiting for arc in network.arcs], dtype=bool)
@@ -76,7 +77,8 @@ class Drawing:
     def figure(self, title: str = "") -> Figure:
         """Return the picture and its key."""
         width, height = self._placement.size
-        margin = _MARGIN if np.isnan(self._placement.turns).all() else 2 * _MARGIN
+        turned = not np.isnan(self._placement.turns).all()
+        margin = min(_SIDE, _MARGIN + turned * self._letters * LETTER_WIDTH)
         top = (_MARGIN if self._placement.rows else margin) + 30 * bool(title)
         bottom = top + height + margin
         figure = Figure.blank(width + 2 * _SIDE, bottom + 30, title or "the network")
@@ -149,10 +151,11 @@ class Drawing:
         """Names too small to read are hidden, until the page zooms in on them."""
         placement, graph = self._placement, self._graph
         labels = [_clip(self._label(vertex)) for vertex in range(graph.size)]
-        letters = max(map(len, labels[: graph.host_count]))
+        letters, gaps = self._letters, gaps_round(placement.points)
         level = np.isnan(placement.turns[0])
         room = (7 if self._lattice else 12) / (letters * LETTER_WIDTH) if level else 0.85
-        size = min(12.0, placement.spacing * room, 12.0 if level else 80 / letters * 1.6)
+        size = min(12.0, placement.spacing * room, _SIDE * 1.5 / letters)
+        size = max(size, 9.0 * (graph.size <= 48))
         style = {"stroke": "#fff", "stroke_width": size / 4, "paint_order": "stroke"}
         shown = "visible" if size >= _SMALLEST_TEXT else "hidden"
         group = add(view, "g", class_="names", font_size=size, visibility=shown, **style)
@@ -164,9 +167,12 @@ class Drawing:
                 if placement.rows:
                     way = math.pi / (4 if self._lattice else 2)
                     way *= 1 if vertex < graph.host_count else -0.5
-                reach = self._radius + size * 0.8
-                x += math.cos(way) * (reach + size * 0.26 * len(label))
-                add(group, "text", label, x=x, y=y + math.sin(way) * reach + size / 3)
+                fitting = 1.5 * gaps[vertex] / len(label)
+                own = fitting if vertex >= graph.host_count and fitting < size else None
+                reach = self._radius + size
+                x += math.cos(way) * (reach + (own or size) * 0.26 * len(label))
+                y += math.sin(way) * reach + size / 3
+                add(group, "text", label, x=x, y=y, font_size=own)
                 continue
             side = -1 if 90 < turn < 270 else 1  # On the left, text would be upside down.
             motion = f"translate({x:.1f} {y:.1f})rotate({turn - 90 + 90 * side:.0f})"

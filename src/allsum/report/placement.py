@@ -31,12 +31,12 @@ class Placement:
     rows: bool = False
 
 
-def place(graph: Graph, width: float, height: float) -> Placement:
+def place(graph: Graph, width: float, height: float, label_width: float) -> Placement:
     """Choose tiers for a switched network, a grid for a lattice, or else keep distances."""
     count, hosts = graph.size, graph.host_count
     direct = int(np.count_nonzero((graph.tails < hosts) & (graph.heads < hosts)))
     if count > hosts and 2 * direct <= len(graph.tails):
-        return _in_tiers(graph, width, height)
+        return _in_tiers(graph, width, height, label_width)
     if count == hosts and (columns := _lattice_columns(graph)):
         row, column = np.divmod(np.arange(count), columns)
         return _fitted(np.column_stack([column, row]) * 1.0, width, height, rows=True)
@@ -122,7 +122,7 @@ def _by_distance(graph: Graph) -> Floats:
     return points @ axes.T  # The long side lies level.
 
 
-def _in_tiers(graph: Graph, width: float, height: float) -> Placement:
+def _in_tiers(graph: Graph, width: float, height: float, label_width: float) -> Placement:
     """Put hosts in a row under their switches, or many hosts in a circle round them."""
     hosts = graph.host_count
     tier, along = _tiers(graph)
@@ -130,7 +130,7 @@ def _in_tiers(graph: Graph, width: float, height: float) -> Placement:
     if hosts <= _MOST_IN_A_ROW:
         rise = min(130.0, height / top)
         points = np.column_stack([along * width, (top - tier) * rise])
-        turns[:hosts] = 90 if hosts > 16 else np.nan
+        turns[:hosts] = 90 if hosts * label_width > width else np.nan
         return Placement(points, (width, top * rise), width / hosts, turns, rows=True)
     centred = np.count_nonzero(tier == top) == 1
     radii = height / 2 * (1 - tier / (top if centred else top + 0.6))

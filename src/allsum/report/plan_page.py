@@ -38,6 +38,11 @@ def plan_page(summary: Summary, source: str = "") -> str:
     _add_network(add(document.main, "section", class_="split"), summary)
     if math.isfinite(plan.rate):
         _add_times(document, plan)
+    if network.assumptions:
+        note = "The bounds hold only for the network as it was read."
+        assumed = add(document.section("Assumed in reading the network", note), "ul")
+        for assumption in network.assumptions:
+            add(assumed, "li", assumption)
     return document.html()
 
 

@@ -148,6 +148,7 @@ class Summary:
             "ring_rate": None if self.ring_rate is None else finite_or_none(self.ring_rate),
             "trees": len(plan.trees) + len(plan.paths),
             "depth": depth(plan),
+            "assumptions": list(network.assumptions),
             "bottleneck": [
                 {
                     "from": names[a],
