@@ -78,7 +78,7 @@ class Drawing:
         """Return the picture and its key."""
         width, height = self._placement.size
         turned = not np.isnan(self._placement.turns).all()
-        margin = min(_SIDE, _MARGIN + turned * self._letters * LETTER_WIDTH)
+        margin = _MARGIN + turned * min(_SIDE, self._letters * LETTER_WIDTH)
         top = (_MARGIN if self._placement.rows else margin) + 30 * bool(title)
         bottom = top + height + margin
         figure = Figure.blank(width + 2 * _SIDE, bottom + 30, title or "the network")
@@ -154,7 +154,7 @@ class Drawing:
         letters, gaps = self._letters, gaps_round(placement.points)
         level = np.isnan(placement.turns[0])
         room = (7 if self._lattice else 12) / (letters * LETTER_WIDTH) if level else 0.85
-        size = min(12.0, placement.spacing * room, _SIDE * 1.5 / letters)
+        size = min(12.0, placement.spacing * room, _SIDE * 1.25 / letters)
         size = max(size, 9.0 * (graph.size <= 48))
         style = {"stroke": "#fff", "stroke_width": size / 4, "paint_order": "stroke"}
         shown = "visible" if size >= _SMALLEST_TEXT else "hidden"

@@ -87,8 +87,8 @@ def _assemble(
     arrivals: list[StepId] = []
     for index, m in enumerate(messages):
         connection = m.sender, m.receiver, channels[index]
-        send = Step("s", m.source, m.target, m.count)
-        _append(gpus[m.sender], senders[connection], send, [arrivals[i] for i in m.before_send])
+        sending = Step("s", m.source, m.target, m.count)
+        _append(gpus[m.sender], senders[connection], sending, [arrivals[i] for i in m.before_send])
         receive = Step("rrc" if m.addend else "r", m.addend or m.source, m.target, m.count)
         needs = [arrivals[i] for i in m.before_receive]
         arrivals.append(_append(gpus[m.receiver], receivers[connection], receive, needs))
