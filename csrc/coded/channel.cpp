@@ -77,9 +77,10 @@ Channel::State Channel::work(Duration limit, Duration patience) {
   for (Nanos next = 0;;) {
     wait(next);
     const Nanos now = now_ns();
+    if (!gave_up_) code();
+    send_status_if_due(now);  // Before segments take what room the socket has.
     next = until;
     if (!gave_up_) {
-      code();
       next = std::min(next, send_segments(now));
       gave_up_ = stalled(now, std::chrono::nanoseconds(patience).count());
     }
@@ -177,6 +178,10 @@ Nanos Channel::send_segments(Nanos now) {
     const auto datagram = outgoing_.datagram(segment);
     if (!send(datagram, 0, segment)) return kNever;
     outgoing_.sent(segment, stamp_);
+    // Statuses are not charged: at a low rate they could use all of it, and starve the stream.
+    const Nanos burst = outgoing_.shallow() ? kShortBurst : kLongBurst;
+    paced_until_ = std::max(paced_until_, stamp_ - burst) +
+                   static_cast<Nanos>(datagram.size() * kSecond / outgoing_.bytes_per_s());
     counts_.repaired += repair;
     counts_.stream_bytes += repair ? 0 : datagram.size() - sizeof(Header);
     last_segment_ = stamp_;
@@ -207,17 +212,21 @@ Nanos Channel::send_status_if_due(Nanos now) {
 void Channel::send_status(std::uint16_t flags) {
   const Nanos now = now_ns();
   flags |= Header::kStatus | (gave_up_ ? Header::kGaveUp : 0);
-  for (auto first = peers_.begin(); first != peers_.end();) {
+  // Reports may fill several datagrams. They take turns at being last, and so likeliest to be lost.
+  first_reported_ = (first_reported_ + 1) % peers_.size();
+  auto peer = [&](std::size_t turn) -> Peer& {
+    return peers_[(first_reported_ + turn) % peers_.size()];
+  };
+  for (std::size_t first = 0, last = 0; first < peers_.size();) {
     std::size_t bytes = sizeof(Header);
-    auto last = first;
-    for (; last != peers_.end(); ++last) {
-      const auto more =
-          last->stream.write_report(last->node, std::span(buffer_).subspan(bytes), now);
+    for (; last < peers_.size(); ++last) {
+      const auto room = std::span(buffer_).subspan(bytes);
+      const std::size_t more = peer(last).stream.write_report(peer(last).node, room, now);
       if (more == 0) break;
       bytes += more;
     }
     if (!send(std::span(buffer_).first(bytes), flags, outgoing_.segments_sent())) return;
-    for (; first != last; ++first) first->stream.reported();
+    for (; first < last; ++first) peer(first).stream.reported();
   }
   last_status_ = now;
 }
@@ -234,8 +243,6 @@ bool Channel::send(std::span<std::byte> datagram, std::uint16_t flags, std::uint
   stamp_ = stamp;
   total_ = total;
   counts_.sent_bytes += datagram.size();
-  paced_until_ = std::max(paced_until_, stamp - (outgoing_.shallow() ? kShortBurst : kLongBurst)) +
-                 static_cast<Nanos>(datagram.size() * kSecond / outgoing_.bytes_per_s());
   return true;
 }
 

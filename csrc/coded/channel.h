@@ -74,6 +74,7 @@ class Channel {
   std::size_t filled_ = 0;  // Of the segment that is being encoded.
   Nanos stamp_ = 0, paced_until_ = 0, last_status_ = 0, last_segment_ = 0, last_work_ = 0;
   Nanos last_ask_ = 0, listening_since_ = 0;
+  std::size_t first_reported_ = 0;
   int asks_ = 0;  // Since the last segment was sent.
   bool full_ = false, watching_room_ = false, gave_up_ = false;
   Counts counts_{};

@@ -20,6 +20,16 @@ bool complete(double datagrams, Nanos span) {
 
 }  // namespace
 
+void RateMeter::restart() {
+  sample_.reset();
+  idle_delay_.reset();
+  forget_queue();
+}
+
+void RateMeter::forget_queue() {
+  if (queue_) rate_ = std::max(rate_, std::exchange(queue_, {})->capacity);
+}
+
 void RateMeter::observe(const Header& header, std::size_t bytes, Nanos arrival) {
   const Nanos delay = arrival - header.stamp;
   idle_delay_ = std::min(idle_delay_.value_or(delay), delay);
@@ -61,7 +71,7 @@ void RateMeter::judge(const Sample& sample, const Header& last, Nanos arrival) {
       queue_.reset();
     }
   } else {
-    if (queue_) rate_ = std::max(rate_, std::exchange(queue_, {})->capacity);
+    forget_queue();
     // Growing from what was seen, and not from the last advice, is safe however late advice is.
     rate_ = std::max(rate_, std::min(offered, passed) * (1 + growth_));
     growth_ = std::min(1.5 * growth_, shallow_ ? kMostShallowGrowth : 1.0);

@@ -20,8 +20,8 @@ class RateMeter {
 
   explicit RateMeter(std::size_t datagram_bytes) : datagram_bytes_(datagram_bytes) {}
 
-  // The next datagram follows a pause, which says nothing about the path.
-  void restart() { sample_.reset(); }
+  // The next datagram follows a pause, in which queues have emptied and clocks have drifted.
+  void restart();
   void observe(const Header& header, std::size_t bytes, Nanos arrival);
   double bytes_per_s() const { return rate_; }
   // Whether the path has shown that it drops bursts, and not that it queues them.
@@ -52,6 +52,7 @@ class RateMeter {
   };
 
   void judge(const Sample& sample, const Header& last, Nanos arrival);
+  void forget_queue();
   double usual_loss() const;
   bool unusual(const Losses& losses);
   void continue_trial(const Losses& losses);

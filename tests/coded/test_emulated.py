@@ -48,7 +48,7 @@ def impaired(comm):
             check(comm, ring, (count,))
             assert ring.traffic.link_bytes == 0
             repaired += ring.traffic.repaired
-    # One neighbour or the other misses a tenth of 560 datagrams. Nothing is sent again without a reason.
+    # One neighbour or the other misses a tenth of 560 datagrams, and only those go again.
     assert 10 < repaired < 200
 
 
@@ -64,6 +64,8 @@ def short_queue(comm):
     for _ in range(2):
         check_gather(comm, ring, (VALUE_BYTES,))
     assert ring.traffic.datagram_bytes < 1.5 * ring.traffic.broadcast_bytes
+    comm.timeout = 1
+    assert isinstance(caught(check_gather, comm, ring, (16 * VALUE_BYTES,)), TimeoutError)
 
 
 @pytest.mark.skipif(not shutil.which("tc"), reason="no tc")
@@ -105,5 +107,5 @@ def shared_machines(comm):
     assert psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before.bytes_sent > 100_000
 
 
-def test_ranks_may_share_machines_and_a_ring_within_one_uses_loopback():
-    run_emulated(shared_machines, "star:2", options=["-n", "4"])
+def test_ranks_may_share_machines_on_ipv6_and_a_ring_within_one_uses_loopback():
+    run_emulated(shared_machines, "star:2", options=["-n", "4", "--ip", "6"])

@@ -7,7 +7,7 @@ import pytest
 from runtime.ranks import caught, run
 
 import allsum
-from allsum.coded import Ring
+from allsum.coded import Ring, multicast, transfer
 
 STRUCT = np.dtype([("a", "u1"), ("b", "f8", (2,)), ("c", "g")], align=True)
 
@@ -45,9 +45,23 @@ def every_layout(comm):
                     assert ring.traffic.link_bytes == 0
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 6, 7])
+@pytest.mark.parametrize("size", [1, 2, 3, 6])
 def test_every_load_and_distance(size):
     run(every_layout, (size, None))
+
+
+def cramped(comm):
+    """Windows and stripes wrap often, sockets overflow, and reports need several datagrams."""
+    multicast._LARGEST_DATAGRAM, multicast._WINDOW_BYTES, transfer._SCRATCH_BYTES = 160, 1500, 0
+    for load, distance in ((1, 1), (2, 3), (1, 4)):
+        ring = Ring(comm, load, distance, transport="multicast")
+        for check in (check_gather, check_exchange):
+            check(comm, ring, (901,))
+            assert ring.traffic.link_bytes == 0
+
+
+def test_with_hardly_any_room():
+    run(cramped, (8, None))
 
 
 def torus(comm):

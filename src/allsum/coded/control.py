@@ -4,13 +4,15 @@ These are allsum's own calls, in order with the user's. Each carries words that 
 and ranks whose words differ raise `MismatchError`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allsum import _core
+from allsum.errors import Error
 from allsum.runtime.arrays import OPS, TYPES
 from allsum.runtime.communicator import Communicator
 
@@ -42,6 +44,18 @@ class Control:
         """Begin to replace `x` by the greatest of every rank's."""
         code, flags = TYPES[x.dtype][0], _core.INTERNAL
         return self._native.start(_ALL_REDUCE, code, OPS["max"], 0, x, x, what, 0, flags, timeout_s)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Mark steps that all ranks take together: one that is thrown out tells the others."""
+        try:
+            yield
+        except Error:
+            raise
+        except BaseException as error:
+            interrupted = isinstance(error, KeyboardInterrupt)
+            self.comm.abort("it was interrupted" if interrupted else f"it raised {error!r}")
+            raise
 
     def raise_fault(self) -> None:
         """Raise if the communicator has failed or been closed."""

@@ -11,6 +11,7 @@ import os
 import secrets
 import selectors
 import socket
+import struct
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,14 +21,32 @@ import numpy as np
 from allsum._core import coded as native
 from allsum.coded.control import Control
 from allsum.coded.model import Medium
+from allsum.errors import Error
+from allsum.runtime.interfaces import Interface
 from allsum.runtime.wording import name_ranks
 
 _WINDOW_BYTES = 4 << 20  # For each stream,
 _WINDOWS_BYTES = 32 << 20  # and for all of a rank's together.
 _SEGMENTS = (8, 2048)
 _LARGEST_DATAGRAM = 32 << 10
-_IP_AND_UDP_BYTES = 28
-_GROUPS = ipaddress.IPv4Network("239.192.0.0/14")  # Organisation-local scope (RFC 2365).
+_IP_AND_UDP_BYTES = {4: 28, 6: 48}
+# Of organisation-local scope.
+_GROUPS = {4: ipaddress.ip_network("239.192.0.0/14"), 6: ipaddress.ip_network("ff18::8000:0/97")}
+_OPTIONS = {
+    4: (
+        socket.IPPROTO_IP,
+        socket.IP_MULTICAST_TTL,
+        socket.IP_MULTICAST_IF,
+        socket.IP_ADD_MEMBERSHIP,
+    ),
+    6: (
+        socket.IPPROTO_IPV6,
+        socket.IPV6_MULTICAST_HOPS,
+        socket.IPV6_MULTICAST_IF,
+        socket.IPV6_JOIN_GROUP,
+    ),
+}
+_LOOPBACK = Interface("lo", "127.0.0.1", 8)
 _PORTS = range(20000, 32768)  # Below those that the kernel hands out.
 _PORTS_TRIED = 4
 _MOST_INTERFACES = 16
@@ -35,27 +54,23 @@ _LISTEN_S = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8)  # Switches take a while to learn o
 _WHAT = "a coded ring's set-up"
 
 
-class UnavailableError(Exception):
+class UnavailableError(Error):
     """Multicast does not work here. Every rank raises it, with the same cause."""
 
 
 def open_channel(control: Control, medium: Medium) -> native.Channel:
     """Return this rank's channel. Every rank must call it."""
-    rank, mtus = control.comm.rank, _interfaces(control)
-    nonce = secrets.randbits(62)
-    ports = control.job.ports or _PORTS
+    rank = control.comm.rank
+    version, interfaces, datagram_bytes = _agree_on_interfaces(control)
+    nonce, ports = secrets.randbits(62), control.job.ports or _PORTS
     offered = [ports[(nonce + turn) % len(ports)] for turn in range(_PORTS_TRIED)]
-    shared = control.share(_WHAT, [min(mtus.values(), default=0), nonce, *offered])
-    if not shared[:, 0].all():
-        lacking = name_ranks(np.flatnonzero(shared[:, 0] == 0).tolist())
-        raise UnavailableError(f"{lacking} cannot reach the other machines by IPv4")
-    key = control.job.derive_key(b"coded ring %d" % shared[0, 1])
-    datagram_bytes = min(int(shared[:, 0].min()) - _IP_AND_UDP_BYTES, _LARGEST_DATAGRAM)
-    for port in shared[0, 2:].tolist():
+    nonce, *offered = control.share(_WHAT, [nonce, *offered])[0].tolist()
+    key = control.job.derive_key(b"coded ring %d" % nonce)
+    for port in offered:
         with contextlib.ExitStack() as opened:
-            sockets, error, buffer_bytes = _Sockets(key, port, opened, [], {}), 0, 0
+            sockets, error, buffer_bytes = _Sockets(key, version, port, opened, [], {}), 0, 0
             try:
-                buffer_bytes = sockets.open(rank, medium.neighbours(rank), list(mtus))
+                buffer_bytes = sockets.open(rank, medium.neighbours(rank), interfaces)
             except OSError as failure:
                 error = failure.errno or -1
             errors, buffers = control.share(_WHAT, [error, buffer_bytes]).T
@@ -66,15 +81,22 @@ def open_channel(control: Control, medium: Medium) -> native.Channel:
     raise UnavailableError(f"rank {first} could not open its sockets: {os.strerror(errors[first])}")
 
 
-def _interfaces(control: Control) -> dict[str, int]:
-    """Return the addresses to send from, each with its interface's MTU."""
+def _agree_on_interfaces(control: Control) -> tuple[int, list[Interface], int]:
+    """Return an IP version that all ranks have, this rank's interfaces, and a datagram's size."""
     import psutil
 
     job, states = control.job, psutil.net_if_stats()
-    if not job.devices or len({job.wiring.host_of[r] for r in control.comm.job_ranks}) == 1:
-        return {"127.0.0.1": states["lo"].mtu}
-    usable = [each for each in job.devices if ":" not in each.address and each.device in states]
-    return {each.address: states[each.device].mtu for each in usable[:_MOST_INTERFACES]}
+    spread_out = len({job.wiring.host_of[rank] for rank in control.comm.job_ranks}) > 1
+    own: dict[int, dict[str, Interface]] = {version: {} for version in _GROUPS}
+    for each in job.devices if spread_out and job.devices else [_LOOPBACK]:
+        if each.device in states:
+            own[ipaddress.ip_address(each.address).version].setdefault(each.device, each)
+    mtus = [min((states[device].mtu for device in found), default=0) for found in own.values()]
+    for version, mtu in zip(own, control.share(_WHAT, mtus).min(axis=0).tolist(), strict=True):
+        if mtu:
+            datagram_bytes = min(mtu - _IP_AND_UDP_BYTES[version], _LARGEST_DATAGRAM)
+            return version, list(own[version].values())[:_MOST_INTERFACES], datagram_bytes
+    raise UnavailableError("the ranks' interfaces have no version of IP in common")
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,27 +104,31 @@ class _Sockets:
     """A sender on each interface, and a listener for each neighbour, which `opened` closes."""
 
     key: bytes
+    version: int
     port: int
     opened: contextlib.ExitStack
     senders: list[socket.socket]
     listeners: dict[int, socket.socket]
 
-    def open(self, rank: int, neighbours: Sequence[int], addresses: Sequence[str]) -> int:
+    def open(self, rank: int, neighbours: Sequence[int], interfaces: Sequence[Interface]) -> int:
         """Return how many bytes of datagrams a listener can hold."""
-        for address in addresses:
+        level, hops, send_on, join = _OPTIONS[self.version]
+        room = _window_bytes(len(neighbours))
+        for interface in interfaces:
             self.senders.append(sender := self._socket())
-            sender.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_TTL, 1)
-            sender.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_IF, socket.inet_aton(address))
-            sender.bind((address, 0))
-            sender.connect((self._group(rank), self.port))
+            sender.setsockopt(level, hops, 1)
+            sender.setsockopt(level, send_on, self._name(interface))
+            sender.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, room)
+            sender.bind((interface.address, 0))
+            sender.connect((str(self._group(rank)), self.port))
         for neighbour in neighbours:
-            listener = self.listeners[neighbour] = self._socket()
+            listener, group = self._socket(), self._group(neighbour)
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _window_bytes(len(neighbours)))
-            listener.bind((self._group(neighbour), self.port))
-            for address in addresses:
-                request = socket.inet_aton(self._group(neighbour)) + socket.inet_aton(address)
-                listener.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, request)
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, room)
+            listener.bind((str(group), self.port))
+            for interface in interfaces:
+                listener.setsockopt(level, join, group.packed + self._name(interface))
+            self.listeners[neighbour] = listener
         # Linux reports twice what it granted, and charges a datagram up to twice its length.
         return listener.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) // 2
 
@@ -123,12 +149,19 @@ class _Sockets:
         )
         return native.Channel(key, rank, socket_fd, heard, datagram_bytes, buffer_bytes, window)
 
-    def _group(self, rank: int) -> str:
+    def _group(self, rank: int) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
         first = int.from_bytes(hmac.digest(self.key, b"groups", "sha256"))
-        return str(_GROUPS[(first + rank) % _GROUPS.num_addresses])
+        return _GROUPS[self.version][(first + rank) % _GROUPS[self.version].num_addresses]
+
+    def _name(self, interface: Interface) -> bytes:
+        """Return an interface as the socket options name it."""
+        if self.version == 4:
+            return socket.inet_aton(interface.address)
+        return struct.pack("I", socket.if_nametoindex(interface.device))
 
     def _socket(self) -> socket.socket:
-        made = self.opened.enter_context(socket.socket(socket.AF_INET, socket.SOCK_DGRAM))
+        family = socket.AF_INET if self.version == 4 else socket.AF_INET6
+        made = self.opened.enter_context(socket.socket(family, socket.SOCK_DGRAM))
         made.setblocking(False)
         return made
 
@@ -163,13 +196,14 @@ def _choose_sender(control: Control, medium: Medium, sockets: _Sockets, datagram
 
 
 def _listen(sockets: _Sockets, heard: dict[int, int], datagram_bytes: int, seconds: float) -> None:
-    """Note hellos until every neighbour has been heard and no more wait, or the time has passed."""
-    deadline = time.monotonic() + seconds
+    """Note hellos for `seconds`, or until the last neighbour that was unheard has been heard."""
+    # If all have been heard already, a hello may still be on its way by a slower interface.
+    deadline, patient = time.monotonic() + seconds, all(heard.values())
     with selectors.PollSelector() as selector:
         for neighbour, listener in sockets.listeners.items():
             selector.register(listener, selectors.EVENT_READ, neighbour)
         while (left_s := deadline - time.monotonic()) > 0:
-            ready = selector.select(0 if all(heard.values()) else left_s)
+            ready = selector.select(left_s if patient or not all(heard.values()) else 0)
             if not ready:
                 return
             for neighbour in (key.data for key, _ in ready):

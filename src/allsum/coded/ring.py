@@ -169,7 +169,8 @@ class Ring:
     def _open(self) -> None:
         self._channel, self._transport = None, "tcp"
         try:
-            self._channel = multicast.open_channel(self._control, self._layout.medium)
+            with self._control.together():
+                self._channel = multicast.open_channel(self._control, self._layout.medium)
             self._transport = "multicast"
         except multicast.UnavailableError as cause:
             if self._insists:
@@ -200,10 +201,11 @@ class Ring:
             wanted = bytes_of(out, comm.size)
             deadline, self._traffic = time.monotonic() + comm.timeout, Traffic()
             what = f"{self._name}'s {collective} of {describe(dtype, arrays[0].shape)}"
-            self._agree(what, given)
             needed = wanted.size > 0 and len(given) < comm.size
-            if needed and not self._broadcast(program, given, wanted, deadline):
-                self._use_links(what, collective, given[0], wanted)
+            with self._control.together():
+                self._agree(what, given)
+                if needed and not self._broadcast(program, given, wanted, deadline):
+                    self._use_links(what, collective, given[0], wanted)
         for file, rows in zip(self._files, given, strict=True):
             wanted[file] = rows[comm.rank % targets]
         return out

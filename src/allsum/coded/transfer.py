@@ -38,12 +38,6 @@ def transfer(
     try:
         channel.begin(program, given, wanted, stripe_bytes)
         outcome = _run(control, channel, deadline)
-    except errors.Error:
-        raise
-    except BaseException as error:
-        interrupted = isinstance(error, KeyboardInterrupt)
-        control.comm.abort("it was interrupted" if interrupted else f"it raised {error!r}")
-        raise
     finally:
         channel.end()
     if outcome == _Outcome.LATE:
