@@ -40,6 +40,8 @@ class Drain {
     return {};
   }
 
+  const Floats& flow() const { return flow_; }
+
  private:
   static constexpr int kUnseen = -2, kSink = -1;
 
@@ -104,6 +106,12 @@ Ints starved_side(const Graph& graph, const Floats& capacity, const Floats& shar
     filled[sink] = true;
   }
   return tightest;
+}
+
+Floats drained_flow(const Graph& graph, const Floats& capacity, const Floats& supply, int sink) {
+  Drain drain(graph, capacity);
+  drain.starved(supply, sink, kInfinity);
+  return drain.flow();
 }
 
 }  // namespace allsum::planning

@@ -1,4 +1,4 @@
-// The cut that limits a collective most.
+// The cut that limits a collective most, and the flow that fills it.
 #pragma once
 
 #include "planning/graph.h"
@@ -9,5 +9,8 @@ namespace allsum::planning {
 // starts outside it. `shares` has an entry for each host.
 Ints starved_side(const Graph& graph, const Floats& capacity, const Floats& shares,
                   const Ints& sinks);
+
+// Returns the flow on each arc when as much as fits of each vertex's `supply` goes to `sink`.
+Floats drained_flow(const Graph& graph, const Floats& capacity, const Floats& supply, int sink);
 
 }  // namespace allsum::planning

@@ -60,8 +60,8 @@ Slice Fitter::cheapest_slice() {
     Tariff tariff(problem_->row_of_arc, std::move(prices));
     const Style style{problem_->hosts(), spread * 1e-7 + 1e-300};
     const int root = roots_[random_.below(roots_.size())];
-    slice.trees = {std::make_shared<const Tree>(
-        problem_->fresh(0, tariff, root, style, random_, work_))};
+    slice.trees = {
+        std::make_shared<const Tree>(problem_->fresh(0, tariff, root, style, random_, work_))};
     return slice;
   }
   std::vector<Moats> moats;
@@ -88,7 +88,8 @@ Fitter::Column Fitter::column_of(Slice slice) const {
 }
 
 double Fitter::gain(const Column& column) const {
-  return sum_at(residual_, column.rows) + (column.slice.trees.empty() ? 0 : stiffness_ * shortfall_);
+  return sum_at(residual_, column.rows) +
+         (column.slice.trees.empty() ? 0 : stiffness_ * shortfall_);
 }
 
 bool Fitter::add(Column column) {

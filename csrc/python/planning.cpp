@@ -100,6 +100,11 @@ void bind_graph(nb::module_& module) {
              return unlocked(
                  [&] { return starved_side(graph, floats(capacity), floats(shares), sinks); });
            })
+      .def("drained_flow",
+           [](const Graph& graph, Input<double> capacity, Input<double> supply, int sink) {
+             return to_array(unlocked(
+                 [&] { return drained_flow(graph, floats(capacity), floats(supply), sink); }));
+           })
       .def("weakest_partition", [](const Graph& graph, Input<double> capacity,
                                    Input<std::int64_t> opposite, double rate) {
         return to_array(unlocked(

@@ -27,6 +27,7 @@ GRAIN = 0.3  # The weight of a new tree, in gaps.
 # With half as many trees again the gap should shrink to about two thirds. If this much is left,
 # deeper trees are tried instead; if this much, they are allowed in any case.
 SLOW, STALLED = 0.62, 0.75
+MOST_STARS = 256  # Beyond this many hosts, a star of routes from each is too much.
 MANY_TREES, FAIR_GAP = 200, 1e-3  # Past both, more trees are not worth their gain.
 
 
@@ -50,6 +51,11 @@ class Balancing:
         limit = self._problem.least_depth or 1
         unlimited = self._problem.graph.host_count - 1
         state = self._settle(self._plant(limit), limit)
+        graph = self._problem.graph
+        if graph.size > graph.host_count > MOST_STARS and not self._problem.own_roots:
+            # Shallow trees through switches must be very many, and stages here are dear.
+            limit += graph.host_count.bit_length() // 2
+            state = self._settle(state, limit)
         while not self._finished():
             gap = self._ceiling.gap(state.rate)
             if gap < FAIR_GAP and len(state) > MANY_TREES and not self._problem.own_roots:

@@ -1,13 +1,12 @@
 """Finishing a packing by least squares (csrc/planning/fitter.h), where the simplex is too slow."""
 
-from allsum.planning.balancing import FAIR_GAP
+from allsum.planning.balancing import FAIR_GAP, MOST_STARS
 from allsum.planning.ceiling import Ceiling
 from allsum.planning.packing import Packing, blend
 from allsum.planning.problems import TreeProblem
 from allsum.planning.watch import Watch
 
 MOST_ROWS = 1100
-MOST_STARS = 256
 WORK = 2.2e9
 CLOSE_ENOUGH = 2e-7  # The normal equations lose half the digits.
 TREES_BETWEEN_REPORTS = 25

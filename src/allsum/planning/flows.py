@@ -1,10 +1,11 @@
-"""Flows in a graph, in plain Python."""
+"""Flows in a graph."""
 
 import heapq
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
-from allsum.network.graph import Graph
+from allsum.network.graph import Floats, Graph
+from allsum.plans.cheapest import native_graph
 
 
 class Residual:
@@ -32,6 +33,43 @@ class Residual:
             edges.append(edge)
             edge = onward[self.tails[edge ^ 1]]
         return edges
+
+
+def drain(
+    graph: Graph, capacity: Floats, supply: Floats, sink: int
+) -> Iterator[tuple[int, float, list[int]]]:
+    """Send each vertex's `supply` to `sink`, and yield the paths: source, amount and arcs."""
+    flow: list[float] = native_graph(graph).drained_flow(capacity, supply, sink).tolist()
+    heads: list[int] = graph.heads.tolist()
+    leaving: list[list[int]] = [[] for _ in range(graph.size)]
+    for arc, tail in enumerate(graph.tails.tolist()):
+        leaving[tail].append(arc)
+
+    def take(arcs: list[int], limit: float) -> float:
+        amount = min(limit, *(flow[arc] for arc in arcs))
+        for arc in arcs:
+            flow[arc] -= amount
+        return amount
+
+    for source, left in enumerate(supply.tolist()):
+        passed, arcs = [source], []
+        while left > supply[source] * 1e-12:
+            arc = max(leaving[passed[-1]], key=flow.__getitem__)
+            if flow[arc] <= 0:
+                if not arcs:
+                    break
+                take(arcs[-1:], math.inf)  # Rounding has left a dead end.
+            elif heads[arc] == sink:
+                amount = take([*arcs, arc], left)
+                left -= amount
+                yield source, amount, [*arcs, arc]
+            elif heads[arc] in passed:
+                take([*arcs[passed.index(heads[arc]) :], arc], math.inf)
+            else:
+                passed.append(heads[arc])
+                arcs.append(arc)
+                continue
+            passed, arcs = [source], []
 
 
 class PathFinder:

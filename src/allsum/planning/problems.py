@@ -11,12 +11,14 @@ Work is counted, never timed, in units that take about a nanosecond.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allsum._core import planning as native
 from allsum.network.graph import Floats, Graph, Ints
+from allsum.planning.flows import drain
 from allsum.plans.cheapest import cheapest_paths, native_graph
 from allsum.plans.collectives import Collective
 
@@ -103,7 +105,21 @@ class PathProblem(Problem):
         hops = (arcs >= 0).sum(axis=1)
         starts, flat = np.append(0, hops.cumsum()), arcs[arcs >= 0].astype(np.int32)
         work = 5e5 + 100 * len(origins) * len(prices) + 30 * arcs.size
-        return Batch(np.arange(len(arcs)), hops, hops + hops**2 / 16, starts, flat), work
+        return Batch(np.arange(len(arcs)), hops, _path_penalty(hops), starts, flat), work
+
+    def single_flow(self, capacity: Floats, rate: float) -> tuple[list[Column], Floats]:
+        """For a gather or scatter, which is one flow, return paths with rates that fit `rate`."""
+        inward = self.collective.inward
+        near, far = (self.targets, self.sources) if inward else (self.sources, self.targets)
+        supply = np.zeros(self.graph.size)
+        supply[far] = rate * self.share_of_group
+        graph = self.graph if inward else self.graph.reversed
+        columns, rates = [], []
+        for host, amount, arcs in drain(graph, capacity, supply, int(near[0])):
+            path, hops = np.array(arcs if inward else arcs[::-1], dtype=np.int32), len(arcs)
+            columns.append(Column(int(far.searchsorted(host)), path, hops, _path_penalty(hops)))
+            rates.append(amount)
+        return columns, np.array(rates)
 
     def balance(self, capacity: Floats, random: "np.random.Generator") -> list[Batch]:
         """Spread the load by multiplicative weights, and return the paths of the last rounds."""
@@ -117,6 +133,11 @@ class PathProblem(Problem):
             demands = np.repeat(self.share_of_group, batch.depths)
             loads = (loads * turn + np.bincount(batch.arcs, demands, len(loads))) / (turn + 1)
         return batches
+
+
+def _path_penalty(hops: Any) -> Any:
+    """Count the links, and a little more for a long path. Takes a number or an array."""
+    return hops + hops**2 / 16
 
 
 class TreeProblem(Problem):

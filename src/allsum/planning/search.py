@@ -40,7 +40,7 @@ class Search:
         size = min(max(self._problem.graph.host_count / SMALL_HOSTS, 0.25), 1)
         self._tidy_work = TIDY_WORK * size**2
         whole = self._small or self._problem.least_depth is None
-        self._allowance = RATE_WORK if whole else RATE_WORK / 3
+        self._allowance = RATE_WORK if whole else RATE_WORK / 20
 
     def shortest_paths(self) -> Packing:
         """Return one path for each pair: of those with the fewest links, a wide one."""
@@ -49,14 +49,17 @@ class Search:
         return self._blend([self._problem.propose(prices, None, self._random)[0]])
 
     def spread_paths(self) -> Packing:
-        """Route paths greedily, which saves many rounds and serves if the work runs out."""
+        """Route paths with no solver, which saves many rounds and serves if the work runs out."""
         problem, capacity = self._problem, self._capacity
         assert isinstance(problem, PathProblem)
         widest = self._blend([problem.propose(1 / capacity, None, self._random)[0]])
         self._rate = widest.rate
         if self._ceiling.is_met(widest.rate) or self._stopped():
             return widest
-        spread = self._blend(problem.balance(capacity, self._random))
+        if problem.root is None:
+            spread = self._blend(problem.balance(capacity, self._random))
+        else:
+            spread = fit(problem, capacity, *problem.single_flow(capacity, self._ceiling.bound))
         return max(widest, spread, key=lambda packing: packing.rate)
 
     def polish(self, packing: Packing) -> Packing:
