@@ -1,0 +1,184 @@
+"""Reads and writes Matrix Market text.
+
+SciPy's reader stops at the first character that it does not know, and so takes "1,5" and "1D+03"
+for 1. Here every word must be a number in full.
+"""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+
+from allsum.errors import InputError
+from allsum.linalg.csr import Array
+from allsum.linalg.limits import check_size
+from allsum.network.documents import show
+
+MAX_LINE = 2**20
+MAX_HEAD_LINES = 100_000
+_BLOCK = 2**21
+_FOREIGN = (
+    "this is not a .npy, .npz or Matrix Market file; the last begins with a line such as "
+    "'%%MatrixMarket matrix coordinate real general'"
+)
+_MIRRORS = {"general": 0, "symmetric": 1, "hermitian": 1, "skew-symmetric": -1}
+# Fortran's exponents, a word processor's minus, and the padding that old tools leave at the end.
+_SPELLINGS = {"D": "e", "d": "e", "\u2212": "-", "\x1a": " ", "\0": " ", "#": "%"}
+
+
+@dataclass(frozen=True, slots=True)
+class _Head:
+    coordinate: bool
+    pattern: bool
+    mirror: int  # What an entry's image across the diagonal is multiplied by; 0 if it has none.
+    shape: tuple[int, int]
+    entries: int
+    lines: int
+
+    @property
+    def words(self) -> list[str]:
+        return ["row", "column"] * self.coordinate + ["value"] * (not self.pattern)
+
+
+def read(file: IO[str]) -> Any:
+    """Return an array, or a sparse one for the coordinate format."""
+    head = _read_head(file)
+    tables, count = [np.empty((0, len(head.words)))], 0
+    for first, lines in _blocks(file, head.lines + 1):
+        tables.append(_parse_block(lines, first, head))
+        count += len(tables[-1])
+        if count > head.entries:
+            raise InputError(f"line {head.lines} promises {head.entries} entries, but more follow")
+    if count < head.entries:
+        raise InputError(
+            f"line {head.lines} promises {head.entries} entries, but {count} follow; "
+            "was the file cut off?"
+        )
+    table = np.concatenate(tables)
+    del tables
+    return _sparse(table, head) if head.coordinate else _dense(table[:, 0], head)
+
+
+def format_vector(x: Array) -> str:
+    """Return the text of one column, with every digit."""
+    head = ["%%MatrixMarket matrix array real general", f"{len(x)} 1"]
+    return "\n".join([*head, *map(repr, x.tolist()), ""])
+
+
+def _line(file: IO[str], number: int) -> str:
+    line = file.readline(MAX_LINE + 1)
+    if len(line) > MAX_LINE:
+        raise InputError(f"line {number} is over the limit of {MAX_LINE} characters")
+    return line
+
+
+def _read_head(file: IO[str]) -> _Head:
+    banner, number = None, 0
+    while True:
+        number += 1
+        line = _line(file, number)
+        if not line or number > MAX_HEAD_LINES:
+            raise InputError("the line with the matrix's size is missing" if banner else _FOREIGN)
+        text = line.strip().lstrip("\ufeff").lower()
+        words = text.lstrip("%").split()
+        if text.startswith("%") and words[:2] == ["matrixmarket", "matrix"] and not banner:
+            banner = _parse_banner(words[2:], number)
+        elif banner and text and text[0] not in "%#":
+            break
+    coordinate, pattern, mirror = banner
+    words = text.partition("%")[0].split()
+    if len(words) != 2 + coordinate or not all(w.isdecimal() and len(w) < 20 for w in words):
+        wanted = "rows, columns and entries" if coordinate else "rows and columns"
+        raise InputError(f"line {number} must give the numbers of {wanted}, not {show(text)}")
+    rows, columns, *given = map(int, words)
+    if mirror and rows != columns:
+        raise InputError(f"line {number}: a symmetric matrix cannot be {rows} by {columns}")
+    entries = given[0] if given else rows * (rows + mirror) // 2 if mirror else rows * columns
+    check_size((rows, columns), entries * (64 if coordinate else 16) * (1 + abs(mirror)))
+    return _Head(coordinate, pattern, mirror, (rows, columns), entries, number)
+
+
+def _parse_banner(words: list[str], number: int) -> tuple[bool, bool, int]:
+    known = (("coordinate", "array"), ("real", "double", "integer", "pattern"), tuple(_MIRRORS))
+    if "complex" in words:
+        raise InputError("the matrix is complex; only real systems can be solved")
+    for word, choices in zip([*words, "", "", ""], known, strict=False):
+        if word not in choices:
+            raise InputError(f"line {number} needs one of {', '.join(choices)}, not {show(word)}")
+    if words[:2] == ["array", "pattern"]:
+        raise InputError(f"line {number}: an array cannot be a pattern")
+    return words[0] == "coordinate", words[1] == "pattern", _MIRRORS[words[2]]
+
+
+def _blocks(file: IO[str], first: int) -> Iterator[tuple[int, list[str]]]:
+    while text := file.read(_BLOCK):
+        count = text.count("\n")
+        yield first, (text + _line(file, first + count)).split("\n")
+        first += count + 1
+
+
+def _parse_block(lines: list[str], first: int, head: _Head) -> Array:
+    """Return the entries of these lines. On a fault, halve them until its line is found."""
+    try:
+        return _parse(lines, head)
+    except InputError as error:
+        if len(lines) == 1:
+            raise InputError(f"line {first}, {show(lines[0].strip())}: {error}") from None
+        half = len(lines) // 2
+        _parse_block(lines[:half], first, head)
+        _parse_block(lines[half:], first + half, head)
+        raise
+
+
+def _parse(lines: list[str], head: _Head) -> Array:
+    text = "\n".join(lines)
+    for written, meant in _SPELLINGS.items():
+        text = text.replace(written, meant)
+    expected = f"expected {', '.join(head.words)}"
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Of lines that hold no data.
+            table = np.loadtxt(text.split("\n"), comments="%", ndmin=2)
+    except ValueError:
+        if "," in text or ";" in text:
+            expected += ", with spaces between numbers and a point for decimals"
+        raise InputError(expected) from None
+    if table.size and table.shape[1] != len(head.words):
+        raise InputError(expected)
+    table = table.reshape(-1, len(head.words))
+    if not np.isfinite(table).all():
+        raise InputError("every number must be finite")
+    limits = head.shape if head.coordinate else ()
+    for name, indices, limit in zip(head.words, table.T, limits, strict=False):
+        if ((indices < 1) | (indices > limit) | (indices != np.floor(indices))).any():
+            raise InputError(f"the {name} must be a whole number from 1 to {limit}")
+    return table
+
+
+def _dense(values: Array, head: _Head) -> Array:
+    if not head.mirror:
+        return np.ascontiguousarray(values.reshape(head.shape, order="F"))
+    matrix = np.zeros(head.shape)
+    upper = ~np.tri(head.shape[0], k=-1 if head.mirror > 0 else 0, dtype=bool)
+    matrix[upper], matrix.T[upper] = head.mirror * values, values
+    return matrix
+
+
+def _sparse(table: Array, head: _Head) -> Any:
+    from scipy import sparse
+
+    index = np.int32 if max(head.shape) < 2**31 else np.int64
+    rows, columns = (table[:, side].astype(index) - 1 for side in (0, 1))
+    values = np.ones(len(table)) if head.pattern else table[:, 2]
+    matrix = sparse.csr_array((values, (rows, columns)), head.shape)
+    if not head.mirror:
+        return matrix
+    lower, upper = sparse.tril(matrix, -1, "csr"), sparse.triu(matrix, 1, "csr")
+    row, column = lower.astype(bool).multiply(upper.T.astype(bool)).nonzero()
+    if row.size:
+        raise InputError(
+            f"entry {row[0] + 1} {column[0] + 1} is given on both sides of the diagonal; a "
+            "symmetric file holds one triangle, so call this one 'general'"
+        )
+    return matrix + head.mirror * (lower + upper).T
