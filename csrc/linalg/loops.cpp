@@ -118,47 +118,36 @@ ProductSums product(const Storage& storage, size_t begin, size_t end, const doub
 // each is a long stream which the processor fetches ahead.
 constexpr size_t kStreams = 4;
 
-template <bool kSquares, class T>
-double dot_together(const T* const* rows, size_t size, const double* x, double* products) {
-  Pack packs[kStreams] = {}, squares[kStreams] = {};
+// Multiplies `rows` with x. The same loop adds the rows before them to the gradient, so that memory
+// never waits for arithmetic. `errors` holds those rows' factors, and gets these rows' products.
+template <bool kGradient, bool kSquares, class T>
+double multiply_together(const T* const* rows, ptrdiff_t back, size_t size, const double* x,
+                         double* __restrict errors, double* __restrict gradient) {
+  Pack products[kStreams] = {}, squares[kStreams] = {};
   size_t k = 0;
   for (; k + kLanes <= size; k += kLanes) {
     const Pack known = load(x + k);
+    Pack sum = kGradient ? load(gradient + k) : Pack{};
     for (size_t s = 0; s < kStreams; ++s) {
       const Pack values = load(rows[s] + k);
-      packs[s] += values * known;
+      products[s] += values * known;
       if constexpr (kSquares) squares[s] += values * values;
+      if constexpr (kGradient) sum += errors[s] * load(rows[s] - back + k);
     }
+    if constexpr (kGradient) store(gradient + k, sum);
   }
   double frobenius = 0;
   for (size_t s = 0; s < kStreams; ++s) {
-    products[s] = total(packs[s]);
+    double product = total(products[s]);
     if constexpr (kSquares) frobenius += total(squares[s]);
     for (size_t rest = k; rest < size; ++rest) {
-      products[s] += rows[s][rest] * x[rest];
+      product += rows[s][rest] * x[rest];
       if constexpr (kSquares) frobenius += double(rows[s][rest]) * rows[s][rest];
+      if constexpr (kGradient) gradient[rest] += errors[s] * (rows[s] - back)[rest];
     }
+    errors[s] = product;
   }
   return frobenius;
-}
-
-template <class T>
-void add_together(const T* const* rows, size_t size, const double* factors, ptrdiff_t ahead,
-                  double* __restrict y) {
-  size_t k = 0;
-  for (; k + 2 * kLanes <= size; k += 2 * kLanes) {
-    Pack first = load(y + k), second = load(y + k + kLanes);
-    for (size_t s = 0; s < kStreams; ++s) {
-      __builtin_prefetch(rows[s] + ahead + k, 0, 2);
-      first += factors[s] * load(rows[s] + k);
-      second += factors[s] * load(rows[s] + k + kLanes);
-    }
-    store(y + k, first);
-    store(y + k + kLanes, second);
-  }
-  for (; k < size; ++k) {
-    for (size_t s = 0; s < kStreams; ++s) y[k] += factors[s] * rows[s][k];
-  }
 }
 
 template <class T>
@@ -167,20 +156,23 @@ ProductSums product_dense(const Storage& a, size_t begin, size_t end, const doub
   const size_t length = (end - begin) / kStreams;
   ProductSums sums =
       product<DenseRow<T>>(a, begin + length * kStreams, end, b, x, residuals, gradient);
+  const auto multiply = !gradient ? multiply_together<false, false, T>
+                        : b       ? multiply_together<true, true, T>
+                                  : multiply_together<true, false, T>;
+  double errors[kStreams] = {};
   for (size_t k = 0; k < length; ++k) {
     const T* rows[kStreams];
-    double errors[kStreams];
     for (size_t s = 0; s < kStreams; ++s) rows[s] = DenseRow<T>(a, begin + s * length + k).values;
-    sums.frobenius += gradient && b ? dot_together<true>(rows, a.columns, x, errors)
-                                    : dot_together<false>(rows, a.columns, x, errors);
+    sums.frobenius += multiply(rows, k > 0 ? a.row_stride : 0, a.columns, x, errors, gradient);
     for (size_t s = 0; s < kStreams; ++s) {
       const size_t i = begin + s * length + k;
       errors[s] = (b ? b[i] : 0) - errors[s];
       sums.squares += errors[s] * errors[s];
       if (residuals) residuals[i] = errors[s];
     }
-    if (gradient)
-      add_together(rows, a.columns, errors, k + 1 < length ? a.row_stride : 0, gradient);
+  }
+  for (size_t s = 0; gradient && length > 0 && s < kStreams; ++s) {
+    add_to(DenseRow<T>(a, begin + (s + 1) * length - 1), errors[s], gradient);
   }
   return sums;
 }

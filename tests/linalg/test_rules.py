@@ -163,3 +163,14 @@ def test_a_hooks_exception_comes_through():
     for hook in ("callback", "progress"):
         with pytest.raises(ZeroDivisionError):
             kaczmarz(a, b, method="power", threads=2, maxiter=1e12, **{hook: lambda *_: 1 / 0})
+
+
+@several_cores
+def test_the_guard_on_real_threads():
+    a, b, x = gaussian(400, 100)
+    # Unguarded, most such runs diverge on an idle machine.
+    options = {"method": "greedy", "reads": "snapshot", "own_rows": False, "relaxation": 1.9}
+    for _ in range(10):
+        result = kaczmarz(a, b, threads=2, **options)
+        assert distance(result.x, x) < 1e-4
+        assert result.relaxation == 1.9 / 2**result.rollbacks
