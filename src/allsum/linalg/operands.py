@@ -168,7 +168,7 @@ def _check_shape(shape: tuple[int, ...]) -> None:
 
 
 def _from_sparse(name: str, given: Any) -> Operator:
-    shape = (1, *given.shape)[-2:]
+    shape = (given.shape[0] if given.ndim == 2 else 1, given.shape[-1])
     _check_real(name, given.dtype, given)
     try:
         values, starts, indices = csr.arrays_of(given, shape)
