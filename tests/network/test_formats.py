@@ -254,3 +254,7 @@ def test_yaml_keeps_names_as_written_and_all_of_a_link():
         (3.125e8, 1, ("", "")),
     ]
     assert read("{ranks: [a]}").ranks == ("a",)
+
+
+def test_numbered_hosts_of_a_csv_keep_their_order():
+    assert read("src,dst,GB/s\n10,2,1\n2,0,1").ranks == ("0", "2", "10")

@@ -129,6 +129,8 @@ def _pairs(header: Row, body: list[Row], title: str, draft: Draft) -> _Table:
         latency = "" if delay is None else row.cell(delay)
         table.figures.append(_Figure(row.line, *ends, row.cell(speed), own_unit, latency))
     table.names = list(dict.fromkeys(end for x in table.figures for end in (x.source, x.target)))
+    if all(map(str.isdecimal, table.names)):
+        table.names.sort(key=lambda name: (len(name), name))
     return table
 
 
