@@ -16,8 +16,14 @@ def test_no_algorithm_is_predicted_to_beat_the_choice(network, collective):
     chooser, fresh = (Chooser(load_network(network), collective, 1) for _ in range(2))
     chosen = [chooser.best(size) for size in SIZES]
     for size, (plan, seconds) in reversed(list(zip(SIZES, chosen, strict=True))):
-        assert seconds <= 1.03 * min(fresh.forced(name, size).seconds for name in ALGORITHMS)
+        assert seconds <= 1.01 * min(fresh.forced(name, size).seconds for name in ALGORITHMS)
         assert fresh.best(size).plan.to_dict() == plan.to_dict()
+
+
+@pytest.mark.parametrize("size", [8 << 20, 64 << 20, 1 << 30])
+def test_large_calls_go_round_a_ring_on_a_plain_switch(size):
+    plan, _ = Chooser(load_network("star:8@100Mbit/s"), "all-reduce").best(size)
+    assert plan.algorithm == "ring"
 
 
 def test_small_calls_get_fewer_trees_and_every_packing_has_its_bound():

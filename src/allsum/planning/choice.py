@@ -16,8 +16,8 @@ from allsum.plans import Plan
 from allsum.plans.collectives import find_collective
 from allsum.plans.simulator import Simulator
 
-# No plan is faster than the best packing's rate allows. This near to that, no other is built.
-_NEAR_ENOUGH = 1.03
+# The ring wins a near tie: its flows never converge on a port, which costs TCP a little.
+_RING_MARGIN = 1.01
 
 
 class Choice(NamedTuple):
@@ -39,13 +39,18 @@ class Chooser:
         self._built: dict[tuple[str, object], Simulator] = {}
 
     def best(self, size_bytes: int) -> Choice:
-        """Choose among the packings and the classical algorithms. A packing wins a tie."""
-        if not (self._collective.personal or can_pack(self._graph, self._collective)):
-            return _fastest(self._classical(classical.BUILDERS, size_bytes), size_bytes)
-        packing = self.best_packing(size_bytes)
-        if packing.seconds <= _NEAR_ENOUGH * size_bytes / self._packings[0].plan.rate:
-            return packing
-        return _fastest(self._classical(classical.BUILDERS, size_bytes), size_bytes, packing)
+        """Choose among the packings and the classical algorithms."""
+        packable = self._collective.personal or can_pack(self._graph, self._collective)
+        packing = self.best_packing(size_bytes) if packable else None
+        best = _fastest(self._classical(classical.BUILDERS, size_bytes), size_bytes, packing)
+        for ring in self._classical(["ring"], size_bytes):
+            near = best.seconds * _RING_MARGIN
+            if (
+                size_bytes / ring.plan.rate <= near
+                and (seconds := ring.seconds(size_bytes)) <= near
+            ):
+                return Choice(ring.plan, seconds)
+        return best
 
     def best_packing(self, size_bytes: int) -> Choice:
         """Choose among the packings, from the one of the best rate to the shallowest."""
