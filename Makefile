@@ -47,7 +47,7 @@ sanitize-address sanitize-thread: $(VENV)/.developer
 		LD_PRELOAD="$$($(CXX) -print-file-name=$(RUNTIME)) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 \
 		$(BIN)/python -m pytest --numprocesses 2 -m "not unsanitized" \
-		--ignore tests/runtime/test_emulated.py tests/runtime
+		--ignore tests/runtime/test_emulated.py tests/runtime tests/linalg
 
 # Needs Clang with its libFuzzer.
 fuzz: $(VENV)/.installed
