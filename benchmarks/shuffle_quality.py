@@ -2,7 +2,7 @@
 
     python benchmarks/shuffle_quality.py [--results FILE] [--seconds N] [--only PATTERN]
 
-Prints a Markdown table. It needs scikit-learn for its digits, and about a quarter of an hour of one
+Prints a Markdown table. It needs scikit-learn for its digits, and about 20 minutes of one
 core. With `--results`, each run is saved as it ends and is not repeated, so the study can be run in
 pieces of `--seconds`. The learning rates were chosen for exact training, not for ours.
 """
@@ -40,7 +40,6 @@ METHODS = {
     "Groups of 4": {},
     "No correction": {"correction": False},
     "Groups of 2": {"group_size": 2},
-    "Random groups of 4": {"schedule": "random"},
 }
 
 
@@ -53,16 +52,16 @@ class Task(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.model}, {self.optimizer}, {self.shards}"
+        return f"{self.model}, {self.optimizer} at {self.lr}, {self.shards}"
 
 
 TASKS = [
     Task("CNN", "SGD", "even", 0.3),
     Task("CNN", "AdamW", "even", 0.02),
     Task("CNN", "SGD", "skewed", 0.1),
-    Task("CNN", "AdamW", "skewed", 0.02, 5),
-    Task("Transformer", "AdamW", "even", 0.06, 5),
-    Task("Transformer", "AdamW", "skewed", 0.06),
+    Task("CNN", "AdamW", "skewed", 0.02, 4),
+    Task("Transformer", "AdamW", "even", 0.03),
+    Task("Transformer", "AdamW", "even", 0.06),
 ]
 
 
@@ -103,9 +102,7 @@ def make_data(task: Task) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         passages = torch.tensor(LETTERS).unfold(0, CONTEXT + 1, CONTEXT + 1)
         inputs, targets, indices = passages[:, :-1], passages[:, 1:], torch.arange(len(passages))
         training, held_out = indices[indices % 10 > 0], indices[::10]
-        if task.shards == "even":  # Otherwise each worker reads its own chapters.
-            training = training[torch.randperm(len(training))]
-        training = training[: len(training) // WORKERS * WORKERS]
+        training = training[torch.randperm(len(training))][: len(training) // WORKERS * WORKERS]
     else:
         inputs, targets = torch.tensor(DIGITS / 16).float().view(-1, 1, 8, 8), torch.tensor(LABELS)
         training, held_out = torch.randperm(len(inputs)).tensor_split([TRAINING_DIGITS])

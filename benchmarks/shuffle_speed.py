@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     import torch.distributed as dist
 
 NETWORK = "star:16@10Mbit/s,latency=5ms"
-CASES = ["SGD:25", "SGD:100", "AdamW:100", "SGD:1000"]
+CASES = ["AdamW:50", "SGD:100", "AdamW:100", "SGD:600"]
 BATCH, CYCLE = 16, 4  # Both schedules repeat within CYCLE steps.
-SAMPLE_S = 2.0
+SAMPLE_S = 1.0
 
 
 def trainer(case: str, way: "dist.ProcessGroup | int | None") -> Callable[[], None]:
