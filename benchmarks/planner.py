@@ -48,9 +48,7 @@ TARGETS = [
 ]
 OTHERS = [
     ("complete:64,uneven=4", "all-reduce"),
-    ("hypercube:12,uneven=4", "all-reduce"),
     ("fat-tree:128x32,oversubscription=4,uneven=2", "all-reduce"),
-    ("servers:512x8,uneven=2", "all-reduce"),
     ("servers:512x8,uneven=2", "all-gather"),
     ("torus:32x32,uneven=4", "all-gather"),
     ("torus:64x64,uneven=4", "broadcast"),

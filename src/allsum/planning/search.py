@@ -89,7 +89,9 @@ class Search:
         spare = len(packing.columns) - np.count_nonzero(self._problem.mix_of_group == 0)
         dense_rows = min(len(self._capacity), spare * (4 if self._small else 1))
         entries = sum(len(column.arcs) for column in packing.columns)
-        return bool(dense_rows <= MOST_DENSE_ROWS[self._small]) and entries <= MOST_ENTRIES
+        offered = len(self._problem.mix_of_group) * self._problem.graph.host_count
+        few_rows = bool(dense_rows <= MOST_DENSE_ROWS[self._small])
+        return few_rows and max(entries, offered) <= MOST_ENTRIES
 
     def _blend(self, batches: Iterable[Batch]) -> Packing:
         """Give every batch, each with one column for each group, an equal part of the data."""
