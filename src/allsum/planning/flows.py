@@ -52,7 +52,7 @@ def drain(
         return amount
 
     for source, left in enumerate(supply.tolist()):
-        passed, arcs = [source], []
+        passed, arcs = [source], list[int]()
         while left > supply[source] * 1e-12:
             arc = max(leaving[passed[-1]], key=flow.__getitem__)
             if flow[arc] <= 0:

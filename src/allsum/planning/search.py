@@ -86,11 +86,11 @@ class Search:
 
     def _suits(self, packing: Packing) -> bool:
         """Say whether the simplex method can be expected to finish from these trees."""
-        spare = len(packing.columns) - np.count_nonzero(self._problem.mix_of_group == 0)
+        spare = len(packing.columns) - int(np.count_nonzero(self._problem.mix_of_group == 0))
         dense_rows = min(len(self._capacity), spare * (4 if self._small else 1))
         entries = sum(len(column.arcs) for column in packing.columns)
         offered = len(self._problem.mix_of_group) * self._problem.graph.host_count
-        few_rows = bool(dense_rows <= MOST_DENSE_ROWS[self._small])
+        few_rows = dense_rows <= MOST_DENSE_ROWS[self._small]
         return few_rows and max(entries, offered) <= MOST_ENTRIES
 
     def _blend(self, batches: Iterable[Batch]) -> Packing:
