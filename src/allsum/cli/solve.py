@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _VERDICTS = {
     "converged": "converged",
-    "least_squares": "no exact solution; found the least-squares one",
+    "least_squares": "found a least-squares solution, whose residual is over the tolerance",
     "max_sweeps": "not converged: reached the limit of sweeps (--maxiter)",
     "stalled": "not converged: no step makes the residual smaller",
     "diverged": "diverged: use fewer threads or a smaller --relaxation",
