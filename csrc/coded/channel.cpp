@@ -96,9 +96,10 @@ Channel::State Channel::work(Duration limit, Duration patience) {
 bool Channel::stalled(Nanos now, Nanos patience) {
   // A node that was itself suspended has not listened, and so cannot blame its neighbours.
   if (now - std::exchange(last_work_, now) > patience / 2) listening_since_ = now;
-  return !coder_->decoded() && std::ranges::any_of(peers_, [&](const Peer& peer) {
-    return now - std::max(peer.stream.alive(), listening_since_) > patience;
-  });
+  // One that has decoded still needs reports, or its neighbours never get the rest of its stream.
+  return state() != State::kDone && std::ranges::any_of(peers_, [&](const Peer& peer) {
+           return now - std::max(peer.stream.alive(), listening_since_) > patience;
+         });
 }
 
 void Channel::wait(Nanos until) {

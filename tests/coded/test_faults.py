@@ -15,8 +15,9 @@ from coded.test_ring import check_exchange, check_gather
 from runtime.ranks import Died, Processes, caught, die, run, start_job
 
 import allsum
-from allsum._core.coded import siphash
-from allsum.coded import Ring, multicast, transfer
+from allsum._core.coded import Channel, State, siphash
+from allsum.coded import Ring, multicast, schedule, transfer
+from allsum.coded.program import compile_program
 
 MIB = 1 << 20
 
@@ -40,6 +41,18 @@ def one_dies(comm):
 
 def test_a_dead_rank_is_named_and_the_others_go_on():
     assert [isinstance(each, Died) for each in run(one_dies, (6, None))].count(True) == 1
+
+
+def renumbered(comm):
+    if comm.rank == 0:
+        die()
+    caught(comm.barrier)
+    comm = comm.recover().replan()
+    check_gather(comm, Ring(comm, transport="multicast"), (1000,))
+
+
+def test_survivors_make_a_ring_after_a_replan():
+    assert run(renumbered, (4, "complete:4"))[1:] == [None] * 3
 
 
 def one_stops(comm):
@@ -70,6 +83,31 @@ def one_pauses(comm):
 
 def test_a_pause_is_survived():
     run(one_pauses, (5, None))
+
+
+def test_a_node_that_has_decoded_gives_up_on_a_neighbour_that_falls_silent():
+    """Its neighbour hears it well, and would wait for the rest of its stream until the time-out."""
+    plan, values, nodes = schedule("all-gather", 2), np.ones((2, 100_000), np.uint8), []
+    for node in range(2):
+        sender, sent = socket.socketpair(type=socket.SOCK_DGRAM)
+        listener, heard = socket.socketpair(type=socket.SOCK_DGRAM)
+        neighbours = [(1 - node, listener.detach())]
+        channel = Channel(bytes(16), node, sender.detach(), neighbours, 1400, MIB, 512)
+        channel.begin(compile_program(plan, node), [values[:1]], values.copy(), MIB)
+        nodes.append((channel, sent, heard))
+    states, deadline = [State.WORKING] * 2, time.monotonic() + 20
+    while states[1] == State.WORKING and time.monotonic() < deadline:
+        for node, (channel, sent, _) in enumerate(nodes):
+            states[node] = channel.work(0.001, 0.3)
+            with contextlib.suppress(BlockingIOError):
+                while datagram := sent.recv(1400, socket.MSG_DONTWAIT):
+                    is_status = datagram[20] & 1
+                    if node == 0 or not is_status:
+                        nodes[1 - node][2].send(datagram, socket.MSG_DONTWAIT)
+    for _, *ends in nodes:
+        for end in ends:
+            end.close()
+    assert states[1] == State.GAVE_UP
 
 
 def interrupted(comm):

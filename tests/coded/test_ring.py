@@ -138,6 +138,22 @@ def test_rings_share_a_job_and_a_port():
     run(two_rings, (6, None), variables={"ALLSUM_PORTS": "23900-23920"})
 
 
+def replanned(comm):
+    """The first replan closes the old connections; the second keeps them for the subgroup."""
+    rings = [(comm, Ring(comm, 2, transport=transport)) for transport in ("multicast", "tcp")]
+    for _ in range(2):
+        comm.replan()
+        half = comm.split(comm.rank % 2, -comm.rank)
+        rings += [(comm, Ring(comm, transport="multicast")), (half, Ring(half))]
+        for group, ring in rings:
+            check_gather(group, ring, (3000,))
+            check_exchange(group, ring, (3000,))
+
+
+def test_a_ring_outlives_a_replan():
+    run(replanned, (4, "star:2"))
+
+
 def bad_input(comm):
     if comm.rank == 1:
         for options in (

@@ -15,6 +15,7 @@ from allsum import _core
 from allsum.errors import Error
 from allsum.runtime.arrays import OPS, TYPES
 from allsum.runtime.communicator import Communicator
+from allsum.runtime.group import Group
 
 _ALL_REDUCE, _ALL_GATHER, _ALL_TO_ALL = map(
     _core.COLLECTIVES.index, ("all_reduce", "all_gather", "all_to_all")
@@ -25,8 +26,12 @@ class Control:
     """A communicator, seen from inside."""
 
     def __init__(self, comm: Communicator) -> None:
-        self.comm, self.job, self._group = comm, comm._group.job, comm._group
-        self._native = self._group.native
+        self.comm = comm
+
+    @property
+    def group(self) -> Group:
+        """Never kept, since `replan` gives the communicator a new group in a new job."""
+        return self.comm._group
 
     def share(self, what: str, numbers: Sequence[int]) -> NDArray[np.int64]:
         """Return a row of each rank's numbers."""
@@ -35,15 +40,16 @@ class Control:
         return rows
 
     def all_gather(self, what: str, own: NDArray[Any], out: NDArray[Any]) -> None:
-        self._native.run(_ALL_GATHER, 0, 0, 0, own, out, what, 0, _core.INTERNAL)
+        self.group.native.run(_ALL_GATHER, 0, 0, 0, own, out, what, 0, _core.INTERNAL)
 
     def all_to_all(self, what: str, parts: list[NDArray[Any]], out: list[NDArray[Any]]) -> None:
-        self._native.run(_ALL_TO_ALL, 0, 0, 0, parts, out, what, 0, _core.INTERNAL | _core.UNEVEN)
+        flags = _core.INTERNAL | _core.UNEVEN
+        self.group.native.run(_ALL_TO_ALL, 0, 0, 0, parts, out, what, 0, flags)
 
     def start_max(self, what: str, x: NDArray[Any], timeout_s: float) -> _core.Call:
         """Begin to replace `x` by the greatest of every rank's."""
-        code, flags = TYPES[x.dtype][0], _core.INTERNAL
-        return self._native.start(_ALL_REDUCE, code, OPS["max"], 0, x, x, what, 0, flags, timeout_s)
+        code, flags, native = TYPES[x.dtype][0], _core.INTERNAL, self.group.native
+        return native.start(_ALL_REDUCE, code, OPS["max"], 0, x, x, what, 0, flags, timeout_s)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -59,5 +65,5 @@ class Control:
 
     def raise_fault(self) -> None:
         """Raise if the communicator has failed or been closed."""
-        if fault := self._native.fault():
-            raise self._group.wording.error(fault)
+        if fault := self.group.native.fault():
+            raise self.group.wording.error(fault)

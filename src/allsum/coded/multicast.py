@@ -62,10 +62,10 @@ def open_channel(control: Control, medium: Medium) -> native.Channel:
     """Return this rank's channel. Every rank must call it."""
     rank = control.comm.rank
     version, interfaces, datagram_bytes = _agree_on_interfaces(control)
-    nonce, ports = secrets.randbits(62), control.job.ports or _PORTS
+    nonce, ports = secrets.randbits(62), control.group.job.ports or _PORTS
     offered = [ports[(nonce + turn) % len(ports)] for turn in range(_PORTS_TRIED)]
     nonce, *offered = control.share(_WHAT, [nonce, *offered])[0].tolist()
-    key = control.job.derive_key(b"coded ring %d" % nonce)
+    key = control.group.job.derive_key(b"coded ring %d" % nonce)
     for port in offered:
         with contextlib.ExitStack() as opened:
             sockets, error, buffer_bytes = _Sockets(key, version, port, opened, [], {}), 0, 0
@@ -85,8 +85,8 @@ def _agree_on_interfaces(control: Control) -> tuple[int, list[Interface], int]:
     """Return an IP version that all ranks have, this rank's interfaces, and a datagram's size."""
     import psutil
 
-    job, states = control.job, psutil.net_if_stats()
-    spread_out = len({job.wiring.host_of[rank] for rank in control.comm.job_ranks}) > 1
+    job, states = control.group.job, psutil.net_if_stats()
+    spread_out = len({job.wiring.host_of[rank] for rank in control.group.members}) > 1
     own: dict[int, dict[str, Interface]] = {version: {} for version in _GROUPS}
     for each in job.devices if spread_out and job.devices else [_LOOPBACK]:
         if each.device in states:
