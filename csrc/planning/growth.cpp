@@ -144,10 +144,11 @@ Ints random_turns(const Shape& shape, Random& random) {
 
 class Attachment {
  public:
-  Attachment(const Graph& graph, Tariff& tariff, Style style, double& work)
+  Attachment(const Graph& graph, Tariff& tariff, Style style, Random& random, double& work)
       : graph_(graph),
         tariff_(tariff),
         style_(style),
+        random_(random),
         work_(work),
         depth_(graph.hosts, kWaiting),
         switches_(graph.size - graph.hosts) {}
@@ -231,18 +232,30 @@ class Attachment {
         consider(feeds[index].second, cost);
       }
       work_ += 60;
-      for (const auto [arc, tail] : graph_.in[vertex]) {
-        if (graph_.is_host(tail) || --reach < 0) break;
-        follow(arc, cost);
-        work_ += 5;
-      }
+      if (reach > 0) reach -= follow_some(graph_.in[vertex], cost, reach);
     }
     queue_.clear();
+  }
+
+  // Follows up to `most` of the arcs that come from switches, and returns how many. If there are
+  // more, it starts anywhere: else the hosts behind the later ones would never become parents.
+  int follow_some(std::span<const Step> steps, double cost, int most) {
+    const auto from_switch = [&](Step step) { return !graph_.is_host(step.vertex); };
+    const int count = std::ranges::partition_point(steps, from_switch) - steps.begin();
+    const int taken = std::min(count, most);
+    int index = taken < count ? random_.below(count) : 0;
+    for (int left = taken; left > 0; --left) {
+      follow(steps[index].arc, cost);
+      if (++index == count) index = 0;
+    }
+    work_ += 5.0 * taken;
+    return taken;
   }
 
   const Graph& graph_;
   Tariff& tariff_;
   const Style style_;
+  Random& random_;
   double& work_;
   Ints depth_;
   std::vector<Switch> switches_;
@@ -262,7 +275,7 @@ Tree reattach(const Graph& graph, Tariff& tariff, const Tree& tree, Style style,
               Random& random, double& work) {
   constexpr int kReach = 256;
   const Shape shape(graph, tree);
-  Attachment attachment(graph, tariff, style, work);
+  Attachment attachment(graph, tariff, style, random, work);
   Tree result{.root = tree.root, .depth = 0, .arcs = {}};
   result.arcs.reserve(tree.arcs.size());
   attachment.join(tree.root, 0);
