@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from allsum.network import Network
 from allsum.network.graph import Graph
-from allsum.planning import lifting
+from allsum.planning import classical, lifting
 from allsum.planning.balancing import Balancing
-from allsum.planning.ceiling import Ceiling
+from allsum.planning.ceiling import CLOSE, Ceiling
 from allsum.planning.cuts import sparsest_cut, tightest_cut
 from allsum.planning.fitting import finish
 from allsum.planning.limits import can_pack, check_packable, check_plannable
@@ -21,6 +21,7 @@ from allsum.plans.collectives import Collective, find_collective
 # Each rung's gap to the top is this many times that of the rung above, and at least the least.
 RUNG_SPACING = 1.6
 LEAST_RUNG_GAP = 0.01
+OPTIMAL_GAP = 1e-6
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,10 +64,13 @@ def pack(task: Task, watch: Watch, simpler: bool = False) -> list[Plan]:
     rungs = [best, *(solver.below(best) if simpler else ())]
     certified, unit = solver.certify(task.empty_plan(best.rate * solver.unit)), solver.unit
     rates = [certified.rate, *(rung.rate * unit for rung in rungs[1:])]
-    return [
+    plans = [
         lifting.lift(replace(certified, rate=rate), solver.problem, rung, unit)
         for rate, rung in zip(rates, rungs, strict=True)
     ]
+    if faster := solver.faster_classical(best):
+        return [solver.certify(faster), *(plans if simpler else ())]
+    return plans
 
 
 def certify(task: Task, plan: Plan, watch: Watch) -> Plan:
@@ -85,7 +89,9 @@ def rate_alone(task: Task, watch: Watch) -> Plan:
     if task.graph.host_count == 1:
         return task.empty_plan(math.inf)
     solver = _Solver(task, watch)
-    return solver.certify(task.empty_plan(solver.best_rate().rate * solver.unit))
+    best = solver.best_rate()
+    faster = solver.faster_classical(best)
+    return solver.certify(task.empty_plan(faster.rate if faster else best.rate * solver.unit))
 
 
 class _Solver:
@@ -113,6 +119,21 @@ class _Solver:
         assert isinstance(self.problem, TreeProblem)
         polished = self.search.polish(self._balancing.run())
         return finish(self.problem, self.ceiling, self._watch, polished)
+
+    def faster_classical(self, best: Packing) -> Plan | None:
+        """Return the fastest classical plan, itself a packing of trees, if it beats `best`.
+
+        None is built if the search was ended early.
+        """
+        task, rate, fastest = self._task, best.rate, None
+        for name, build in classical.BUILDERS.items():
+            if self.ceiling.gap(rate) <= OPTIMAL_GAP or self._watch.stopped:
+                break
+            if classical.supports(name, task.collective):
+                rival = build(task.network, task.graph, task.collective, task.root, None)
+                if rival.rate / self.unit * CLOSE > rate:
+                    rate, fastest = rival.rate / self.unit, replace(rival, algorithm="trees")
+        return fastest
 
     def below(self, best: Packing) -> list[Packing]:
         """Return packings met on the way that are simpler than `best`, well apart in rate."""
