@@ -9,6 +9,7 @@
 #include "planning/cuts.h"
 #include "planning/fitter.h"
 #include "planning/moats.h"
+#include "planning/spreader.h"
 #include "planning/strength.h"
 #include "python/gil.h"
 #include "python/submodule.h"
@@ -182,11 +183,47 @@ void bind_fitter(nb::module_& module) {
       .def_prop_ro("work", &Fitter::work);
 }
 
+nb::tuple paths_of(const Spreader& spreader) {
+  std::vector<std::int64_t> pairs, starts = {0};
+  Ints arcs;
+  Floats weights;
+  for (int pair = 0; pair < std::ssize(spreader.pairs()); ++pair) {
+    for (const Spreader::Path& path : spreader.pairs()[pair].paths) {
+      pairs.push_back(pair);
+      arcs.insert(arcs.end(), path.arcs.begin(), path.arcs.end());
+      starts.push_back(std::ssize(arcs));
+      weights.push_back(path.weight);
+    }
+  }
+  return nb::make_tuple(nb::make_tuple(to_array(std::move(pairs)), to_array(std::move(starts)),
+                                       to_array(std::move(arcs))),
+                        to_array(std::move(weights)));
+}
+
+void bind_spreader(nb::module_& module) {
+  nb::class_<Spreader>(module, "Spreader")
+      .def("__init__",
+           [](Spreader* self, const Graph& graph, Input<double> capacity, const Ints& sources,
+              const Ints& targets, Input<double> demands) {
+             std::vector<Spreader::Pair> pairs;
+             for (std::size_t pair = 0; pair < demands.size(); ++pair) {
+               pairs.push_back({sources[pair], targets[pair], demands(pair), {}});
+             }
+             new (self) Spreader(graph, floats(capacity), std::move(pairs));
+           })
+      .def("sweep", &Spreader::sweep, Unlocked())
+      .def("prices", [](const Spreader& spreader) { return to_array(spreader.prices()); })
+      .def("packing", &paths_of)
+      .def_prop_ro("rate", &Spreader::rate)
+      .def_prop_ro("work", &Spreader::work);
+}
+
 const Submodule kPlanning("planning", [](nb::module_& module) {
   bind_graph(module);
   bind_problem(module);
   bind_balancer(module);
   bind_fitter(module);
+  bind_spreader(module);
 });
 
 }  // namespace

@@ -16,7 +16,8 @@ from planning.reference import flow_rate, random_network
 
 from allsum.errors import InputError
 from allsum.network import load_network
-from allsum.planning import ALGORITHMS, plan
+from allsum.planning import ALGORITHMS, balancing, fitting, limits, plan, search
+from allsum.planning.choice import Chooser
 from allsum.planning.ladder import packings
 from allsum.planning.planner import best_rate
 from allsum.plans import COLLECTIVES, depth, verify
@@ -37,6 +38,7 @@ def within(gap):
         ("torus:16x16", "all-gather", 0.005),
         ("torus:20x20,uneven=4", "broadcast", 0.01),
         ("torus:20x20,uneven=4", "gather", 1e-6),
+        ("torus:8x8,uneven=4", "all-to-all", 1e-6),
     ],
 )
 def test_large_plans_are_valid_and_near_their_bound(shape, collective, gap):
@@ -65,6 +67,40 @@ def test_a_search_stopped_anywhere_is_valid_and_its_bound_is_true(collective):
         assert verdict.rate * (1 - 1e-7) <= best <= verdict.tree_bound * (1 + 1e-7)
         early += not verdict.optimal
     assert early
+
+
+@pytest.mark.parametrize(
+    ("shape", "collective"),
+    [("servers:300x2,ports=2,inner=150GB/s", "all-reduce"), ("torus:10x10,uneven=4", "all-to-all")],
+)
+def test_the_search_itself_comes_near_the_bound(shape, collective):
+    gaps = []
+    found = plan(shape, collective, progress=lambda s: gaps.append(s.gap) or s.gap < 0.03)
+    assert gaps[-1] < 0.03
+    assert verify(found).problems == ()
+
+
+@pytest.mark.parametrize("collective", ["all-reduce", "all-gather", "broadcast"])
+def test_a_search_that_falls_short_gives_way_to_a_classical_plan(collective, monkeypatch):
+    monkeypatch.setattr(balancing, "MOST_WORK", 1)
+    monkeypatch.setattr(search, "RATE_WORK", -1)
+    monkeypatch.setattr(fitting, "WORK", 0)
+    shape = "servers:5x4,ports=2,inner=150GB/s"
+    rival = max(plan(shape, collective, algorithm=name).rate for name in ("ring", "2d-hra"))
+    found = plan(shape, collective)
+    assert verify(found).problems == ()
+    assert found.algorithm == "trees"
+    assert rival * (1 - 1e-7) <= found.rate == pytest.approx(best_rate(shape, collective).rate)
+
+
+@pytest.mark.parametrize("collective", ["all-gather", "reduce-scatter"])
+def test_past_the_limit_for_packings_a_job_gets_a_classical_plan(collective, monkeypatch):
+    monkeypatch.setitem(limits._NARROWER, collective, (4, 4))
+    chooser = Chooser(load_network("torus:3x3"), collective)
+    with pytest.raises(InputError, match="too large"):
+        chooser.best_packing(1 << 20)
+    for size in (64, 1 << 26):
+        assert chooser.best(size).plan.algorithm in set(ALGORITHMS) - {"trees"}
 
 
 def test_progress_only_gains_and_changes_nothing():

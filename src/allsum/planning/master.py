@@ -7,7 +7,7 @@ import numpy as np
 
 from allsum.network.graph import Floats
 from allsum.planning.packing import Packing, fit, identity
-from allsum.planning.problems import Batch, Column, Problem
+from allsum.planning.problems import Batch, Column, PathProblem, Problem
 
 _WORK_BETWEEN_REPORTS = 5e8
 _CALL_WORK = 5e5
@@ -111,6 +111,8 @@ class Master:
         """
         if not self.work:
             self._dense = min(max(len(self.columns) - len(self._worth), 0), len(self._capacity))
+            if isinstance(self._problem, PathProblem):
+                self._start_basis()
         self._pivot(allowance)
         if self._highs.getModelStatus() not in self._usable:
             return None
@@ -123,6 +125,27 @@ class Master:
         used = np.flatnonzero(values > 0)
         self._dense = max(len(used) - len(self._worth), 0)
         return fit(self._problem, self._capacity, [self.columns[i] for i in used], values[used])
+
+    def _start_basis(self) -> None:
+        """Start from each pair's first path, at the rate that fills one row.
+
+        From no paths, the rate stays at zero for more pivots than there are pairs, and every
+        pause for a report loses the solver's way across that plateau.
+        """
+        import highspy
+
+        problem, status = self._problem, highspy.HighsBasisStatus
+        firsts = np.unique([column.group for column in self.columns], return_index=True)[1]
+        paths = [self.columns[index] for index in firsts.tolist()]
+        loads = fit(problem, self._capacity, paths, problem.share_of_group, fill=True).loads
+        columns = [status.kBasic] + [status.kLower] * len(self.columns)
+        for index in firsts.tolist():
+            columns[self._mixes + index] = status.kBasic
+        rows = [status.kBasic] * len(loads) + [status.kLower] * len(paths) + [status.kBasic]
+        rows[int(np.argmax(loads / self._capacity))] = status.kUpper
+        basis = highspy.HighsBasis()
+        basis.col_status, basis.row_status = columns, rows
+        self._highs.setBasis(basis)
 
     def _pivot(self, allowance: float) -> None:
         # A pivot passes over the matrix, and over the factors of the basis's dense part.

@@ -105,7 +105,7 @@ class PathProblem(Problem):
         hops = (arcs >= 0).sum(axis=1)
         starts, flat = np.append(0, hops.cumsum()), arcs[arcs >= 0].astype(np.int32)
         work = 5e5 + 100 * len(origins) * len(prices) + 30 * arcs.size
-        return Batch(np.arange(len(arcs)), hops, _path_penalty(hops), starts, flat), work
+        return self.batch(np.arange(len(arcs)), starts, flat), work
 
     def single_flow(self, capacity: Floats, rate: float) -> tuple[list[Column], Floats]:
         """For a gather or scatter, which is one flow, return paths with rates that fit `rate`."""
@@ -121,18 +121,15 @@ class PathProblem(Problem):
             rates.append(amount)
         return columns, np.array(rates)
 
-    def balance(self, capacity: Floats, random: "np.random.Generator") -> list[Batch]:
-        """Spread the load by multiplicative weights, and return the paths of the last rounds."""
-        batches: list[Batch] = []
-        loads = capacity
-        for turn in range(24):
-            use = loads / capacity
-            prices = np.exp(4 * use / use.max()) / capacity * random.uniform(1, 1.02, len(use))
-            batch, _ = self.propose(prices, None, random)
-            batches = [*batches[-5:], batch]
-            demands = np.repeat(self.share_of_group, batch.depths)
-            loads = (loads * turn + np.bincount(batch.arcs, demands, len(loads))) / (turn + 1)
-        return batches
+    def spreader(self, capacity: Floats) -> native.Spreader:
+        """Return a spreader that holds one path for each pair."""
+        ends = self.sources.tolist(), self.targets.tolist()
+        return native.Spreader(native_graph(self.graph), capacity, *ends, self.share_of_group)
+
+    def batch(self, groups: Ints, starts: Ints, arcs: Arcs) -> Batch:
+        """Return paths, of which the i-th has `arcs[starts[i]:starts[i + 1]]`."""
+        hops = np.diff(starts)
+        return Batch(groups, hops, _path_penalty(hops), starts, arcs)
 
 
 def _path_penalty(hops: Any) -> Any:

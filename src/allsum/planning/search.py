@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from allsum.network.graph import Floats
+from allsum.planning import spreading
 from allsum.planning.ceiling import CLOSE, Ceiling
 from allsum.planning.master import Master
 from allsum.planning.packing import Packing, blend, fit
@@ -57,7 +58,7 @@ class Search:
         if self._ceiling.is_met(widest.rate) or self._stopped():
             return widest
         if problem.root is None:
-            spread = self._blend(problem.balance(capacity, self._random))
+            spread = spreading.spread(problem, self._ceiling, self._watch)
         else:
             spread = fit(problem, capacity, *problem.single_flow(capacity, self._ceiling.bound))
         return max(widest, spread, key=lambda packing: packing.rate)

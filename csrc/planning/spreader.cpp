@@ -1,0 +1,113 @@
+#include "planning/spreader.h"
+
+#include <algorithm>
+
+#include "planning/tariff.h"
+
+namespace allsum::planning {
+
+// Calls `visit(pair, arcs)` with each pair's cheapest path as of its source's turn.
+template <class Visit>
+void Spreader::for_each_cheapest(Visit visit) {
+  Floats tolled, cost(graph_.size);
+  Ints last_arc(graph_.size), arcs;
+  int source = -1;
+  for (Pair& pair : pairs_) {
+    if (std::exchange(source, pair.source) != pair.source) {
+      tolled = prices_;
+      for (double& price : tolled) price += toll_;
+      cheapest_paths(graph_, tolled, true, source, cost, last_arc);
+      work_ += 80.0 * graph_.size + 6.0 * graph_.arc_count();
+    }
+    arcs.clear();
+    for (int vertex = pair.target; vertex != source; vertex = graph_.tails[arcs.back()]) {
+      arcs.push_back(last_arc[vertex]);
+    }
+    std::ranges::reverse(arcs);
+    visit(pair, arcs);
+    work_ += (50 + 20.0 * std::ssize(arcs)) * std::ssize(pair.paths);
+  }
+}
+
+Spreader::Spreader(Graph graph, Floats capacity, std::vector<Pair> pairs)
+    : graph_(std::move(graph)),
+      capacity_(std::move(capacity)),
+      loads_(capacity_.size()),
+      gains_(capacity_.size()),
+      pairs_(std::move(pairs)),
+      uses_(capacity_.size()) {
+  for (const double room : capacity_) prices_.push_back(1 / room);
+  for_each_cheapest([&](Pair& pair, const Ints& arcs) {
+    pair.paths = {{arcs, pair.demand}};
+    for (const int arc : arcs) loads_[arc] += pair.demand;
+  });
+}
+
+double Spreader::rate() const {
+  double fullest = 0;
+  for (std::size_t arc = 0; arc < loads_.size(); ++arc) {
+    fullest = std::max(fullest, loads_[arc] / capacity_[arc]);
+  }
+  return 1 / fullest;
+}
+
+void Spreader::sweep(double sharpness) {
+  constexpr double kToll = 0.1;  // On every arc, so that idle ones do not invite long detours.
+  const double gain = sharpness * rate();
+  double paid = 0, carried = 0;
+  sharpness_ = sharpness;
+  for (int arc = 0; arc < graph_.arc_count(); ++arc) {
+    gains_[arc] = gain / capacity_[arc];
+    load(arc, 0);
+    paid += prices_[arc] * loads_[arc], carried += loads_[arc];
+  }
+  toll_ = kToll * paid / carried / sharpness;
+  for_each_cheapest([&](Pair& pair, const Ints& arcs) {
+    if (std::ranges::find(pair.paths, arcs, &Path::arcs) == pair.paths.end()) {
+      pair.paths.push_back({arcs, 0});
+    }
+    if (pair.paths.size() > 1) even_out(pair);
+  });
+}
+
+void Spreader::even_out(Pair& pair) {
+  Path& cheapest = *std::ranges::min_element(pair.paths, {}, [&](const Path& path) {
+    double cost = 0;
+    for (const int arc : path.arcs) cost += prices_[arc] + toll_;
+    return cost;
+  });
+  for (Path& path : pair.paths) {
+    if (&path != &cheapest && path.weight > 0) shift(path, cheapest);
+  }
+  std::erase_if(pair.paths, [](const Path& path) { return path.weight <= 0; });
+}
+
+// One step of Newton's method, in which no price rises by more than a factor of e.
+void Spreader::shift(Path& from, Path& to) {
+  for (const int arc : from.arcs) --uses_[arc];
+  for (const int arc : to.arcs) ++uses_[arc];
+  change_.clear();
+  for (const Path* path : {&from, &to}) {
+    for (const int arc : path->arcs) {
+      if (uses_[arc] != 0) change_.emplace_back(arc, std::exchange(uses_[arc], 0));
+    }
+  }
+  double saving = 0, curvature = 0, most = from.weight;
+  for (const auto& [arc, sign] : change_) {
+    saving -= sign * (prices_[arc] + toll_);
+    curvature += prices_[arc] * gains_[arc];
+    if (sign > 0) most = std::min(most, 1 / gains_[arc]);
+  }
+  if (saving <= 0) return;
+  const double moved = saving < most * curvature ? saving / curvature : most;
+  for (const auto& [arc, sign] : change_) load(arc, sign * moved);
+  from.weight -= moved, to.weight += moved;
+  work_ += 20.0 * std::ssize(change_);
+}
+
+void Spreader::load(int arc, double weight) {
+  loads_[arc] += weight;
+  prices_[arc] = strain(loads_[arc] * gains_[arc] - sharpness_) / capacity_[arc];
+}
+
+}  // namespace allsum::planning
