@@ -154,6 +154,8 @@ class Dialler:
         key = claim.source, claim.lane
         if key in self._arrivals:
             return connection.close()
+        if connection.family != socket.AF_UNIX:  # The peer may be about to try a full packet.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
         self._arrivals[key] = connection
         self._arrived.set()
 

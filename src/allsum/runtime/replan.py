@@ -27,7 +27,8 @@ def replan(old: Group) -> Group:
     try:
         connections, in_use = startup.run_aside(council.hold())
     except BaseException as error:
-        old.native.abort(f"it could not measure the network: {error or type(error).__name__}"[:500])
+        cause = str(error) or type(error).__name__
+        old.native.abort(f"it could not measure the network: {cause}"[:500])
         raise
     job = Job(connections, old.job.settings, old.job.plan)
     job.first_ranks = [old.job.first_ranks[rank] for rank in old.members]

@@ -1,8 +1,10 @@
 """What Linux tells about a TCP connection, and the choice of its congestion control."""
 
 import contextlib
+import fcntl
 import socket
 import struct
+import termios
 from typing import NamedTuple
 
 _INFO = struct.Struct("=16xI8xI88xQQ8xIII12xQQ40xI")  # The parts of struct tcp_info that we read.
@@ -32,6 +34,14 @@ class TcpInfo(NamedTuple):
     @classmethod
     def of(cls, connection: socket.socket) -> "TcpInfo":
         return cls.parse(connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _INFO.size))
+
+
+def is_unacknowledged(connection: socket.socket) -> bool:
+    """Whether anything that was written has yet to reach the peer's kernel."""
+    with contextlib.suppress(OSError):
+        connection.getpeername()  # A connection that was reset keeps its count for ever.
+        return any(fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4)))
+    return False
 
 
 def avoid_bbr(connection: socket.socket) -> None:

@@ -5,14 +5,14 @@ The kernel goes on sending between our turns, so neither Python nor a busy core 
 
 import asyncio
 import contextlib
-import fcntl
+import logging
+import math
 import socket
 import statistics
-import termios
 import time
 from collections.abc import Iterable, Sequence
 
-from allsum.runtime.tcp import TcpInfo
+from allsum.runtime.tcp import TcpInfo, is_unacknowledged
 
 _BATCH_S = 0.012  # The kernel holds one or two such spans of a stream, unsent.
 _BATCH_BYTES = (16 << 10, 4 << 20)
@@ -25,6 +25,8 @@ _DRAIN_S = 10.0
 
 Bundle = Sequence[socket.socket]  # The streams of one flow.
 
+_log = logging.getLogger("allsum")
+
 
 class Pump:
     """Runs on the event loop. What it receives is thrown away in the kernel, uncopied."""
@@ -33,9 +35,8 @@ class Pump:
         self._loop = asyncio.get_running_loop()
         self._zeros = memoryview(bytearray(_BATCH_BYTES[1]))
         self._sinks: set[socket.socket] = set()
-        self._sources: dict[
-            socket.socket, tuple[float, int]
-        ] = {}  # When each began, and its count.
+        # When each began, and its count then.
+        self._sources: dict[socket.socket, tuple[float, int]] = {}
         self._stopped: set[socket.socket] = set()
 
     def receive(self, connections: Iterable[socket.socket]) -> None:
@@ -60,10 +61,15 @@ class Pump:
     async def drain(self, to_the_end: bool = False) -> None:
         """Wait until what was sent on the stopped streams has arrived."""
         deadline = time.monotonic() + _DRAIN_S
-        while to_the_end or time.monotonic() < deadline:
-            self._stopped = set(filter(_queued, self._stopped))
+        while True:
+            self._stopped = set(filter(is_unacknowledged, self._stopped))
             if not self._stopped:
                 return
+            if time.monotonic() > deadline:
+                _warn_of(self._stopped)
+                if not to_the_end:
+                    return
+                deadline = math.inf
             await asyncio.sleep(0.002)
 
     async def warm_up(self, flows: Sequence[Bundle]) -> None:
@@ -136,6 +142,18 @@ class Pump:
         return False
 
 
+def _warn_of(stuck: Iterable[socket.socket]) -> None:
+    addresses = set()
+    for connection in stuck:
+        with contextlib.suppress(OSError):
+            addresses.add(connection.getpeername()[0].removeprefix("::ffff:"))
+    _log.warning(
+        "allsum: data sent to %s to measure the network has not arrived in %g s. A rank may be "
+        "stopped, or an MTU too large; ALLSUM_INTERFACES can leave a network out",
+        *(", ".join(sorted(addresses)), _DRAIN_S),
+    )
+
+
 def _read(flow: Bundle) -> list[TcpInfo]:
     return [TcpInfo.of(connection) for connection in flow]
 
@@ -160,10 +178,3 @@ def _rate(connection: socket.socket, times: list[float], series: list[list[TcpIn
         payload = slope(sum(info.received for info in infos) for infos in series)
     address = connection.getsockname()[0].removeprefix("::ffff:")
     return payload + packet_rate * _HEADER_BYTES[":" in address]
-
-
-def _queued(connection: socket.socket) -> bool:
-    with contextlib.suppress(OSError):
-        connection.getpeername()  # A connection that was reset keeps its count for ever.
-        return any(fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4)))
-    return False

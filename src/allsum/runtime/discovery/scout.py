@@ -1,14 +1,19 @@
 """Finds every pair of interfaces over which two machines can shake hands."""
 
+import contextlib
 import ipaddress
+import logging
+import math
 import socket
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import count, product
 from typing import Any, NamedTuple
 
+from allsum.runtime import sockets
 from allsum.runtime.dialler import PATIENCE_S, Dial, Dialler, Failure, Key, unreachable
 from allsum.runtime.discovery.atlas import Atlas, Trail
+from allsum.runtime.discovery.packets import try_full_packets
 from allsum.runtime.discovery.routing import find_exit
 from allsum.runtime.discovery.segments import components
 from allsum.runtime.interfaces import Interface
@@ -17,10 +22,13 @@ from allsum.runtime.tcp import TcpInfo
 from allsum.runtime.wording import name_ranks
 
 _FIRST_NUMBER = 1 << 31  # Above those of `Dialler.establish`.
-_MAX_BARE_DEVICES = 8
+# Each container on a machine adds a bare device. Linux remembers 1024 neighbours by default.
+_MAX_BARE_DEVICES, _MAX_BARE_DIALS = 8, 1024
 _RETRY_S = 1.5  # Outlasts TCP's first retransmission.
 _HANDSHAKE_S = 3.0
 _HANDSHAKE_S_PER_RANK = 0.2
+
+_log = logging.getLogger("allsum")
 
 
 class _Lead(NamedTuple):
@@ -53,6 +61,7 @@ class _Scout:
         self._proved: set[tuple[int, str, str]] = set()  # Peers and pairs of devices.
         self._failures: list[Failure] = []
         self._silent: list[_Lead] = []
+        self._warned: set[str] = set()  # Devices.
         self._trails: list[Trail] = []  # All of them, on rank 0.
 
     async def run(self) -> Atlas:
@@ -91,7 +100,8 @@ class _Scout:
             # Another address of the peer, through the peer itself, is the same cable again.
             if lead.near not in on_link or self._owners.get(gateway) != {peer}:
                 yield lead
-        for near, far in product(own.bare[:_MAX_BARE_DEVICES], theirs.bare[:_MAX_BARE_DEVICES]):
+        most = min(_MAX_BARE_DEVICES, math.isqrt(_MAX_BARE_DIALS // len(self._machines)) or 1)
+        for near, far in product(own.bare[:most], theirs.bare[:most]):
             dial = Dial(far.address, theirs.port, near.address, near.device)
             yield _Lead(peer, dial, near.device, far.device, rides=False)
 
@@ -103,6 +113,8 @@ class _Scout:
         except OSError as error:
             text = f"{Dial(target.address, port)}: {error.strerror or error}"
             self._failures.append(Failure(self._rank, peer, 0, text, silent=False))
+            if self._rank in self._owners.get(target.address, ()):
+                return
         version = ipaddress.ip_address(target.address).version
         devices = set()
         for own in sorted(self._offers[self._rank].routable, key=lambda i: i.address != usual):
@@ -137,15 +149,28 @@ class _Scout:
             patience_s,
             _HANDSHAKE_S + patience_s + _HANDSHAKE_S_PER_RANK * self._council.size,
         )
+        devices = {key: fresh[key].near for key in made}
+        padding, lost = await try_full_packets(made, devices, _RETRY_S + patience_s)
+        failures += [self._give_up(key, fresh[key], made.pop(key)) for key in lost]
         self._failures += failures
         self._silent += [fresh[each.target, each.number] for each in failures if each.silent]
         self._sockets |= made
         self._dialled |= {key: fresh[key] for key in made}
         self._proved |= {(key[0], fresh[key].near, fresh[key].far) for key in made}
-        news = [(key[0], [key[1], fresh[key].far, fresh[key].near]) for key in made]
-        for peer, (number, near, far) in await self._council.deliver(news):
+        news = [(key[0], [key[1], fresh[key].far, fresh[key].near, padding[key]]) for key in made]
+        for peer, (number, near, far, spare) in await self._council.deliver(news):
             self._sockets[peer, number] = await self._dialler.collect((peer, number))
             self._proved.add((peer, near, far))
+            with contextlib.suppress(OSError, EOFError):  # A death is reported at the next meeting.
+                await sockets.receive_exactly(self._sockets[peer, number], spare)
+
+    def _give_up(self, key: Key, lead: _Lead, connection: socket.socket) -> Failure:
+        size = TcpInfo.of(connection).segment_bytes
+        text = f"{lead.dial}: small packets pass, but {size} bytes are lost; is an MTU too large?"
+        if lead.near not in self._warned:
+            self._warned.add(lead.near)
+            _log.warning("allsum: rank %d (%s) to rank %d: %s", self._rank, lead.near, key[0], text)
+        return Failure(self._rank, *key, text, silent=True)
 
     async def _review(self, riders: bool = False) -> Any:
         """Have rank 0 pair the ends up, and say what is still missing."""
