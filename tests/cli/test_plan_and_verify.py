@@ -50,7 +50,8 @@ def test_verify_tells_invalid_from_unreadable(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "options", [["--size", "big"], ["--bandwidth", "10"], ["--root", "1"], ["-o", "."]]
+    "options",
+    [["--size", "big"], ["--bandwidth", "10"], ["--root", "1"], ["-o", "."], ["--html", "-"]],
 )
 def test_bad_options(options, capsys):
     assert main(["plan", "ring:4", *options]) == 2

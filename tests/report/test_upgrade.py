@@ -82,6 +82,12 @@ def test_ways_to_name_a_link(failures, gone):
     assert without(NAMED, failures).links == kept
 
 
+def test_a_name_may_end_in_a_separator():
+    links = (Link(0, 1, 1.0), Link(1, 2, 1.0), Link(0, 2, 1.0))
+    network = Network(("a-", "b:", "c"), links)
+    assert without(network, ["a- <-> b:"]).links == links[1:]
+
+
 def test_one_direction_can_fail():
     arcs = without(NAMED, ["s->a"]).arcs
     assert set(NAMED.arcs) - set(arcs) == {(4, 1)}

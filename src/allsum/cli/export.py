@@ -67,10 +67,11 @@ def _describe_export(export: "Export") -> str:
 
 def _describe_check(check: "Check", *more: tuple[str, str]) -> str:
     program = check.program
+    steps = f"{program.most_steps} step{'s' * (program.most_steps != 1)}"
     rows = [
         *more,
         ("chunks", f"{program.chunks}; MSCCL runs it only if the element count is a multiple"),
-        ("blocks", f"up to {program.most_blocks} a GPU, of up to {program.most_steps} steps"),
+        ("blocks", f"up to {program.most_blocks} a GPU, of up to {steps}"),
         ("channels", str(program.channels)),
         ("runtimes", ", ".join(check.runtimes) or "none"),
         *((f"not {name}", "; ".join(found)) for name, found in check.obstacles.items() if found),

@@ -13,6 +13,8 @@ def check_outputs(outputs: Mapping[str, str | None], source: str | None, what: s
     for option, path in outputs.items():
         if path is None:
             continue
+        if path == "-":
+            raise InputError(f"{option}: give the name of a file; stdout is for the results")
         if not path or os.path.isdir(path):
             raise InputError(f"{option}: {path!r} is a folder; give the name of a file")
         if not os.path.isdir(folder := os.path.dirname(path) or "."):

@@ -17,6 +17,7 @@ _QUANTITY = re.compile(
     r"(?P<number>[-+]?[.,]?\d(?:[\d.,_' ]*\d)?\.?)(?P<exponent>e[-+]?\d{1,3})?\s*(?P<unit>\D*)",
     re.IGNORECASE | re.ASCII,
 )
+_PLAIN_QUANTITY = re.compile(r"([0-9]{1,40}(?:\.[0-9]{1,40})?) ?([A-Za-z/]{0,16})")
 _PREFIX = r"(?P<prefix>kilo|mega|giga|tera|peta|kibi|mebi|gibi|tebi|[kmgtp]i?)?"
 _BANDWIDTH_UNIT = re.compile(
     _PREFIX + r"(?P<word>bits?|bytes?|b)(?P<per>ps|(?:/|per)s(?:ec(?:ond)?)?)?", re.IGNORECASE
@@ -151,6 +152,8 @@ def _multiplier(prefix: str | None, binary: bool = False) -> int:
 
 def _split(text: object, what: str, example: str) -> tuple[Decimal, str]:
     """Return the number in `text` and its unit without spaces."""
+    if isinstance(text, str) and (match := _PLAIN_QUANTITY.fullmatch(text)):
+        return Decimal(match[1]), match[2]  # A table may hold a quarter of a million.
     match = None
     if isinstance(text, str | int | float) and len(str(text)) < 100:
         plain = unicodedata.normalize("NFKC", str(text)).replace("\N{MINUS SIGN}", "-")

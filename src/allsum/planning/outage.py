@@ -9,7 +9,7 @@ from allsum.network import Link, Network
 from allsum.network.documents import show, suggest
 from allsum.network.model import quote_some
 
-_SEPARATOR = re.compile(r"\s*(<->|->|--|[-,;:/ ])\s*")
+_SEPARATOR = re.compile(r"(?=(\s*(<->|->|--|[-,;:/ ])\s*))")  # Matches may overlap.
 _LONGEST_NAME = 4096
 
 
@@ -66,9 +66,9 @@ def _find(network: Network, nodes: Mapping[str, int], failure: str) -> list[tupl
 def _readings(nodes: Mapping[str, int], text: str) -> Iterator[tuple[int, int, bool]]:
     """Names may hold separators too, so try to cut the text at each."""
     for cut in _SEPARATOR.finditer(text[:_LONGEST_NAME]):
-        first, second = text[: cut.start()], text[cut.end() :]
+        first, second = text[: cut.start()], text[cut.end(1) :]
         if first in nodes and second in nodes:
-            yield nodes[first], nodes[second], cut[1] == "->"
+            yield nodes[first], nodes[second], cut[2] == "->"
 
 
 def _between(network: Network, a: int, b: int, one_way: bool) -> list[tuple[int, bool]]:

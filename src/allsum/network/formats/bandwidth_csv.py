@@ -1,5 +1,6 @@
 """Measured bandwidths: a square matrix in which a row sends to a column, or a row for each pair."""
 
+import itertools
 import statistics
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -224,16 +225,18 @@ def _measure(
         role = "is its decimal mark" if mark == "," else "sets off thousands"
         draft.assume(f"a comma in a number {role}")
     found: dict[tuple[str, str], list[tuple[float, float]]] = {}
-    for figure in figures:
-        with place(f"line {figure.line}"):
-            speed = draft.speed(spreadsheet.plain_number(figure.speed, mark), figure.unit)
-            latency = _latency(spreadsheet.plain_number(figure.latency, mark), table, draft)
-        found.setdefault((figure.source, figure.target), []).append((speed, latency))
+    for line, row in itertools.groupby(figures, key=lambda figure: figure.line):
+        with place(f"line {line}"):
+            for figure in row:
+                speed = draft.speed(spreadsheet.plain_number(figure.speed, mark), figure.unit)
+                latency = _latency(spreadsheet.plain_number(figure.latency, mark), table, draft)
+                found.setdefault((figure.source, figure.target), []).append((speed, latency))
     medians = {}
     for pair, repeats in found.items():
+        speed, latency = repeats[0]
         if len(repeats) > 1:
             draft.assume("a pair with several rows has their median", each="pair")
-        speed, latency = map(statistics.median, zip(*repeats, strict=True))
+            speed, latency = map(statistics.median, zip(*repeats, strict=True))
         medians[pair] = speed, latency
     return medians
 

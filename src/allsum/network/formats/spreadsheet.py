@@ -56,7 +56,7 @@ def without_empty_columns(table: list[Row]) -> list[Row]:
 
 def decimal_mark(cells: Iterable[str], separator: str) -> str:
     """Return the decimal mark that these numbers use, or nothing if they leave it open."""
-    numbers = [_split(cell)[0] for cell in cells]
+    numbers = {_split(cell)[0] for cell in set(cells)}
     proven = set()
     for number, (mark, other) in itertools.product(numbers, ((".", ","), (",", "."))):
         if number.count(mark) > 1:
@@ -73,7 +73,7 @@ def decimal_mark(cells: Iterable[str], separator: str) -> str:
 def plain_number(cell: str, mark: str) -> str:
     """Rewrite a cell's number with a decimal point and no grouping, if its mark is known."""
     number, rest = _split(cell)
-    if not mark or not number:
+    if not mark or not number or (mark == "." and "," not in number):
         return number + rest
     other = "." if mark == "," else ","
     whole, point, fraction = number.partition(mark)
@@ -84,5 +84,7 @@ def plain_number(cell: str, mark: str) -> str:
 
 def _split(cell: str) -> tuple[str, str]:
     """Return the number that starts a cell, without spaces or apostrophes, and the rest."""
+    if not cell.strip("0123456789.,"):
+        return cell, ""
     end = next(_NUMBER.finditer(cell)).end()
     return re.sub("[^0-9.,]", "", cell[:end]), cell[end:]
