@@ -165,3 +165,32 @@ def test_forms_that_the_runtimes_cannot_read(change, cause, tmp_path):
 def test_unreadable_files(xml, cause):
     with pytest.raises(allsum.InputError, match=cause):
         check_text(xml)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_races_agree_with_a_search_of_the_causes(seed):
+    draw, history = random.Random(seed), races.History()
+    latest, behind, touched, racy = {}, [set()], [], False
+    for _ in range(9):
+        block, cell, writes = draw.randrange(3), draw.randrange(3), draw.random() < 0.4
+        causes = (latest.get(block, 0), *(draw.randrange(len(behind)) for _ in range(2)))
+        latest[block] = event = history.add(block, *causes)
+        behind.append(set(causes).union(*(behind[cause] for cause in causes)))
+        history.access(event, cell, writes)
+        rivals = {other for other, where, wrote in touched if where == cell and (wrote or writes)}
+        racy |= not rivals <= behind[event]
+        touched.append((event, cell, writes))
+    assert (history.first_race() is not None) == racy
+
+
+def test_an_export_needs_no_clocks(exported, monkeypatch):
+    """Clocks take minutes at a hundred GPUs."""
+    left, unexplained = [], races._unexplained
+
+    def spy(*arguments):
+        left.append(unexplained(*arguments))
+        return left[-1]
+
+    monkeypatch.setattr(races, "_unexplained", spy)
+    assert check_text(exported).valid
+    assert [len(pairs) for pairs in left] == [0, 0]
