@@ -158,6 +158,8 @@ def test_latency_lies_where_it_arises():
 def test_streams_are_added_until_the_link_is_full():
     (link,) = World([(0, 1, 1000, 0.025)], flow_cap=100).measure().links
     assert (link.bandwidth, link.streams) == (1000 * MBIT, 16)
+    (link,) = World([(0, 1, 100, 0.005)], flow_cap=10).measure().links
+    assert (link.bandwidth, link.streams) == (100 * MBIT, 16)
     assert {link.streams for link in World(star(4, 100)).measure().links} == {1}
 
 

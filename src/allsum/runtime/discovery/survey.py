@@ -30,7 +30,7 @@ LONG_TRIP_S = 0.02
 _MAX_STREAMS = 32
 _LONG_STREAMS = 4
 _WORTH_MORE_STREAMS = 1.2
-_EASY_BANDWIDTH = 5e6
+_EASY_BANDWIDTH, _EASY_TRIP_S = 5e6, 2e-3
 # Up to this many units, all pairs meet. Among more, a plain switch is recognised early.
 _FEW = 8
 _FIRST_MATCHINGS = 3
@@ -110,8 +110,8 @@ class _Bench:
         self._long = statistics.median(trips) > LONG_TRIP_S
         streams = _LONG_STREAMS if self._long else 1
         best = yield from self._meet(first, streams)
-        # Only a long path or a fast one can be too much for a stream.
-        if not self._long and max(self._met.values()) < _EASY_BANDWIDTH:
+        # Within a site, only a fast path can be too much for a stream.
+        if statistics.median(trips) < _EASY_TRIP_S and max(self._met.values()) < _EASY_BANDWIDTH:
             if len(units) == 2:
                 yield from self._meet(first, streams)
             return
