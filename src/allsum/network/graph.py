@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,7 @@ class Graph:
     capacity: Floats
 
     @classmethod
+    @lru_cache(maxsize=1)  # What is cached for a graph, such as its best ring, is then shared too.
     def of(cls, network: Network) -> "Graph":
         """Contract `network`. Arcs are numbered in the order of `network.arcs`."""
         count = len(network.ranks)

@@ -21,6 +21,7 @@ from allsum.plans.collectives import Collective, find_collective
 # Each rung's gap to the top is this many times that of the rung above, and at least the least.
 RUNG_SPACING = 1.6
 LEAST_RUNG_GAP = 0.01
+FEWER_TREES = 2.5  # A rung with this many times fewer trees is kept however near its rate is.
 OPTIMAL_GAP = 1e-6
 
 
@@ -136,20 +137,21 @@ class _Solver:
         return fastest
 
     def below(self, best: Packing) -> list[Packing]:
-        """Return packings met on the way that are simpler than `best`, well apart in rate."""
+        """Return packings met on the way that are simpler than `best`, and well apart."""
         if self._balancing is None:
             shortest = self.search.shortest_paths()
             simpler = len(shortest.columns) < len(best.columns) or shortest.depth < best.depth
             return [shortest] if simpler else []
-        rungs, least_gap = [best], 0.0
+        rungs, least_gap, most_trees = [best], 0.0, 0.0
         for state in self._balancing.rungs[::-1]:
             gap = max(1 - state.rate / best.rate, 0.0)
             apart = gap >= least_gap or state.rate * RUNG_SPACING <= rungs[-1].rate
-            if apart or state is self._balancing.rungs[0]:
+            if apart or len(state) <= most_trees or state is self._balancing.rungs[0]:
                 rung, above = self._balancing.packing(state), rungs[-1]
                 if len(rung.columns) < len(above.columns) or rung.depth < above.depth:
                     rungs.append(rung)
                     least_gap = max(gap * RUNG_SPACING, LEAST_RUNG_GAP)
+                    most_trees = len(state) / FEWER_TREES
         return rungs[1:]
 
     def certify(self, plan: Plan) -> Plan:
