@@ -75,8 +75,8 @@ def speed(only, against):
     for title, source, size, target, forward in (row for row in SPEED if only in row[0]):
         network = allsum.load_network(source)
         cluster = Cluster(len(network.ranks), Emulation(network, hidden=True, forward=forward))
-        # Without forwarding, Gloo has only the management network.
-        peers = against if forward != "none" else []
+        # Without forwarding Gloo has only the management network. Far sites are run without it.
+        peers = against if forward != "none" and not str(source).startswith(FAR) else []
         rows = list(bench_launched(cluster, Settings(["all-reduce"], [size], peers, 3, 1.5)))
         assert not any(row.wrong for row in rows)
         shares = {row.library: row.share for row in rows}
