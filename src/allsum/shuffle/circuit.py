@@ -54,7 +54,7 @@ class Circuit:
         self._groups: list[Communicator | None] = []
         drawn = f" with seed {seed}" if schedule == "random" else ""
         self.agree(f"{schedule} groups of {group_size}{drawn}, for {subject}")
-        network, meaning = comm._group.fabric.network_for(comm.job_ranks)
+        network, meaning = comm._group.fabric.network_for(comm._group.members)
         layout = None
         if comm.rank == 0:  # Two solvers might break ties differently.
             partitions = place(network, workers, size_bytes)
