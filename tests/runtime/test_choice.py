@@ -94,7 +94,9 @@ def bytes_received(comm):
         return sum(TcpInfo.parse(info).received for info in infos)
 
     before = total(1)
-    return (total(100) - before) / 100
+    after = total(100)
+    comm.barrier()  # The counters of a connection go when its other end leaves.
+    return (after - before) / 100
 
 
 def test_halving_doubling_sends_one_frame_a_step():
