@@ -15,6 +15,7 @@ _APART = 0.75
 _TRIFLE = 0.02
 # What was measured before is believed within this factor.
 _SLACK = 1.25
+_RECHECKS = 2
 
 
 def measure_all(reach: Reach, hurry: Callable[[], bool]) -> Experiment[list[Node]]:
@@ -127,15 +128,19 @@ def _still_holds(root: Node, reach: Reach) -> Experiment[bool]:
                     if (reach.trip(*ports) or 0.0) <= LONG_TRIP_S
                 ]
     for flows in filter(None, rounds.values()):
-        # A second try, since a moment's noise should not cost a whole measurement.
         odd = _unexplained(root, flows, (yield flows))
-        if odd and odd & _unexplained(root, flows, (yield flows)):
+        # Further and longer tries, since a moment's noise should not cost a whole measurement.
+        longer = [flow._replace(packets=3 * flow.packets) for flow in flows]
+        for _ in range(_RECHECKS):
+            if odd:
+                odd &= _unexplained(root, longer, (yield longer))
+        if odd:
             return False
     return True
 
 
-def _unexplained(root: Node, flows: Sequence[Flow], rates: Sequence[float]) -> set[Flow]:
-    """Return the flows that crossed no full link, or one that carried more than it can."""
+def _unexplained(root: Node, flows: Sequence[Flow], rates: Sequence[float]) -> set[int]:
+    """Return the places of the flows that crossed no full link, or one that carried more than it can."""
     above: dict[int, set[Node]] = defaultdict(set)
     for node in root.walk():
         for port in node.ports:
@@ -150,7 +155,7 @@ def _unexplained(root: Node, flows: Sequence[Flow], rates: Sequence[float]) -> s
         for link in links:
             fill[link] += rate / abs(link[1])
     return {
-        flow
-        for flow, links in zip(flows, crossed, strict=True)
+        index
+        for index, links in enumerate(crossed)
         if not 1 / _SLACK <= max(fill[link] for link in links) <= _SLACK
     }

@@ -17,7 +17,7 @@ from allsum.runtime.tcp import TcpInfo, is_unacknowledged
 _BATCH_S = 0.012  # The kernel holds one or two such spans of a stream, unsent.
 _BATCH_BYTES = (16 << 10, 4 << 20)
 _WAKE_BYTES = 32 << 10  # With more, Linux would clamp the receive window to about as much.
-_TICK_S = 0.005
+_SAMPLES = 6  # In each span as long as the window so far.
 _WARM_STEP_S, _WARM_STEPS = 0.01, 20
 _WINDOW_S, _LONGEST_WINDOW_S = 0.06, 0.4
 _HEADER_BYTES = {False: 66, True: 86}  # Ethernet, IP and TCP with timestamps, by IPv6 or not.
@@ -104,7 +104,7 @@ class Pump:
             short = any(count < wanted for count, wanted in zip(counted, packets, strict=True))
             if times[-1] - times[0] >= (max(window_s, _LONGEST_WINDOW_S) if short else window_s):
                 break
-            await asyncio.sleep(_TICK_S)
+            await asyncio.sleep(max(window_s, times[-1] - times[0]) / _SAMPLES)
         return [_rate(flow[0], times, own) for flow, own in zip(flows, series, strict=True)]
 
     def close(self) -> None:
