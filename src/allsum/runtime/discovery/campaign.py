@@ -97,15 +97,21 @@ def _shares(
     segments: Sequence[Sequence[int]], alone: list[list[float]], reach: Reach
 ) -> Experiment[list[float]]:
     """Return what each segment does beside the others, as a share of what it does alone."""
-    tries: list[list[float]] = []
-    while len(tries) < 3:
-        joint = yield from together([_opening(ports, reach) for ports in segments])
-        tries.append([sum(a) / max(sum(b), 1.0) for a, b in zip(joint, alone, strict=True)])
-        if all(max(each) >= _APART for each in zip(*tries, strict=True)):
-            return [1.0] * len(segments)
-    # Rivals take turns to win, so the mean is what each can count on.
-    means = [sum(each) / len(tries) for each in zip(*tries, strict=True)]
-    return [1.0 if mean >= _APART else max(mean, 0.01) for mean in means]
+    machines = [{reach.machine_of[port] for port in ports} for ports in segments]
+    slowed: dict[int, list[float]] = {index: [] for index in range(len(segments))}
+    for _ in range(1 + _RECHECKS):
+        # Only the neighbours of a slowed segment can be its rivals.
+        suspects = {machine for index in slowed for machine in machines[index]}
+        loaded = [index for index, own in enumerate(machines) if own & suspects]
+        joint = yield from together([_opening(segments[index], reach) for index in loaded])
+        for index, rates in zip(loaded, joint, strict=True):
+            share = sum(rates) / max(sum(alone[index]), 1.0)
+            if share >= _APART:
+                slowed.pop(index, None)
+            elif index in slowed:
+                slowed[index].append(share)
+    means = {index: max(sum(shares) / len(shares), 0.01) for index, shares in slowed.items()}
+    return [means.get(index, 1.0) for index in range(len(segments))]
 
 
 def still_hold(trees: Sequence[Node], reach: Reach) -> Experiment[bool]:
