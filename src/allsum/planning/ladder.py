@@ -22,7 +22,8 @@ from allsum.plans.collectives import Collective, find_collective
 RUNG_SPACING = 1.6
 LEAST_RUNG_GAP = 0.01
 FEWER_TREES = 2.5  # A rung with this many times fewer trees is kept however near its rate is.
-OPTIMAL_GAP = 1e-6
+# With no more than this to gain, building the classical plans is not worth its time.
+TRIFLING_GAP = 1e-4
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,7 +129,7 @@ class _Solver:
         """
         task, rate, fastest = self._task, best.rate, None
         for name, build in classical.BUILDERS.items():
-            if self.ceiling.gap(rate) <= OPTIMAL_GAP or self._watch.stopped:
+            if self.ceiling.gap(rate) <= TRIFLING_GAP or self._watch.stopped:
                 break
             if classical.supports(name, task.collective):
                 rival = build(task.network, task.graph, task.collective, task.root, None)
