@@ -77,7 +77,11 @@ def speed(only, against):
         cluster = Cluster(len(network.ranks), Emulation(network, hidden=True, forward=forward))
         # Without forwarding Gloo has only the management network. Far sites are run without it.
         peers = against if forward != "none" and not str(source).startswith(FAR) else []
-        rows = list(bench_launched(cluster, Settings(["all-reduce"], [size], peers, 3, 1.5)))
+        # A near tie needs enough samples for the median to leave out the first, which plans.
+        rounds, seconds = (3, 1.5) if target else (5, 8.0)
+        rows = list(
+            bench_launched(cluster, Settings(["all-reduce"], [size], peers, rounds, seconds))
+        )
         assert not any(row.wrong for row in rows)
         shares = {row.library: row.share for row in rows}
         least = target or shares.get("gloo", 0)
