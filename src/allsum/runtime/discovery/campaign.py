@@ -146,7 +146,7 @@ def _still_holds(root: Node, reach: Reach) -> Experiment[bool]:
 
 
 def _unexplained(root: Node, flows: Sequence[Flow], rates: Sequence[float]) -> set[int]:
-    """Return the places of the flows that crossed no full link, or one that carried more than it can."""
+    """Return the places of the flows that crossed no full link, or an overfull one."""
     above: dict[int, set[Node]] = defaultdict(set)
     for node in root.walk():
         for port in node.ports:
