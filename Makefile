@@ -18,7 +18,7 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.developer
 	$(if $(PEERS),$(BIN)/pip install --quiet $(PEERS))
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 2
 
 lint: $(VENV)/.developer
 	$(BIN)/ruff check .
