@@ -59,6 +59,12 @@ def test_nobody_gets_round_the_shaped_links():
     assert all(row["share"] < 1.1 for row in parsed)
 
 
+@needs_namespaces
+def test_links_that_are_not_shaped_have_no_bound():
+    parsed = rows(allsum("bench", "--emulate", "line:2@100Gbit/s", "--sizes", "1KiB", *QUICK))
+    assert [(row["library"], row["share"]) for row in parsed] == [("allsum", None)]
+
+
 def test_as_one_rank_of_a_job_only_rank_0_prints():
     bench = ("bench", "--sizes", "8B", "1KiB", "--against", "ring", "--rounds", 1)
     result = allsum("run", "-n", 2, "--", *ALLSUM, *bench)

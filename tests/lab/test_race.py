@@ -1,6 +1,7 @@
 """The benchmark's arithmetic: what it expects of a result, and what it makes of the samples."""
 
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -77,6 +78,21 @@ def test_a_row_has_the_slowest_rank_of_the_best_variant_and_any_wrong_result():
     assert (first.wrong, first.samples) == (0, 3)
     assert (second.time, second.variant, second.wrong, second.samples) == (1, "ring order", 3, 2)
     assert turns[:6] == ["allsum", "gloo", "gloo"] * 2
+
+
+@pytest.mark.parametrize(("bound", "peers_first"), [(1e6, 1 << 20), (1e9, 1 << 24)])
+def test_a_size_is_warmed_up_in_full_except_by_peers_on_slow_links(bound, peers_first):
+    sizes = {"allsum": [], "gloo": []}
+
+    def sample(library, request):
+        sizes[library].append(request.size_bytes)
+        return [Sample(9.0 if len(sizes[library]) == 1 else 1.0, 0)]
+
+    course = Course(2, (0, 1), has_links=True, bounds={"all-reduce": bound})
+    contenders = [Contender(library, partial(sample, library)) for library in sizes]
+    rows = list(race(contenders, course, Settings(sizes=[1 << 24], rounds=1)))
+    assert sizes == {"allsum": [1 << 24] * 2, "gloo": [peers_first, 1 << 24]}
+    assert [row.time for row in rows] == [1.0, 1.0]
 
 
 def test_on_one_way_links_a_peer_may_go_round_backwards():

@@ -36,7 +36,10 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     )
     parser.add_argument("--sizes", nargs="+", metavar="SIZE", help="such as 8B,64KiB,16MiB")
     parser.add_argument(
-        "--against", nargs="+", metavar="PEER", help="gloo, mpi, or ring (allsum's plain ring)"
+        "--against",
+        nargs="+",
+        metavar="PEER",
+        help="gloo, mpi, ring (allsum's plain ring), or shared (allsum on arrays from comm.empty)",
     )
     parser.add_argument("--rounds", type=int, help="samples of each size (default: 7)")
     parser.add_argument(

@@ -27,7 +27,7 @@ _Address = IPv4Interface | IPv6Interface
 _ETHERNET_HEADER_BYTES = 14
 _MAX_BATCH_BYTES = 65536
 # The shaper's rate is 32 bits wide. No CPU drives a veth that fast, so faster links go unshaped.
-_MAX_SHAPED_BANDWIDTH = 2**32 - 1
+MAX_SHAPED_BANDWIDTH = 2**32 - 1
 _BATCH_SECONDS = 0.00025
 _QUEUED_BATCHES_PER_HOST = 32
 _JUMBO_FRAME_BYTES = 9014
@@ -202,7 +202,7 @@ class _Builder:
     def _start_port(self, netlink: Any, port: Port, **settings: int) -> int:
         """Shape a port, bring it up and return its interface index."""
         index = socket.if_nametoindex(port.name)
-        if port.bandwidth <= _MAX_SHAPED_BANDWIDTH:
+        if port.bandwidth <= MAX_SHAPED_BANDWIDTH:
             self._shape(netlink, index, port.bandwidth)
         if self._splices.impairment(port):
             settings["gso_max_segs"] = 1  # Each frame takes its own chance, not each batch.

@@ -26,6 +26,8 @@ def bench_joined(settings: Settings) -> Iterator[Row]:
         if comm.size == 1:
             raise InputError("this is a job of one rank; give -n N or --emulate NETWORK")
         joins: dict[str, _Join] = {"allsum": lambda order: AllsumGroup(comm)}
+        if "shared" in settings.against:
+            joins["allsum-shared"] = lambda order: AllsumGroup(comm, shared=True)
         if "ring" in settings.against:
             ring = stack.enter_context(_init_ring())
             joins["allsum-ring"] = lambda order: AllsumGroup(ring)

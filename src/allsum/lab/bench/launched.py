@@ -21,7 +21,7 @@ from allsum.lab.bench.sampler import Request, Sample
 from allsum.lab.bench.settings import RING_COLLECTIVES, Settings
 from allsum.lab.job import Cluster, Job, Process, usable_cores
 from allsum.lab.launcher import Launch
-from allsum.network import format_size
+from allsum.network import Network, format_size
 
 _TIMEOUT_SECONDS = 600
 # A rank holds an input, a result, the expected result and the library's scratch space.
@@ -31,19 +31,19 @@ _INTERPRETER_BYTES = 30 << 20
 
 @dataclass(frozen=True, slots=True)
 class _Team:
-    """The processes of one contender. `worker` is the library that the workers load."""
+    """The processes of one contender."""
 
     library: str
-    worker: str
+    pinned: bool
     variables: dict[str, str] = field(default_factory=dict)
     note: str = ""
 
 
 def bench_launched(cluster: Cluster, settings: Settings) -> Iterator[Row]:
     """Start every contender on `cluster`, and yield the rows as they are measured."""
-    teams = _teams(cluster, settings)
+    network = _shaped_network(cluster)
+    teams = _teams(settings, cpu_bound=network is None)
     _check_memory(cluster, settings, len(teams))
-    network = cluster.emulation.network if cluster.emulation else None
     course = survey(network, cluster.size, settings.collectives)
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="allsum-"))
@@ -67,22 +67,37 @@ def bench_launched(cluster: Cluster, settings: Settings) -> Iterator[Row]:
         yield from race(contenders, course, settings)
 
 
-def _teams(cluster: Cluster, settings: Settings) -> list[_Team]:
-    teams = [_Team("allsum", "allsum")]
+def _shaped_network(cluster: Cluster) -> Network | None:
+    """Return the emulated network, unless none of its links is shaped."""
+    if cluster.emulation is None:
+        return None
+    from allsum.lab.emulator import MAX_SHAPED_BANDWIDTH
+
+    network = cluster.emulation.network
+    shaped = any(link.bandwidth <= MAX_SHAPED_BANDWIDTH for link in network.links)
+    return network if shaped else None
+
+
+def _teams(settings: Settings, cpu_bound: bool) -> list[_Team]:
+    # A hidden network is measured afresh, and does not end up in the user's cache.
+    own = {"ALLSUM_CACHE": "off"}
+    teams = [_Team("allsum", cpu_bound, own)]
+    if "shared" in settings.against:
+        teams.append(_Team("allsum-shared", cpu_bound, own))
     if "ring" in settings.against:
-        teams.append(_Team("allsum-ring", "allsum", {"ALLSUM_ALGORITHM": "ring"}))
+        teams.append(_Team("allsum-ring", cpu_bound, own | {"ALLSUM_ALGORITHM": "ring"}))
     if "gloo" in settings.against:
-        teams.append(_Team("gloo", "gloo"))
+        teams.append(_Team("gloo", pinned=False))  # Its threads are slower pinned.
     if "mpi" in settings.against:
         mpirun.require_open_mpi()
         algorithms: dict[str, dict[str, str]] = {"mpi": {}}
         if set(settings.collectives) & set(RING_COLLECTIVES):
             algorithms["mpi-ring"] = mpirun.RING
         for library, variables in algorithms.items():
-            if cluster.emulation is None:
-                teams.append(_Team(library, library, variables))
-            note = "" if cluster.emulation else "tuned malloc"
-            teams.append(_Team(library, library, variables | mpirun.TUNED_MALLOC, note))
+            if cpu_bound:
+                teams.append(_Team(library, cpu_bound, variables))
+            note = "tuned malloc" if cpu_bound else ""
+            teams.append(_Team(library, cpu_bound, variables | mpirun.TUNED_MALLOC, note))
     return teams
 
 
@@ -107,10 +122,10 @@ def _listen(directory: Path, backlog: int) -> socket.socket:
 
 
 def _processes(team: _Team, number: int, cluster: Cluster, directory: Path) -> list[Process]:
-    command = [sys.executable, "-P", "-m", "allsum.lab.bench.worker", team.worker, str(directory)]
-    if cluster.emulation is None and team.worker != "gloo":  # Gloo's threads are slower pinned.
+    command = [sys.executable, "-P", "-m", "allsum.lab.bench.worker", team.library, str(directory)]
+    if team.pinned:
         command += map(str, usable_cores())
-    if team.worker.startswith("mpi"):
+    if team.library.startswith("mpi"):
         command = mpirun.mpirun(cluster, directory, command)
         variables = team.variables | {"OMP_NUM_THREADS": "1"}
         return [Process(f"{team.library}'s mpirun", command, variables, cluster.hosts[0])]

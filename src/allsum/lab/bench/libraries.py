@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from allsum.lab.bench.operands import Operands
+import numpy as np
+
+from allsum.lab.bench.operands import Allocator, Operands
 
 Call = Callable[[], object]
 
@@ -13,6 +15,7 @@ class Group(Protocol):
 
     rank: int
     size: int
+    empty: Allocator
 
     def barrier(self) -> None:
         """Wait for every rank."""
@@ -28,10 +31,11 @@ def _choose(operands: Operands, rank: int, calls: dict[str, Call]) -> Call:
 
 
 class AllsumGroup:
-    """An allsum communicator."""
+    """An allsum communicator. If `shared`, its arrays come from `comm.empty`."""
 
-    def __init__(self, comm: Any) -> None:
+    def __init__(self, comm: Any, shared: bool = False) -> None:
         self._comm = comm
+        self.empty: Allocator = comm.empty if shared else np.empty
         self.rank: int = comm.rank
         self.size: int = comm.size
 
@@ -65,6 +69,7 @@ class GlooGroup:
         import torch.distributed as dist
 
         self.rank, self.size = order.index(place), len(order)
+        self.empty: Allocator = np.empty
         own_keys = dist.PrefixStore(str(hash(order)), store)
         self._group = dist.ProcessGroupGloo(own_keys, self.rank, self.size)
 
@@ -105,6 +110,7 @@ class MpiGroup:
         from mpi4py import MPI
 
         self.rank, self.size = order.index(place), len(order)
+        self.empty: Allocator = np.empty
         self._comm: Any = MPI.COMM_WORLD.Split(0, self.rank)
         self._in_place: Any = MPI.IN_PLACE
         self._ring = ring

@@ -5,7 +5,7 @@ table of prime length that each rank enters at its own place: they differ by ran
 every rank can work out every result.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from allsum.lab.bench.settings import ELEMENT_BYTES
 
 Array = NDArray[np.float32]
+Allocator = Callable[[tuple[int, ...], type[np.float32]], Array]
 
 _TABLE = np.random.default_rng(0).integers(1, 4096, 65521).astype(np.float32)
 _RANK_STRIDE = 4099
@@ -31,7 +32,13 @@ class Operands:
     """Rank 0 is the root, and sends to `receiver`. `expected` is None where no result is due."""
 
     def __init__(
-        self, collective: str, size_bytes: int, rank: int, ranks: int, receiver: int
+        self,
+        collective: str,
+        size_bytes: int,
+        rank: int,
+        ranks: int,
+        receiver: int,
+        empty: Allocator = np.empty,
     ) -> None:
         self.collective = collective
         self.receiver = receiver
@@ -52,8 +59,8 @@ class Operands:
                 expected = np.stack([_values([other], rank * part, part) for other in everyone])
             case _:
                 expected = _values([0], 0, count)
-        self.source = _values([rank], 0, int(np.prod(shape))).reshape(shape).copy()
-        self.result = np.empty_like(expected)
+        self.source, self.result = empty(shape, np.float32), empty(expected.shape, np.float32)
+        self.source[...] = _values([rank], 0, self.source.size).reshape(shape)
         only = {"reduce": 0, "gather": 0, "send": receiver}.get(collective, rank)
         self.expected = expected if rank == only else None
 

@@ -12,8 +12,9 @@ from allsum.lab.bench.settings import RING_COLLECTIVES, Settings, bus_factor, us
 _SAMPLE_SECONDS = 0.02
 # An idle link lets a short burst through at once, which must stay a small part of a sample.
 _SAMPLE_SECONDS_ON_LINKS = 0.1
-# Enough for a library to make its plan and its connections, and quick even on slow links.
-_WARM_UP_BYTES = 1 << 20
+# Where the links make a call last this long, a peer warms up on a small one.
+_LONG_CALL_SECONDS = 0.25
+_SMALL_WARM_UP_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,9 +83,9 @@ def race(contenders: Sequence[Contender], course: Course, settings: Settings) ->
     wanted_seconds = _SAMPLE_SECONDS_ON_LINKS if course.has_links else _SAMPLE_SECONDS
     for collective, size_bytes in settings.cases(course.ranks):
         entries = [entry for one in contenders for entry in _entries(one, collective, course)]
-        warm_up = usable_size(collective, min(size_bytes, _WARM_UP_BYTES), course.ranks)
         for entry in entries:
-            entry.run(collective, warm_up)
+            library = entry.contender.library
+            entry.run(collective, _warm_up_bytes(library, collective, size_bytes, course))
         while unfinished := [
             entry
             for entry in entries
@@ -95,6 +96,14 @@ def race(contenders: Sequence[Contender], course: Course, settings: Settings) ->
         for library in dict.fromkeys(entry.contender.library for entry in entries):
             own = [entry for entry in entries if entry.contender.library == library]
             yield _row(own, collective, size_bytes, course)
+
+
+def _warm_up_bytes(library: str, collective: str, size_bytes: int, course: Course) -> int:
+    """allsum plans each class of sizes on first use. A peer has only its connections to make."""
+    is_long = size_bytes > _LONG_CALL_SECONDS * course.bounds.get(collective, math.inf)
+    if library.startswith("allsum") or not is_long:
+        return size_bytes
+    return usable_size(collective, min(size_bytes, _SMALL_WARM_UP_BYTES), course.ranks)
 
 
 def _entries(contender: Contender, collective: str, course: Course) -> Iterator[_Entry]:

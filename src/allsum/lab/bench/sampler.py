@@ -41,7 +41,7 @@ class Sampler:
         group = self._join(request.order)
         receiver = request.order.index(1) if group.size > 1 else 0
         operands = self._operands(
-            request.collective, request.size_bytes, group.rank, group.size, receiver
+            request.collective, request.size_bytes, group.rank, group.size, receiver, group.empty
         )
         call = group.bind(operands, request.in_place)
         operands.reset()

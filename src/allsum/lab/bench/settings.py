@@ -21,6 +21,7 @@ _PEERS = {
     "gloo": ("torch", "pip install torch"),
     "mpi": ("mpi4py", "pip install mpi4py, and Open MPI"),
     "ring": ("allsum", "pip install allsum"),
+    "shared": ("allsum", "pip install allsum"),
 }
 
 

@@ -18,9 +18,11 @@ from allsum.lab.bench.sampler import Sampler
 def _start(
     library: str, directory: str, place: int, stack: ExitStack
 ) -> Callable[[tuple[int, ...]], Group]:
-    if library == "allsum":
-        group = AllsumGroup(stack.enter_context(allsum.init()))
-        return lambda order: group
+    """Import the library, and return what joins its group. That waits for the first request, so
+    that no other contender is starting up while allsum measures a hidden network."""
+    if library.startswith("allsum"):
+        shared = library == "allsum-shared"
+        return lambda order: AllsumGroup(stack.enter_context(allsum.init()), shared)
     if library == "gloo":
         import torch.distributed as dist
 
