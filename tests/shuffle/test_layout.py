@@ -104,6 +104,7 @@ def rates_together(shape, partition):
     return [
         allsum.plan(SharedFabric(fabric, share).network_for(group)[0]).rate / 1e6
         for group, share in zip(partition, shares, strict=True)
+        if len(group) > 1
     ]
 
 
@@ -121,6 +122,11 @@ def rates_together(shape, partition):
 )
 def test_groups_reach_the_best_common_rate(shape, partition, rate):
     assert rates_together(shape, partition) == pytest.approx([rate, rate], rel=1e-3)
+
+
+@pytest.mark.parametrize("shape", ["line:3@6MB/s", "cycle:3@6MB/s"])
+def test_a_group_of_one_relays_for_the_other(shape):
+    assert rates_together(shape, ((0, 2), (1,))) == pytest.approx([6])
 
 
 def test_any_partition_can_be_planned():

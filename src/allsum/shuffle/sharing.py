@@ -54,11 +54,12 @@ def shares_of(
 ) -> dict[Ends, float]:
     """Return one group's share of each link that it may use.
 
-    A link that nobody claims is divided evenly among the groups that are on both its ends.
+    A link that nobody claims is divided evenly among the groups that are on both its ends. All
+    count as being on a switch, and on a host that sends nothing in this step.
     """
     spans = ({network.hosts[rank] for rank in group} for group in partition)
     senders = {group: hosts for group, hosts in enumerate(spans) if len(hosts) > 1}
-    on_host: dict[int, set[int]] = {host: set() for host in network.hosts[: len(network.ranks)]}
+    on_host: dict[int, set[int]] = defaultdict(set)
     for group, hosts in senders.items():
         for host in hosts:
             on_host[host].add(group)
