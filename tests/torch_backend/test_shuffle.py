@@ -138,6 +138,10 @@ def lifecycle(given):
     optimizer = ShuffleExchange(inner, group_size=3, model=model if given else None)
     assert identical(model.state_dict().values())
     assert torch.equal(model[0].weight, convnet(0)[0].weight)
+    with torch.inference_mode():
+        optimizer.synchronize()
+    optimizer.param_groups = [dict(group) for group in optimizer.param_groups]
+    assert optimizer.param_groups is inner.param_groups
     calls, before = [], copy.deepcopy(model)
     optimizer.register_step_post_hook(lambda *_: calls.append(optimizer.steps))
     train(model, optimizer, range(3))
@@ -163,6 +167,9 @@ def lifecycle(given):
     train(model, optimizer, range(1))
     assert identical([model[0].weight, added]) and not torch.equal(model[0].bias, before[0].bias)
     assert optimizer.step(lambda: torch.is_grad_enabled() and "loss") == "loss"
+    opened = dist.get_pg_count()
+    ShuffleExchange(inner, model=model)
+    assert dist.get_pg_count() == opened
 
 
 @pytest.mark.parametrize(
@@ -295,6 +302,7 @@ def refusals():
         lambda: ShuffleExchange(optim.SGD(other.parameters()), model=other).load_state_dict(
             wrapper.state_dict()
         ),
+        lambda: wrapper.load_state_dict(model.state_dict()),
         lambda: copy.deepcopy(wrapper),
     ):
         with pytest.raises(allsum.InputError):

@@ -1,24 +1,22 @@
 """The `ShuffleExchange` wrapper."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from _allsum_torch import NAME
 from allsum import errors
+from allsum.network.documents import show
 from allsum.runtime.arrays import whole_number
-from allsum.runtime.communicator import Communicator
 from allsum.shuffle.circuit import Circuit
 from allsum.shuffle.schedule import Partition, mixing_steps
 from allsum.torch.errors import InputError, translate
-from allsum.torch.group import ProcessGroup
 from allsum.torch.shuffle import replica
 from allsum.torch.shuffle.buckets import Bucket, batches, working_type
+from allsum.torch.shuffle.connection import world_communicator
 from allsum.torch.shuffle.rules import DRIFT, RESIDUAL, Corrected, find_rule
 
 if TYPE_CHECKING:
@@ -34,7 +32,8 @@ _SHARED = ("param_groups", "state", "defaults")
 @contextmanager
 def _torch_call() -> Iterator[None]:
     try:
-        with torch.no_grad():
+        # Buckets that were made in inference mode could not be written by a later step.
+        with torch.inference_mode(False), torch.no_grad():
             yield
     except errors.Error as error:
         raise translate(error) from None
@@ -75,7 +74,7 @@ class ShuffleExchange(Optimizer):
             self._bucket_bytes = whole_number("bucket_bytes", bucket_bytes)
             if self._bucket_bytes < 1:
                 raise InputError(f"bucket_bytes must be positive, not {bucket_bytes}")
-            comm = _communicator()
+            comm = world_communicator()
             self._rule = find_rule(optimizer) if correction and comm.size > 1 else None
             self._trained = self._trainable()
             size_bytes = min(sum(each.nbytes for each in self._trained), self._bucket_bytes)
@@ -92,6 +91,9 @@ class ShuffleExchange(Optimizer):
         if name in _SHARED or (name.startswith("_optimizer_") and name.endswith("_hooks")):
             return getattr(self.optimizer, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__setattr__(self.optimizer if name in _SHARED else self, name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         raise InputError("a ShuffleExchange cannot be copied or pickled; save its state_dict()")
@@ -166,6 +168,8 @@ class ShuffleExchange(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from a state, replica included, or from a plain optimiser's. All ranks must."""
+        if not (isinstance(state_dict, Mapping) and "param_groups" in state_dict):
+            raise InputError(f"expected an optimiser's state_dict(), not {show(state_dict)}")
         own, parameters = state_dict.get(_KEY), self._parameters()
         saved = self._match(own) if own else []
         plain = deepcopy({key: value for key, value in state_dict.items() if key != _KEY})
@@ -287,24 +291,3 @@ _with_hooks = torch.optim.Optimizer.profile_hook_step(ShuffleExchange._corrected
 
 def _distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
     return list(dict.fromkeys(tensors))
-
-
-def _communicator() -> Communicator:
-    """Return the default group's communicator. Under another backend, connect afresh."""
-    if not dist.is_initialized():
-        raise InputError(
-            f'ShuffleExchange needs a process group; call init_process_group("{NAME}") first'
-        )
-    group = dist.group.WORLD
-    if not isinstance(group, ProcessGroup):
-        group = dist.new_group(backend=NAME, timeout=_timeout_of(group))
-    comm: Communicator = group.channel.comm
-    return comm
-
-
-def _timeout_of(group: Any) -> Any:
-    """Return another backend's time-out, or None for torch's default if it does not tell."""
-    try:
-        return group._get_backend(group._device_types[0]).options._timeout
-    except (AttributeError, IndexError, RuntimeError):
-        return None
