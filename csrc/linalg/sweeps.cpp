@@ -2,6 +2,7 @@
 #include <bit>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "linalg/run.h"
 
@@ -158,6 +159,7 @@ Status run_sweeps(Run& run, const std::vector<Row>& order, bool while_fast) {
   Checker checker(run);
   Slowdown slowdown(run.a);
   const std::size_t rows = order.size();
+  bool idle = true;  // No step of this sweep has moved x.
   for (std::size_t at = 0; run.steps_left() > 0;) {
     // The last window of a sweep takes the rest, since a short one would estimate badly.
     const std::size_t window = rows - at < 2 * checker.window() ? rows - at : checker.window();
@@ -167,7 +169,11 @@ Status run_sweeps(Run& run, const std::vector<Row>& order, bool while_fast) {
     const double estimate = sums.squares * rows / count;
     run.moved(count, estimate);
     at = (at + count) % rows;
-    if (at == 0) run.report();
+    idle &= sums.scaled == 0;
+    if (at == 0) {
+      run.report();
+      if (std::exchange(idle, true) && !while_fast) return Status::kStalled;
+    }
     if (checker.due(estimate)) {
       if (run.solved()) return Status::kConverged;
       checker.failed();

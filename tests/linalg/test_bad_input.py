@@ -56,6 +56,7 @@ def test_an_entry_that_is_not_finite_is_named(method, value):
         ({"rtol": -1}, "rtol"),
         ({"rtol": np.nan}, "rtol"),
         ({"maxiter": "9"}, "maxiter"),
+        ({"maxiter": 10**400}, "maxiter"),
         ({"exponent": -1}, "exponent"),
         ({"relaxation": 2}, "relaxation"),
         ({"threads": 0}, "threads"),
@@ -68,6 +69,13 @@ def test_an_entry_that_is_not_finite_is_named(method, value):
 def test_a_wrong_argument(change, cause):
     with pytest.raises(InputError, match=cause):
         kaczmarz(**{"A": A, "b": B} | change)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("scale", [1e160, 1e-160])
+def test_rows_whose_squares_leave_the_range_of_floats(method, scale):
+    with pytest.raises(InputError, match="rescale"):
+        kaczmarz(A * scale, B, method=method, maxiter=1e18)
 
 
 def test_the_simulator_needs_workers_and_a_rule():

@@ -72,6 +72,10 @@ def test_exit_statuses(system, capsys):
     assert "least-squares" in capsys.readouterr().out
     assert np.load("x.npy").min() == 0
     assert main(["solve", "a.mtx", "b.mtx", "--maxiter", "1"]) == 1
+    assert (
+        main(["solve", "a.mtx", "b.mtx", "--lower", "-1e3", "--upper", "-.5", "-o", "x.npy"]) == 0
+    )
+    assert np.load("x.npy").max() == -0.5
     before = Path("b.mtx").read_bytes()
     for wrong in (["a.mtx", "x.npy"], ["gone.mtx", "b.mtx"], [".", "b.mtx"]):
         assert main(["solve", *wrong]) == 2

@@ -84,7 +84,7 @@ def _bench(args: argparse.Namespace) -> int:
 
     settings, cluster = _read_settings(args), read_cluster(args)
     if cluster:  # In another launcher's job, only rank 0's machine needs the folder.
-        check_outputs({"--html": args.html}, args.emulate, "network")
+        check_outputs({"--html": args.html}, {"network": args.emulate})
     measured = bench_launched(cluster, settings) if cluster else bench_joined(settings)
     rows = list(measured) if args.json else _print_table(measured)
     if args.json and rows:

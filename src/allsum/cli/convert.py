@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     from allsum.network.documents import write_text
 
     output = None if args.output == "-" else args.output
-    check_outputs({"-o": output}, args.network, "network")
+    check_outputs({"-o": output}, {"network": args.network})
     network = network_options.load(args)
     if output is None:
         print(_to_text(network, escape=True))

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         return 0 if check.valid else 1
     if given.pop("output", None) is None:
         raise InputError("give -o FILE for the XML, or --check to check an XML file")
-    check_outputs({"-o": args.output}, args.plan, "plan")
+    check_outputs({"-o": args.output}, {"plan": args.plan})
     export = msccl.export(args.plan, in_place=not given.pop("out_of_place", False), **given)
     export.save(args.output)
     print(json.dumps(export.to_dict(), indent=2) if args.json else _describe_export(export))

@@ -6,10 +6,17 @@ from collections.abc import Mapping
 from allsum.errors import InputError
 
 
-def check_outputs(outputs: Mapping[str, str | None], source: str | None, what: str) -> None:
-    """Before any work, refuse an option's file if it has no folder, or would overwrite another."""
-    source = "/dev/stdin" if source == "-" else source
-    taken = {source: f"the {what}'s own file"} if source and os.path.isfile(source) else {}
+def check_outputs(outputs: Mapping[str, str | None], inputs: Mapping[str, str | None]) -> None:
+    """Before any work, refuse an option's file if it has no folder, or would overwrite another.
+
+    `inputs` holds the files that are read, by what they are.
+    """
+    sources = {what: "/dev/stdin" if path == "-" else path for what, path in inputs.items()}
+    taken = {
+        path: f"the {what}'s own file"
+        for what, path in sources.items()
+        if path and os.path.isfile(path)
+    }
     for option, path in outputs.items():
         if path is None:
             continue

@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     """Plan, save and report."""
     from allsum.network.documents import write_text
 
-    check_outputs({"-o": args.output, "--html": args.html}, args.network, "network")
+    check_outputs({"-o": args.output, "--html": args.html}, {"network": args.network})
     if args.upgrades is not None and args.upgrades < 0:
         raise InputError(f"--upgrades: the number must be 0 or more, not {args.upgrades}")
     summary = _plan(args)

@@ -4,13 +4,13 @@ import argparse
 import contextlib
 import json
 import math
-import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from allsum.errors import InputError
+from allsum.cli.outputs import check_outputs
 
 if TYPE_CHECKING:
     from allsum.linalg import Result
@@ -34,6 +34,8 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         description="Solve Ax = b, or find its least-squares solution. Files are Matrix Market "
         "(also .gz or .bz2), .npy or .npz. Exits 0 if solved, 1 if not, 2 for bad input.",
     )
+    # By itself, argparse knows only plain decimals, and takes -1e3 or -inf for an option.
+    parser._negative_number_matcher = re.compile(r"-(\.?\d|inf)", re.IGNORECASE)
     add = parser.add_argument
     add("a", metavar="A", help="the matrix")
     add("b", metavar="B", help="the right-hand side")
@@ -59,8 +61,7 @@ def run(args: argparse.Namespace) -> int:
     """Read, solve, save and report."""
     from allsum.linalg import files, kaczmarz
 
-    if args.output is not None:
-        _check_output(args.output, [args.a, args.b])
+    check_outputs({"-o": args.output}, {"matrix": args.a, "right-hand side": args.b})
     options = {name: value for name in _PASSED_ON if (value := getattr(args, name)) is not None}
     with _status_line(args.quiet) as say:
         say("reading")
@@ -91,15 +92,6 @@ def run(args: argparse.Namespace) -> int:
         print(f"  time      {seconds:.3g} s")
         print(f"  x         {'saved in ' + args.output if saves else _preview(result)}")
     return 0 if result.success else 1
-
-
-def _check_output(output: str, inputs: list[str]) -> None:
-    """Fail before a long solve, not after it."""
-    if os.path.isdir(output) or not os.path.isdir(os.path.dirname(os.path.realpath(output))):
-        raise InputError(f"{output!r}: cannot write the file: it is a folder, or is in none")
-    for path in inputs:
-        if os.path.isfile(output) and os.path.exists(path) and os.path.samefile(output, path):
-            raise InputError(f"{output!r} is an input; give -o another name")
 
 
 def _preview(result: "Result") -> str:

@@ -1,5 +1,6 @@
 """The solver's options, checked, with their defaults filled in."""
 
+import contextlib
 import math
 import numbers
 import os
@@ -97,9 +98,10 @@ def _check_choice(name: str, value: object, known: tuple[str, ...]) -> None:
 
 
 def _amount(name: str, value: object) -> float:
-    if not isinstance(value, float | int | numbers.Real) or not 0 <= float(value) < math.inf:
-        raise InputError(f"{name} must be a finite number, 0 or more, not {show(value)}")
-    return float(value)
+    with contextlib.suppress(OverflowError):  # An integer may be too large for a float.
+        if isinstance(value, float | int | numbers.Real) and 0 <= float(value) < math.inf:
+            return float(value)
+    raise InputError(f"{name} must be a finite number, 0 or more, not {show(value)}")
 
 
 def _seed(seed: object) -> int:

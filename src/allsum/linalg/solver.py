@@ -19,6 +19,10 @@ from allsum.runtime.communicator import Communicator
 Callback = Callable[[Array], object]
 Progress = Callable[[float, float], object]
 
+# Reading all of A may cost more than a solve, so its scale is checked only after one of these. A
+# row whose squares leave the range of floats takes no step, and so the rules stall.
+_SUSPECT = ("out_of_range", "stalled")
+
 
 def kaczmarz(
     A: Any,
@@ -158,8 +162,8 @@ def _solve_alone(task: _Task) -> Result:
     operands.check_scale("b", task.b_peak)
     rows = task.a.shape[0]
     fields = task.run(0, [rows])
-    if fields["status"] == "out_of_range":
-        fields["status"] = _explain_range(task.a.largest())
+    if fields["status"] in _SUSPECT:
+        fields["status"] = _judge(fields["status"], task.a.largest())
     return _result(task, fields, rows)
 
 
@@ -173,17 +177,19 @@ def _solve_together(task: _Task, peers: Peers, rank: int) -> Result:
     task.iterated = task.iterated and peers.deferring(task.iterated)
     task.progress = task.progress and peers.deferring(task.progress)
     fields = task.run(rank, rank_rows, peers)
-    out_of_range = fields["status"] == "out_of_range"
+    suspect = fields["status"] in _SUSPECT
     with peers.agreeing():
-        largest = task.a.largest() if out_of_range else 0
-    if out_of_range:
-        fields["status"] = _explain_range(peers.largest(largest))
+        largest = task.a.largest() if suspect else 0
+    if suspect:
+        fields["status"] = _judge(fields["status"], peers.largest(largest))
     return _result(task, fields, sum(rank_rows))
 
 
-def _explain_range(largest: float) -> str:
-    """Return the status of a solve whose sums left the range of floats though A is finite."""
+def _judge(status: str, largest: float) -> str:
+    """Refuse A if its scale explains a suspect status. Else return the status to report."""
     operands.check_scale("A", largest)
+    if status != "out_of_range":
+        return status
     return "diverged" if largest else "least_squares"
 
 
