@@ -1,7 +1,7 @@
-"""Line plots and heat maps."""
+"""Line plots, bar charts and heat maps."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
@@ -114,6 +114,32 @@ def line_plot(
     return figure
 
 
+def bar_chart(
+    values: Mapping[str, Sequence[float]], groups: Sequence[str], y: Axis, title: str
+) -> Figure:
+    """Draw a bar for each key of `values` in each group, from zero, and a legend."""
+    wide, left, top, bottom = 30, 70.0, 52.0, 310.0
+    pitch = wide * (len(values) + 0.7)
+    right = left + pitch * len(groups)
+    figure = Figure.blank(right + 66 + LETTER_WIDTH * max(map(len, values)), bottom + 34, title)
+    up = _Scale(y, [0.0, *(value for row in values.values() for value in row)], bottom, top)
+    _title(figure, title, left)
+    _rules(figure.root, up, left, right)
+    _axis_labels(figure.root, "", y.label, left, top, bottom)
+    centred = add(figure.root, "g", text_anchor="middle")
+    for place, group in enumerate(groups):
+        add(centred, "text", group, x=left + (place + 0.5) * pitch, y=bottom + 20)
+    for index, (label, row) in enumerate(values.items()):
+        colour = _COLOURS[index % len(_COLOURS)]
+        add(figure.root, "rect", x=right + 24, y=top + 20 * index, width=12, height=12, fill=colour)
+        add(figure.root, "text", label, x=right + 44, y=top + 20 * index + 10)
+        for place, value in enumerate(row):
+            x, end = left + place * pitch + (index + 0.35) * wide, up(value)
+            add(centred, "rect", x=x + 1, y=end, width=wide - 2, height=bottom - end, fill=colour)
+            add(centred, "text", y.write(value), x=x + wide / 2, y=end - 4, font_size=11)
+    return figure
+
+
 def heat_map(
     values: Sequence[Sequence[float | None]],
     rows: Sequence[str],
@@ -166,12 +192,18 @@ def _grid(root: Element, across: _Scale, up: _Scale) -> None:
         x = across(tick)
         add(rules, "line", x1=x, x2=x, y1=up.start, y2=up.end)
         add(labels, "text", across.axis.write(tick), x=x, y=up.start + 18, text_anchor="middle")
-    for tick in up.widen_to_ticks((up.start - up.end) / 28):
-        y = up(tick)
-        add(rules, "line", x1=across.start, x2=across.end, y1=y, y2=y)
-        add(labels, "text", up.axis.write(tick), x=across.start - 8, y=y + 4, text_anchor="end")
+    _rules(root, up, across.start, across.end)
     middle = (across.start + across.end) / 2
     _axis_labels(root, across.axis.label, up.axis.label, middle, up.end, up.start)
+
+
+def _rules(root: Element, up: _Scale, left: float, right: float) -> None:
+    """Draw and label the horizontal lines."""
+    rules, labels = add(root, "g", stroke=RULE), add(root, "g", fill=FAINT)
+    for tick in up.widen_to_ticks((up.start - up.end) / 28):
+        y = up(tick)
+        add(rules, "line", x1=left, x2=right, y1=y, y2=y)
+        add(labels, "text", up.axis.write(tick), x=left - 8, y=y + 4, text_anchor="end")
 
 
 def _axis_labels(root: Element, x: str, y: str, middle: float, top: float, bottom: float) -> None:

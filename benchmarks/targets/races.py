@@ -1,0 +1,49 @@
+"""Runs `allsum bench`, and sorts its rows into cases."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+from allsum import Error
+from allsum.lab.bench import Row, Settings, bench_launched
+from allsum.lab.job import Cluster, Emulation
+from allsum.network import NetworkSource, format_duration
+
+KIB, MIB = 1 << 10, 1 << 20
+PEERS = ("gloo", "mpi")
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """One collective at one size, by library. "mpi" is the faster of Open MPI's algorithms."""
+
+    rows: dict[str, Row]
+
+    @property
+    def own(self) -> Row:
+        return self.rows["allsum"]
+
+    def seconds(self, *libraries: str) -> float:
+        """Return the time of the fastest of them."""
+        return min(self.rows[library].time for library in libraries)
+
+    def times(self, *libraries: str) -> list[str]:
+        return [format_duration(self.rows[library].time) for library in libraries]
+
+    def shares(self, *libraries: str) -> list[str]:
+        return [f"{self.rows[name].share:.3f}" if name in self.rows else "" for name in libraries]
+
+
+def emulated(source: NetworkSource, **options: object) -> Cluster:
+    """Return a rank on each machine of the network. The options are those of `Emulation`."""
+    emulation = Emulation.named(source, **options)
+    return Cluster(len(emulation.network.ranks), emulation)
+
+
+def measure(cluster: Cluster, settings: Settings) -> Iterator[Case]:
+    rows = list(bench_launched(cluster, settings))
+    if wrong := [row for row in rows if row.wrong]:
+        raise Error(f"wrong results: {wrong[0]}")
+    for _, case in groupby(rows, key=lambda row: (row.collective, row.size)):
+        fastest_last = sorted(case, key=lambda row: -row.time)
+        yield Case({row.library.removesuffix("-ring"): row for row in fastest_last})
