@@ -12,6 +12,7 @@ endif()
 
 set(ALLSUM_SANITIZE "" CACHE STRING "Sanitizers to build with, as -fsanitize= takes them")
 option(ALLSUM_FUZZ "Build the frame fuzzer (needs Clang) instead of the extension" OFF)
+option(ALLSUM_MIMIC_DARWIN "On Linux, build macOS's code to test it (needs libkqueue)" OFF)
 
 if(ALLSUM_SANITIZE)
   add_compile_options(-fsanitize=${ALLSUM_SANITIZE} -fno-sanitize-recover=all -g -O1)
@@ -25,10 +26,30 @@ include_directories(csrc)
 find_package(Threads REQUIRED)
 
 file(GLOB core_sources CONFIGURE_DEPENDS csrc/*/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "/(loops|python/[^/]*)\\.cpp$")
+file(GLOB python_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/(loops|os_[a-z]+|python/[^/]*)\\.cpp$")
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")  # The emulator is Linux's alone.
+  list(FILTER core_sources EXCLUDE REGEX "/lab/[^/]*$")
+  list(FILTER python_sources EXCLUDE REGEX "/lab\\.cpp$")
+endif()
 add_library(core STATIC ${core_sources})
 target_compile_options(core PRIVATE -Wall -Wextra)
 target_link_libraries(core PUBLIC Threads::Threads)
+
+if(APPLE)
+  target_sources(core PRIVATE csrc/base/os_darwin.cpp)
+elseif(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "allsum runs on Linux and macOS, not on ${CMAKE_SYSTEM_NAME}")
+elseif(ALLSUM_MIMIC_DARWIN)
+  find_path(kqueue_headers sys/event.h PATH_SUFFIXES kqueue REQUIRED)
+  target_sources(core PRIVATE csrc/base/os_darwin.cpp)
+  set_source_files_properties(csrc/base/os_darwin.cpp PROPERTIES
+    INCLUDE_DIRECTORIES ${kqueue_headers}
+    COMPILE_OPTIONS "-include;${PROJECT_SOURCE_DIR}/tests/platforms/darwin.h")
+  target_link_libraries(core PUBLIC kqueue)
+else()
+  target_sources(core PRIVATE csrc/base/os_linux.cpp)
+endif()
 
 # Outside its loops, the solver must give the same bits on every rank's processor.
 file(GLOB solver_sources CONFIGURE_DEPENDS csrc/linalg/*.cpp)
@@ -63,7 +84,6 @@ if(NOT SKBUILD)
                   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 endif()
 find_package(nanobind CONFIG REQUIRED)
-file(GLOB python_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
 if(ALLSUM_SANITIZE)
   set(keep_symbols NOSTRIP)
 endif()

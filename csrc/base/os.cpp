@@ -4,15 +4,11 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <pthread.h>
-#include <sys/epoll.h>
-#include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <array>
 #include <atomic>
 #include <csignal>
 #include <cstring>
@@ -20,13 +16,12 @@
 #include <system_error>
 #include <unordered_set>
 
+#include "base/platform.h"
+
 namespace allsum {
 namespace {
 
-int checked(int result, const char* what) {
-  if (result < 0) throw std::system_error(errno, std::generic_category(), what);
-  return result;
-}
+using platform::checked, platform::set_option;
 
 struct OpenFiles {
   std::mutex mutex;
@@ -60,13 +55,14 @@ Moved outcome(ssize_t result) {
 msghdr message_of(std::span<const iovec> parts) {
   msghdr message{};
   message.msg_iov = const_cast<iovec*>(parts.data());
-  message.msg_iovlen = parts.size();
+  message.msg_iovlen = static_cast<int>(parts.size());
   return message;
 }
 
-void set_option(int fd, int level, int name, int value) {
-  // A failure only loses a refinement, or means that the socket is not TCP.
-  ::setsockopt(fd, level, name, &value, sizeof value);
+// macOS rounds the size of shared memory up like this, whether we do or not.
+off_t in_whole_pages(std::size_t bytes) {
+  const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+  return static_cast<off_t>((bytes + page - 1) / page * page);
 }
 
 }  // namespace
@@ -92,61 +88,25 @@ int Fd::release() {
 unsigned fork_generation() { return open_files().generation.load(std::memory_order_relaxed); }
 
 Fd create_shared_memory(std::size_t bytes) {
-  Fd memory(checked(::memfd_create("allsum", MFD_CLOEXEC), "creating shared memory"));
-  checked(::ftruncate(memory.get(), static_cast<off_t>(bytes)), "sizing shared memory");
+  Fd memory(checked(platform::open_nameless_memory(), "creating shared memory"));
+  checked(::ftruncate(memory.get(), in_whole_pages(bytes)), "sizing shared memory");
   return memory;
 }
 
 Mapping::Mapping(const Fd& memory, std::size_t bytes) : bytes_(bytes) {
   struct stat status {};
   checked(::fstat(memory.get(), &status), "inspecting shared memory");
-  if (static_cast<std::size_t>(status.st_size) != bytes) {
+  if (status.st_size != in_whole_pages(bytes)) {
     throw std::system_error(EINVAL, std::generic_category(), "shared memory of another size");
   }
   void* data = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
   checked(data == MAP_FAILED ? -1 : 0, "mapping shared memory");
-  ::madvise(data, bytes, MADV_DONTFORK);
+  platform::keep_from_children(data, bytes);
   data_ = static_cast<std::byte*>(data);
 }
 
 Mapping::~Mapping() {
   if (data_) ::munmap(data_, bytes_);
-}
-
-Poller::Poller() : fd_(checked(::epoll_create1(EPOLL_CLOEXEC), "creating a poller")) {}
-
-void Poller::add(int fd, void* tag) {
-  epoll_event event{.events = EPOLLIN, .data = {.ptr = tag}};
-  checked(::epoll_ctl(fd_.get(), EPOLL_CTL_ADD, fd, &event), "watching a descriptor");
-}
-
-void Poller::change(int fd, void* tag, bool read, bool write) {
-  epoll_event event{.events = (read ? EPOLLIN : 0u) | (write ? EPOLLOUT : 0u),
-                    .data = {.ptr = tag}};
-  checked(::epoll_ctl(fd_.get(), EPOLL_CTL_MOD, fd, &event), "watching a descriptor");
-}
-
-void Poller::remove(int fd) { ::epoll_ctl(fd_.get(), EPOLL_CTL_DEL, fd, nullptr); }
-
-std::span<Poller::Event> Poller::wait(std::span<Event> events, Duration timeout) {
-  std::array<epoll_event, 64> raw;
-  auto ms = std::max<long>(0, std::chrono::ceil<std::chrono::milliseconds>(timeout).count());
-  auto room = static_cast<int>(std::min(raw.size(), events.size()));
-  int count = std::max(0, ::epoll_wait(fd_.get(), raw.data(), room, static_cast<int>(ms)));
-  for (int i = 0; i < count; ++i) {
-    events[i] = {raw[i].data.ptr, (raw[i].events & ~EPOLLOUT) != 0,
-                 (raw[i].events & EPOLLOUT) != 0};
-  }
-  return events.first(count);
-}
-
-Waker::Waker() : fd_(checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "creating a waker")) {}
-
-void Waker::wake() { ::eventfd_write(fd_.get(), 1); }
-
-void Waker::clear() {
-  eventfd_t ignored;
-  ::eventfd_read(fd_.get(), &ignored);
 }
 
 Moved socket_read(int fd, std::span<const iovec> parts) {
@@ -155,10 +115,8 @@ Moved socket_read(int fd, std::span<const iovec> parts) {
 }
 
 Moved socket_write(int fd, std::span<const iovec> parts) {
-  // MSG_EOR keeps the kernel from appending to an unsent buffer, which would dodge the low-water
-  // mark and let tens of kilobytes queue where we cannot reorder them.
   msghdr message = message_of(parts);
-  return outcome(::sendmsg(fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL | MSG_EOR));
+  return outcome(::sendmsg(fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL | platform::kEndOfBatch));
 }
 
 Moved send_word(int fd, std::uint64_t word, int attached) {
@@ -175,7 +133,8 @@ Moved send_word(int fd, std::uint64_t word, int attached) {
     std::memcpy(CMSG_DATA(rights), &attached, sizeof(int));
   }
   ssize_t result = ::sendmsg(fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
-  return result < 0 && errno == ETOOMANYREFS ? Moved{} : outcome(result);
+  // So Linux and macOS say that there is no room for a descriptor just now.
+  return result < 0 && (errno == ETOOMANYREFS || errno == EMSGSIZE) ? Moved{} : outcome(result);
 }
 
 Moved receive_word(int fd, std::uint64_t& word, Fd& attached) {
@@ -184,41 +143,29 @@ Moved receive_word(int fd, std::uint64_t& word, Fd& attached) {
   alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
   message.msg_control = control;
   message.msg_controllen = CMSG_LEN(sizeof(int));
-  Moved moved = outcome(::recvmsg(fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC));
+  Moved moved = outcome(platform::receive_descriptor(fd, message));
   cmsghdr* rights = moved.bytes ? CMSG_FIRSTHDR(&message) : nullptr;
   if (rights && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == CMSG_LEN(sizeof(int))) {
     int received;
     std::memcpy(&received, CMSG_DATA(rights), sizeof received);
     attached = Fd(received);
+    ::fcntl(received, F_SETFD, FD_CLOEXEC);
   }
   return moved;
 }
 
 void tune_tcp(int fd, int unsent_bytes) {
+  ::fcntl(fd, F_SETFL, O_NONBLOCK);  // macOS lets a send wait for room despite MSG_DONTWAIT.
   set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
   set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, unsent_bytes);
   set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
-  set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, 2);
-  set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 1);
-  // We judge the link ourselves, long before the kernel gives up. If it gave up first, it would
-  // answer a mended cable with a reset, which the peer takes for proof of our death.
-  set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, 127);
-}
-
-Duration tcp_silence(int fd) {
-  tcp_info info{};
-  socklen_t size = sizeof info;
-  if (::getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size) < 0) return {};
-  // A stopped rank's kernel answers probes of its full window, but they come ever more rarely:
-  // time since the last answer means nothing unless something has gone unanswered.
-  if (info.tcpi_retransmits == 0 && info.tcpi_probes < 2) return {};
-  return std::chrono::milliseconds(std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv));
+  platform::time_probes(fd);
 }
 
 std::string raw_tcp_info(int fd) {
   std::string info(256, 0);
   auto size = static_cast<socklen_t>(info.size());
-  info.resize(::getsockopt(fd, IPPROTO_TCP, TCP_INFO, info.data(), &size) < 0 ? 0 : size);
+  info.resize(::getsockopt(fd, IPPROTO_TCP, platform::kTcpInfo, info.data(), &size) < 0 ? 0 : size);
   return info;
 }
 
@@ -226,7 +173,7 @@ void prepare_background_thread() {
   sigset_t all;
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, nullptr);
-  pthread_setname_np(pthread_self(), "allsum");
+  platform::name_thread("allsum");
 }
 
 }  // namespace allsum

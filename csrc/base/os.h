@@ -1,4 +1,4 @@
-// Everything that the core asks of the operating system. Linux-only calls stay in os.cpp.
+// Everything that the core asks of the operating system. See platform.h for what differs.
 #pragma once
 
 #include <sys/uio.h>
@@ -42,6 +42,10 @@ unsigned fork_generation();
 
 // Zeroed memory with no name, which lives as long as a descriptor or a mapping of it does.
 Fd create_shared_memory(std::size_t bytes);
+// Whether ftruncate can grow such memory again and again. On macOS it cannot.
+bool can_resize_shared_memory();
+// Where it can, gives whole pages back to the system. They read as zeros afterwards.
+void release_shared_pages(const Fd& memory, std::uint64_t start, std::size_t bytes);
 
 class Mapping {
  public:
@@ -105,17 +109,17 @@ struct Moved {
 Moved socket_read(int fd, std::span<const iovec> parts);
 Moved socket_write(int fd, std::span<const iovec> parts);
 
-// One word over a Unix packet socket, with a descriptor if `attached` is not negative.
+// One word over a non-blocking Unix socket, with a descriptor unless `attached` is negative.
 Moved send_word(int fd, std::uint64_t word, int attached);
 Moved receive_word(int fd, std::uint64_t& word, Fd& attached);
 
 // No delay, keep-alive probes, and at most about `unsent_bytes` queued in the kernel.
 void tune_tcp(int fd, int unsent_bytes);
 
-// For how long the peer's kernel has left our segments or probes unacknowledged.
+// For how long the peer has left our segments or probes unacknowledged. Zero if unknown.
 Duration tcp_silence(int fd);
 
-// The kernel's struct tcp_info, as long as it makes it. Empty for another kind of socket.
+// The kernel's counters, in its own layout. Empty for another kind of socket.
 std::string raw_tcp_info(int fd);
 
 // Leaves every signal to the program's own threads.

@@ -14,7 +14,7 @@ from runtime.checks import EVERY, check
 from runtime.ranks import Processes, caught, free_address
 
 import allsum
-from allsum.runtime import handshake, startup
+from allsum.runtime import handshake, remote, startup
 from allsum.runtime.launchers import find_invitation
 
 
@@ -154,9 +154,9 @@ def listening(pid):
 
 
 def visited_by_strangers(rank, address):
-    connect, strangers = startup._Startup._connect, []
+    explore, strangers = remote.Remote._explore, []
 
-    async def connect_among_strangers(self, network):
+    async def explore_among_strangers(*arguments):
         (door,) = listening(os.getpid()) if rank else set(listening(os.getpid())) - {address}
         assert door.ip == "127.0.0.1"
         for words in (
@@ -166,9 +166,9 @@ def visited_by_strangers(rank, address):
         ):
             strangers.append(socket.create_connection(door))
             strangers[-1].sendall(words)
-        await connect(self, network)
+        return await explore(*arguments)
 
-    startup._Startup._connect = connect_among_strangers
+    remote.Remote._explore = explore_among_strangers
     comm = allsum.init("line:2", 15, rank=rank, size=2, address=address)
     check(comm, EVERY, (50_000,))
     return listening(os.getpid())

@@ -5,10 +5,10 @@ import contextlib
 import hmac
 import socket
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from allsum import errors
-from allsum.runtime import sockets, tcp
+from allsum.runtime import sockets, system, tcp
 from allsum.runtime.council import Council
 from allsum.runtime.handshake import Claim, StrangerError
 
@@ -22,16 +22,14 @@ Key = tuple[int, int]  # The peer, and a number that both ends use for the conne
 
 
 class Dial(NamedTuple):
-    """Where to connect to and, if it matters, from. With no port, `target` is a local socket."""
+    """Where to connect to and, if it matters, from."""
 
     target: str
-    port: int = 0
+    port: int
     source: str = ""
     device: str = ""
 
     def __str__(self) -> str:
-        if not self.port:
-            return "a local socket"
         return f"{self.target} port {self.port}" + (f" from {self.source}" if self.source else "")
 
 
@@ -67,20 +65,17 @@ class Dialler:
         self._owned: set[socket.socket] = set()
 
     @contextlib.asynccontextmanager
-    async def serving(self, servers: Sequence[socket.socket]) -> AsyncIterator[None]:
+    async def serving(self, server: socket.socket) -> AsyncIterator[None]:
         """Admit peers. At the end, close every connection that has not been taken."""
         secret, expected = self._secret_of(self._rank), _PENDING_PER_RANK * self.council.size
-        doors = [
-            self.council.spawn(sockets.accept(server, secret, expected, self._admit))
-            for server in servers
-        ]
+        door = self.council.spawn(sockets.accept(server, secret, expected, self._admit))
         try:
             yield
         finally:
             for connection in self._owned:
                 connection.close()
             self._owned.clear()
-            await sockets.cancel(*doors)
+            await sockets.cancel(door)
             for connection in self._arrivals.values():
                 connection.close()
 
@@ -154,15 +149,14 @@ class Dialler:
         key = claim.source, claim.lane
         if key in self._arrivals:
             return connection.close()
-        if connection.family != socket.AF_UNIX:  # The peer may be about to try a full packet.
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+        tcp.acknowledge_at_once(connection)  # The peer may be about to try a full packet.
         self._arrivals[key] = connection
         self._arrived.set()
 
     def _keep(self, connection: socket.socket) -> socket.socket:
         self._owned.add(connection)
         connection.setblocking(False)
-        if connection.family != socket.AF_UNIX and not self._keep_bbr:
+        if not self._keep_bbr:
             tcp.avoid_bbr(connection)
         return connection
 
@@ -180,23 +174,25 @@ class Dialler:
         return self._keep(connection)
 
 
-def _prepare(dial: Dial) -> tuple[socket.socket, str | tuple[str, int]]:
+def _prepare(dial: Dial) -> tuple[socket.socket, tuple[Any, ...]]:
     """Return a socket bound to its end of the path, and the address of the other end."""
-    if not dial.port:
-        local = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        return local, sockets.local_address(dial.target)
     if not dial.target:
         raise ConnectionError("its machine has shown no address but loopback")
     with contextlib.ExitStack() as on_failure:
         connection = on_failure.enter_context(socket.socket(sockets.family_of(dial.target)))
         if dial.device:
-            with contextlib.suppress(PermissionError):  # Kernels before 5.7 allow it to root only.
-                device = dial.device.encode()
-                connection.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, device)
+            system.bind_to_device(connection, dial.device)
         if dial.source:
-            connection.bind((dial.source, 0))
+            connection.bind(_address(dial.source, 0, dial.device))
+        target = _address(dial.target, dial.port, dial.device)
         on_failure.pop_all()
-    return connection, (dial.target, dial.port)
+    return connection, target
+
+
+def _address(host: str, port: int, device: str) -> tuple[Any, ...]:
+    if device and host.startswith("fe80:"):
+        return host, port, 0, socket.if_nametoindex(device)
+    return host, port
 
 
 def unreachable(

@@ -1,13 +1,9 @@
-"""This machine's network interfaces, and what else a rank says about where it runs."""
+"""This machine's network interfaces."""
 
-import contextlib
 import ipaddress
-import math
-import os
 import socket
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import NamedTuple
 
 from allsum.errors import InputError
@@ -49,24 +45,3 @@ def list_interfaces(wanted: Sequence[str] = ()) -> list[Interface]:
                 prefix = int(ipaddress.ip_address(entry.netmask)).bit_count()
                 found.append(Interface(device, address, prefix))
     return found
-
-
-def kernel_id() -> str:
-    """Return a name that ranks which compete for the same cores have in common."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return socket.gethostname()
-
-
-def core_quota() -> float:
-    """Return how many cores' worth of time the container allows."""
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return int(quota) / int(period)
-    return math.inf
-
-
-def core_mask() -> int:
-    """Return a bit for each core that this process may run on."""
-    return sum(1 << core for core in os.sched_getaffinity(0))

@@ -34,14 +34,12 @@ class LaneFinder:
         self._rank, self._wiring, self._here = rank, wiring, wiring.host_of[rank]
         self._machine_of, self._offers, self._atlas = machine_of, offers, atlas
 
-    def lanes(self, local_sockets: Sequence[str]) -> dict[tuple[int, int], tuple[Key, Wish]]:
-        """Return the connection for each (peer, number)."""
+    def lanes(self) -> dict[tuple[int, int], tuple[Key, Wish]]:
+        """Return the connection for each (peer, number) on another host."""
         found = {}
         for peer, there in enumerate(self._wiring.host_of):
             first = self._rank > peer
             if there == self._here:
-                if peer != self._rank:
-                    found[peer, 0] = (peer, _FIRST_NUMBER), Wish(Dial(local_sockets[peer]), first)
                 continue
             copies: Counter[Trail] = Counter()
             for number, path in enumerate(self._wiring.paths(self._here, there)):

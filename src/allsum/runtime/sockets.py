@@ -6,11 +6,11 @@ import errno
 import os
 import resource
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from allsum.errors import InputError
-from allsum.runtime import handshake
+from allsum.runtime import handshake, system
 from allsum.runtime.handshake import Claim, StrangerError
 
 _HANDSHAKE_S = 20.0
@@ -18,24 +18,39 @@ _SPARE_HANDSHAKES = 128
 _SPARE_FILES = 256
 
 
-def local_address(name: str) -> str:
-    """Return an abstract socket's address: it leaves no file, and works in one namespace only."""
-    return "\0" + name
+def random_name() -> str:
+    """Return a name for a local socket that nobody can guess."""
+    return "allsum-" + os.urandom(16).hex()
 
 
-def listen(family: int, address: Any, kind: int = socket.SOCK_STREAM) -> socket.socket:
-    """Return a listening socket. An IPv6 wildcard takes IPv4 too."""
-    with contextlib.ExitStack() as on_failure:
-        server = on_failure.enter_context(socket.socket(family, kind))
-        if family != socket.AF_UNIX:
-            server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+def listen_locally(name: str) -> socket.socket:
+    """Return a listening Unix socket."""
+    server = system.LocalServer()
+    with _made_to_listen(server):
+        server.bind_to(name)
+    return server
+
+
+def listen(family: int, address: Any) -> socket.socket:
+    """Return a listening TCP socket. An IPv6 wildcard takes IPv4 too."""
+    server = socket.socket(family)
+    with _made_to_listen(server):
+        server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if family == socket.AF_INET6:
             server.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         server.bind(address)
+    return server
+
+
+@contextlib.contextmanager
+def _made_to_listen(server: socket.socket) -> Iterator[None]:
+    try:
+        yield
         server.listen(socket.SOMAXCONN)
         server.setblocking(False)
-        on_failure.pop_all()
-    return server
+    except BaseException:
+        server.close()
+        raise
 
 
 def listen_everywhere(port: int = 0) -> socket.socket:
@@ -199,7 +214,7 @@ async def _challenge(connection: socket.socket, secret: bytes) -> Claim:
         claim, proof = handshake.admit(secret, greeting, reply)
     except StrangerError:
         # Lets a rank with the wrong token tell a refusal from a death.
-        connection.send(bytes(handshake.PROOF_BYTES))
+        connection.send(bytes(handshake.PROOF_BYTES), system.NO_SIGNAL)
         raise
     await loop.sock_sendall(connection, proof)
     return claim

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from allsum.errors import InputError, PeerError
-from allsum.runtime import sockets
+from allsum.runtime import sockets, system
 from allsum.runtime.handshake import Claim, StrangerError
 from allsum.runtime.interfaces import list_interfaces
 from allsum.runtime.launchers import Address, Invitation, Store
@@ -46,7 +46,7 @@ class Venue:
             return await self._host_through(self._place, admit)
         try:
             if isinstance(self._place, str):
-                server = sockets.listen(socket.AF_UNIX, sockets.local_address(self._place))
+                server = sockets.listen_locally(self._place)
             else:
                 server = _listen_at(self._place)
         except OSError as error:
@@ -78,10 +78,10 @@ class Venue:
 
     async def _host_through(self, store: Store, admit: Admit) -> None:
         """Listen on this machine only, until a rank says that it cannot reach us there."""
-        name = "allsum-" + secrets.token_hex(16)
+        name = sockets.random_name()
         notice: dict[str, Any] = {"name": name, "secret": secrets.token_hex(16)}
         self._secret = self._settings.token + notice["secret"].encode()
-        server = sockets.listen(socket.AF_UNIX, sockets.local_address(name))
+        server = sockets.listen_locally(name)
         nearby = asyncio.create_task(self._admit_at(server, admit))
         try:
             _use(store.set, _KEY, json.dumps(notice).encode())
@@ -99,7 +99,7 @@ class Venue:
 
     async def _try_to_enter(self) -> socket.socket:
         if isinstance(self._place, str):
-            return await self._dial(socket.AF_UNIX, sockets.local_address(self._place))
+            return await self._dial(socket.AF_UNIX, system.local_address(self._place))
         if isinstance(self._place, tuple):
             return await self._dial_any(self._place)
         posted = _use(self._place.poll, _KEY)
@@ -108,8 +108,8 @@ class Venue:
         notice = json.loads(posted)
         self._secret = self._settings.token + notice["secret"].encode()
         try:
-            return await self._dial(socket.AF_UNIX, sockets.local_address(notice["name"]))
-        except ConnectionRefusedError:
+            return await self._dial(socket.AF_UNIX, system.local_address(notice["name"]))
+        except (ConnectionRefusedError, FileNotFoundError):
             if self._asked_for != notice["name"]:
                 self._asked_for = notice["name"]
                 _use(self._place.set, f"{_KEY}/{notice['name']}", b"remote")

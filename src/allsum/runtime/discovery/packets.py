@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from allsum.runtime.dialler import Key
+from allsum.runtime.system import NO_SIGNAL
 from allsum.runtime.tcp import TcpInfo, is_unacknowledged
 
 _TICK_S = 0.002
@@ -33,7 +34,7 @@ async def try_full_packets(
             # Just one: virtual devices let a batch of packets through whatever their size.
             packet = bytes(TcpInfo.of(connections[key]).segment_bytes)
             with contextlib.suppress(OSError):
-                sent[key] = connections[key].send(packet, socket.MSG_NOSIGNAL)
+                sent[key] = connections[key].send(packet, NO_SIGNAL)
         deadline = time.monotonic() + patience_s
         while True:
             late = time.monotonic() > deadline

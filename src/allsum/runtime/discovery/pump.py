@@ -12,6 +12,7 @@ import statistics
 import time
 from collections.abc import Iterable, Sequence
 
+from allsum.runtime.system import NO_SIGNAL
 from allsum.runtime.tcp import TcpInfo, is_unacknowledged
 
 _BATCH_S = 0.012  # The kernel holds one or two such spans of a stream, unsent.
@@ -112,9 +113,10 @@ class Pump:
         self.send(())
         for connection in self._sinks:
             self._loop.remove_reader(connection)
+            # First, since macOS yields nothing to a read while it holds less than this.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
             while self._discard(connection):
                 continue
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
 
     def _fill(self, connection: socket.socket) -> None:
         since, first = self._sources[connection]
@@ -124,7 +126,7 @@ class Pump:
         batch += -batch % info.segment_bytes  # Whole packets, so that counting them is enough.
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * batch)
-            connection.send(self._zeros[:batch], socket.MSG_NOSIGNAL)
+            connection.send(self._zeros[:batch], NO_SIGNAL)
         except BlockingIOError:
             return
         except OSError:  # The peer's death is reported at the next meeting.

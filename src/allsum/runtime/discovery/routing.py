@@ -1,4 +1,4 @@
-"""Asks Linux's routing tables which way a packet would leave. Nothing is sent on any network.
+"""Asks the routing tables which way a packet would leave. Nothing is sent on any network.
 
 pyroute2 could ask too, but importing it would take longer than the rest of a cached start.
 """
@@ -8,6 +8,8 @@ import socket
 import struct
 from typing import NamedTuple
 
+from allsum.runtime import system
+from allsum.runtime.interfaces import list_interfaces
 from allsum.runtime.sockets import family_of
 
 _HEADER = struct.Struct("=IHHII")
@@ -15,6 +17,7 @@ _ROUTE = struct.Struct("=8BI")
 _ATTRIBUTE = struct.Struct("=HH")
 _ERROR, _GET_ROUTE, _REQUEST, _UNICAST = 2, 26, 1, 1
 _TARGET, _SOURCE, _DEVICE, _GATEWAY, _PREFERRED_SOURCE, _VIA = 1, 2, 4, 5, 7, 18
+_ANY_PORT = 9
 
 
 class Exit(NamedTuple):
@@ -27,6 +30,24 @@ class Exit(NamedTuple):
 
 def find_exit(target: str, source: str = "") -> Exit:
     """Raise `OSError` if there is no route, or the target is this machine."""
+    return _ask_netlink(target, source) if system.LINUX else _ask_a_socket(target, source)
+
+
+def _ask_a_socket(target: str, source: str) -> Exit:
+    """macOS sends by the device that has the source address. It names no gateway in this way."""
+    devices = {each.address: each.device for each in list_interfaces()}
+    if target in devices:
+        raise OSError("this machine has that address too")
+    with socket.socket(family_of(target), socket.SOCK_DGRAM) as probe:
+        probe.bind((source, 0))
+        probe.connect((target, _ANY_PORT))
+        source = probe.getsockname()[0]
+    if source not in devices:
+        raise OSError("no interface that is up leads there")
+    return Exit(devices[source], "", source)
+
+
+def _ask_netlink(target: str, source: str) -> Exit:
     family = family_of(target)
     body = b""
     for kind, address in ((_TARGET, target), (_SOURCE, source)):
