@@ -14,12 +14,9 @@ from numpy.typing import NDArray
 from allsum import _core
 from allsum.errors import Error
 from allsum.runtime.arrays import OPS, TYPES
+from allsum.runtime.codes import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL
 from allsum.runtime.communicator import Communicator
 from allsum.runtime.group import Group
-
-_ALL_REDUCE, _ALL_GATHER, _ALL_TO_ALL = map(
-    _core.COLLECTIVES.index, ("all_reduce", "all_gather", "all_to_all")
-)
 
 
 class Control:
@@ -40,16 +37,16 @@ class Control:
         return rows
 
     def all_gather(self, what: str, own: NDArray[Any], out: NDArray[Any]) -> None:
-        self.group.native.run(_ALL_GATHER, 0, 0, 0, own, out, what, 0, _core.INTERNAL)
+        self.group.native.run(ALL_GATHER, 0, 0, 0, own, out, what, 0, _core.INTERNAL)
 
     def all_to_all(self, what: str, parts: list[NDArray[Any]], out: list[NDArray[Any]]) -> None:
         flags = _core.INTERNAL | _core.UNEVEN
-        self.group.native.run(_ALL_TO_ALL, 0, 0, 0, parts, out, what, 0, flags)
+        self.group.native.run(ALL_TO_ALL, 0, 0, 0, parts, out, what, 0, flags)
 
     def start_max(self, what: str, x: NDArray[Any], timeout_s: float) -> _core.Call:
         """Begin to replace `x` by the greatest of every rank's."""
         code, flags, native = TYPES[x.dtype][0], _core.INTERNAL, self.group.native
-        return native.start(_ALL_REDUCE, code, OPS["max"], 0, x, x, what, 0, flags, timeout_s)
+        return native.start(ALL_REDUCE, code, OPS["max"], 0, x, x, what, 0, flags, timeout_s)
 
     @contextmanager
     def together(self) -> Iterator[None]:

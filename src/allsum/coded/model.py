@@ -95,16 +95,19 @@ class Schedule:
 
     def packets(self, node: int) -> list[tuple[Piece, ...]]:
         """Return a node's packets, each as the pieces whose XOR it is."""
-        rows = self.rotate(self.terms, node).tolist()
-        return [tuple(self.piece(each) for each in row if each != NO_PIECE) for row in rows]
+        rows = rotate(self, self.terms, node).tolist()
+        return [tuple(piece_of(self, each) for each in row if each != NO_PIECE) for row in rows]
 
-    def piece(self, number: int) -> Piece:
-        """Return the piece that has this number."""
-        file, target = divmod(number // 2, self.targets)
-        return Piece(file, target if self.collective == ALL_TO_ALL else None, number % 2)
 
-    def rotate(self, pieces: Numbers, node: int) -> Numbers:
-        """Return the pieces that are to `node` what `pieces` are to node 0."""
-        file, target = np.divmod(pieces >> 1, self.targets)
-        value = self.medium.shift(file, node) * self.targets + (target + node) % self.targets
-        return np.where(pieces == NO_PIECE, NO_PIECE, value * 2 + (pieces & 1))
+def piece_of(schedule: Schedule, number: int) -> Piece:
+    """Return the piece that has this number."""
+    file, target = divmod(number // 2, schedule.targets)
+    return Piece(file, target if schedule.collective == ALL_TO_ALL else None, number % 2)
+
+
+def rotate(schedule: Schedule, pieces: Numbers, node: int) -> Numbers:
+    """Return the pieces that are to `node` what `pieces` are to node 0."""
+    targets = schedule.targets
+    file, target = np.divmod(pieces >> 1, targets)
+    value = schedule.medium.shift(file, node) * targets + (target + node) % targets
+    return np.where(pieces == NO_PIECE, NO_PIECE, value * 2 + (pieces & 1))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from allsum.coded.model import NO_PIECE, Schedule
+from allsum.coded.model import NO_PIECE, Schedule, piece_of, rotate
 from allsum.errors import Error
 
 _EQUATIONS_AT_ONCE = 1 << 16
@@ -52,7 +52,7 @@ def _solve(schedule: Schedule) -> Iterator[tuple[int, int, int, list[int]]]:
     for packet, (own, *heard) in enumerate(_equations(schedule)):
         for piece in own:
             if not known[piece]:
-                what = schedule.piece(piece)
+                what = piece_of(schedule, piece)
                 raise ScheduleError(f"node 0 does not know {what} when it sends packet {packet}")
         for neighbour, terms in enumerate(heard):
             # A piece that appears twice cancels itself, and counts as two unknowns here.
@@ -61,7 +61,7 @@ def _solve(schedule: Schedule) -> Iterator[tuple[int, int, int, list[int]]]:
                 known[unknown[0]] = True
                 yield packet, neighbour, unknown[0], terms
     for file, half in np.argwhere(~by_file[:, 0]).tolist():
-        what = schedule.piece(file * schedule.targets * 2 + half)
+        what = piece_of(schedule, file * schedule.targets * 2 + half)
         raise ScheduleError(f"node 0 cannot decode {what} from what it hears")
 
 
@@ -71,4 +71,4 @@ def _equations(schedule: Schedule) -> Iterator[list[list[int]]]:
     step = max(_EQUATIONS_AT_ONCE // len(senders), 1)
     for start in range(0, len(schedule.terms), step):
         terms = schedule.terms[start : start + step]
-        yield from np.stack([schedule.rotate(terms, node) for node in senders], axis=1).tolist()
+        yield from np.stack([rotate(schedule, terms, node) for node in senders], axis=1).tolist()

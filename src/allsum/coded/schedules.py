@@ -1,5 +1,6 @@
 """From a user's parameters to a `Schedule` and its lower bound."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from numbers import Integral
 from allsum.coded import rules
 from allsum.coded.model import ALL_GATHER, ALL_TO_ALL, Medium, Schedule
 from allsum.errors import InputError
+from allsum.plans import collectives
 
 # An all-to-all has up to nodes² / 2 packets, and its proof takes time in proportion.
 MOST_NODES = {ALL_GATHER: 100_000, ALL_TO_ALL: 4_096}
@@ -84,11 +86,10 @@ class Layout:
 
 def find_collective(collective: str) -> str:
     """Return a collective's name, however it was spelled."""
-    name = str(collective).strip().lower().replace("_", "-").replace(" ", "-")
-    name = {"allgather": ALL_GATHER, "alltoall": ALL_TO_ALL}.get(name, name)
-    if name not in MOST_NODES:
-        raise InputError(f"the collective must be all-gather or all-to-all, not {collective!r}")
-    return name
+    with contextlib.suppress(InputError):
+        if (name := collectives.find_collective(collective).name) in MOST_NODES:
+            return name
+    raise InputError(f"the collective must be all-gather or all-to-all, not {collective!r}")
 
 
 def schedule(
