@@ -63,3 +63,10 @@ def test_the_network_file_is_not_overwritten(tmp_path):
     path.write_text(EXAMPLES[0].read_text())
     assert main(["plan", str(path), "-o", str(path)]) == 2
     assert path.read_text() == EXAMPLES[0].read_text()
+
+
+def test_the_time_limit_also_ends_the_packing_for_a_page(tmp_path):
+    page = tmp_path / "page.html"
+    options = ["--algorithm", "ring", "--time-limit", "0", "--html", str(page)]
+    assert main(["plan", "ring:4", *options]) == 0
+    assert "ended early" in page.read_text()

@@ -164,3 +164,12 @@ def test_damage_gives_a_network_or_an_input_error(name):
             assert str(error).isprintable()
             refused += 1
     assert refused
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [("RingName=r Nodes=n[1-8]", "ring:8"), ("---\n- topology: t\n  flat: true", "scontrol")],
+)
+def test_slurms_other_topologies_are_named(text, advice):
+    with pytest.raises(InputError, match=advice):
+        read(text, "1GB/s")

@@ -1,4 +1,7 @@
-"""The `allsum` command. A module here that has a `register` adds its subcommands with it."""
+"""The `allsum` command. A module here that has a `register` adds its subcommands with it.
+
+Every command loads all these modules, so each imports in its handler what only it needs.
+"""
 
 import argparse
 import io

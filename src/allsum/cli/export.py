@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from allsum.cli.outputs import check_outputs
 from allsum.errors import InputError
+from allsum.network.units import counted, format_bandwidth
 
 if TYPE_CHECKING:
     from allsum.plans.msccl import Check, Export
@@ -55,8 +56,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _describe_export(export: "Export") -> str:
-    from allsum.network import format_bandwidth
-
     planned = format_bandwidth(export.plan.rate)
     loss = f"{100 * export.loss:.3g}% of the plan's {planned}" if export.loss else "nothing"
     rows = [("rate", f"{format_bandwidth(export.rate)}; rounding to whole chunks loses {loss}")]
@@ -67,11 +66,14 @@ def _describe_export(export: "Export") -> str:
 
 def _describe_check(check: "Check", *more: tuple[str, str]) -> str:
     program = check.program
-    steps = f"{program.most_steps} step{'s' * (program.most_steps != 1)}"
+    steps = counted(program.most_steps, "step")
     rows = [
         *more,
         ("chunks", f"{program.chunks}; MSCCL runs it only if the element count is a multiple"),
-        ("blocks", f"up to {program.most_blocks} a GPU, of up to {steps}"),
+        (
+            "blocks",
+            f"up to {program.most_blocks} a GPU, of up to {steps}",
+        ),
         ("channels", str(program.channels)),
         ("runtimes", ", ".join(check.runtimes) or "none"),
         *((f"not {name}", "; ".join(found)) for name, found in check.obstacles.items() if found),

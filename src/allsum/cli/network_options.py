@@ -2,10 +2,9 @@
 
 import argparse
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from allsum.network import Network
+from allsum.network import Network, load_network
 
 # By keyword of `load_network`. They are stored under a prefix, apart from a command's own.
 _OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -44,10 +43,8 @@ def given(args: argparse.Namespace) -> list[str]:
     return [_flag(name) for name in _keywords(args)]
 
 
-def load(args: argparse.Namespace, source: str | None = None) -> "Network":
+def load(args: argparse.Namespace, source: str | None = None) -> Network:
     """Return the network that the arguments name, and say on stderr what was assumed."""
-    from allsum.network import load_network
-
     source = args.network if source is None else source
     if source == "-" and sys.stdin and sys.stdin.isatty():
         print("Paste the network, then press Ctrl-D on a new line.", file=sys.stderr)

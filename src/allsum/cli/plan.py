@@ -3,11 +3,15 @@
 import argparse
 import json
 import os
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
-from allsum.cli import network_options, progress
+from allsum import planning
+from allsum.cli import progress, request
 from allsum.cli.outputs import check_outputs
 from allsum.errors import InputError
+from allsum.network.documents import place, write_text
+from allsum.planning.watch import Watch
 
 if TYPE_CHECKING:
     from allsum.report.summary import Summary
@@ -22,22 +26,8 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "say which links to upgrade.",
     )
     add = parser.add_argument
-    network_options.add_arguments(parser)
-    add(
-        "--collective",
-        default="all-reduce",
-        metavar="NAME",
-        help="all-reduce (default), all-gather, reduce-scatter, broadcast, reduce, gather, "
-        "scatter or all-to-all",
-    )
-    add("--root", metavar="RANK", help="the root's name or number, if there is one (default: 0)")
-    add(
-        "--algorithm",
-        default="trees",
-        metavar="NAME",
-        help="trees (default), ring, halving-doubling, double-binary-tree, hierarchical-ring, "
-        "2d-torus or 2d-hra",
-    )
+    request.add_arguments(parser)
+    request.add_choice(parser, "--algorithm", planning.ALGORITHMS)
     add("--size", help="plan for a buffer of this size, such as 64MiB, and simulate its time")
     progress.add_arguments(parser)
     add(
@@ -63,48 +53,44 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 def run(args: argparse.Namespace) -> int:
     """Plan, save and report."""
-    from allsum.network.documents import write_text
-
     check_outputs({"-o": args.output, "--html": args.html}, {"network": args.network})
     if args.upgrades is not None and args.upgrades < 0:
         raise InputError(f"--upgrades: the number must be 0 or more, not {args.upgrades}")
-    summary = _plan(args)
+    # Each search gets an equal part of the time limit. A page shows the packing beside a rival.
+    has_rival = args.html is not None and args.algorithm.strip().lower() != "trees"
+    searches = 1 + bool(args.without) + has_rival
+    summary = _plan(args, searches)
     print(json.dumps(summary.to_dict(), indent=2) if args.json else summary.to_text(), flush=True)
     if args.html is not None:
-        from allsum.report.plan_page import plan_page
-
-        is_file = os.path.isfile(args.network)
-        source = os.path.basename(args.network) if is_file else args.network
-        write_text(args.html, plan_page(summary, "" if source == "-" else source))
+        with progress.watch(args, searches) if has_rival else nullcontext((None, None)) as limits:
+            _write_page(args, summary, Watch(*limits))
     return 0
 
 
-def _plan(args: argparse.Namespace) -> "Summary":
-    from allsum import network, planning
-    from allsum.network.documents import place
+def _write_page(args: argparse.Namespace, summary: "Summary", watch: Watch) -> None:
+    from allsum.report.plan_page import plan_page
+
+    source = os.path.basename(args.network) if os.path.isfile(args.network) else args.network
+    write_text(args.html, plan_page(summary, "" if source == "-" else source, watch))
+
+
+def _plan(args: argparse.Namespace, searches: int) -> "Summary":
     from allsum.planning.outage import without
-    from allsum.plans.collectives import find_collective
     from allsum.report.summary import Outage, Summary
 
-    with place("--size"):
-        size_bytes = None if args.size is None else network.parse_size(args.size)
-    collective = find_collective(args.collective)
-    if args.root is not None and not collective.rooted:
-        raise InputError(f"--root: {collective.name} has no root")
-    intact = network_options.load(args)
-    with place("--root"):
-        root = intact.rank_of(0 if args.root is None else args.root)
+    asked = request.read(args)
+    intact, size_bytes = asked.network, asked.size_bytes
     with place("--without"):
         networks = [without(intact, args.without), intact] if args.without else [intact]
-    with progress.watch(args) as (time_limit, callback):
+    with progress.watch(args, searches) as (time_limit, callback):
         plan, *others = (
             planning.plan(
                 each,
-                collective.name,
-                root=root,
+                asked.collective,
+                root=asked.root,
                 algorithm=args.algorithm,
                 size=size_bytes,
-                time_limit=time_limit and time_limit / len(networks),
+                time_limit=time_limit,
                 progress=callback,
             )
             for each in networks

@@ -1,13 +1,16 @@
 """`allsum probe`: find and measure the network of a job, and show it."""
 
 import argparse
-import json
 import math
 import time
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from allsum.network import Network
+from allsum.network import Network
+from allsum.network.documents import format_json, write_text
+from allsum.network.units import counted, format_bandwidth
+from allsum.planning import plan
+from allsum.runtime.log import describe_link
+from allsum.runtime.wording import name_ranks
+from allsum.start import probe
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -27,30 +30,23 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 def run(args: argparse.Namespace) -> int:
     """Measure, report and save."""
-    from allsum.network.documents import write_text
-    from allsum.start import probe
-
     began = time.monotonic()
     rank, network = probe(args.timeout)
     if rank == 0:
-        document = json.dumps(network.to_dict(), indent=2)
-        print(document if args.json else _report(network, time.monotonic() - began), flush=True)
+        document, seconds = network.to_dict(), time.monotonic() - began
+        text = format_json(document, ascii_only=True) if args.json else _report(network, seconds)
+        print(text, flush=True)
         if args.output is not None:
-            write_text(args.output, document + "\n")
+            write_text(args.output, format_json(document) + "\n")
     return 0
 
 
-def _report(network: "Network", seconds: float) -> str:
-    from allsum.network import format_bandwidth
-    from allsum.planning import plan
-    from allsum.runtime.log import describe_link
-    from allsum.runtime.wording import name_ranks
-
+def _report(network: Network, seconds: float) -> str:
     ranks = len(network.ranks)
     machines = len(set(network.hosts[:ranks]))
     if machines == 1:
         hint = "" if ranks > 1 else " Start this on every rank, with torchrun, mpirun or srun."
-        return f"{ranks} rank{'s' * (ranks > 1)} on one machine: there is no link to measure.{hint}"
+        return f"{counted(ranks, 'rank')} on one machine: there is no link to measure.{hint}"
     lines = [f"{ranks} ranks on {machines} machines, met and measured in {seconds:.1f} s"]
     lines += [f"  {each.name}: {name_ranks(each.ranks)}" for each in network.machines]
     lines += [f"  {describe_link(network, link)}" for link in network.links]

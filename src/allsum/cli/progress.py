@@ -5,14 +5,12 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from allsum.planning.watch import Callback, Progress
+from allsum.network import format_bandwidth, parse_duration
+from allsum.network.documents import place
+from allsum.planning.watch import Callback, Progress
 
 QUIET_SECONDS = 0.5  # A search shorter than this draws no bar.
 
@@ -28,12 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @contextmanager
-def watch(args: argparse.Namespace) -> Iterator[tuple[float | None, "Callback"]]:
-    """Yield `time_limit` and `progress` for `plan`.
+def watch(args: argparse.Namespace, searches: int = 1) -> Iterator[tuple[float | None, Callback]]:
+    """Yield `time_limit` and `progress` for `plan`, if the command makes so many `searches`.
 
     Inside the block a first Ctrl-C ends the search, and a second one the command.
     """
-    time_limit = None if args.time_limit is None else _seconds(args.time_limit)
+    time_limit = None if args.time_limit is None else _seconds(args.time_limit) / searches
     start, interrupted = time.monotonic(), threading.Event()
     draw: Callable[[Progress], None] | None = None
 
@@ -42,7 +40,7 @@ def watch(args: argparse.Namespace) -> Iterator[tuple[float | None, "Callback"]]
             raise KeyboardInterrupt
         interrupted.set()
 
-    def callback(state: "Progress") -> bool:
+    def callback(state: Progress) -> bool:
         nonlocal draw
         if time.monotonic() - start > QUIET_SECONDS and sys.stderr.isatty():
             draw = draw or stack.enter_context(_bar())
@@ -59,25 +57,20 @@ def watch(args: argparse.Namespace) -> Iterator[tuple[float | None, "Callback"]]
 
 
 def _seconds(text: str) -> float:
-    from allsum.network.documents import place
-    from allsum.network.units import parse_duration
-
     with place("--time-limit"):
         return parse_duration(text + " s" if text.strip()[-1:].isdigit() else text)
 
 
 @contextmanager
-def _bar() -> Iterator["Callable[[Progress], None]"]:
+def _bar() -> Iterator[Callable[[Progress], None]]:
     from rich import progress
     from rich.console import Console
-
-    from allsum.network import format_bandwidth
 
     columns = ("planning", progress.BarColumn(), progress.TimeElapsedColumn(), "{task.description}")
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("", total=1.0)
 
-        def draw(state: "Progress") -> None:
+        def draw(state: Progress) -> None:
             text = f"{format_bandwidth(state.rate)}, within {100 * state.gap:.2g}% of the bound"
             bar.update(task, completed=min(state.done, 0.999), description=text)
 

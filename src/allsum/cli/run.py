@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from allsum.cli import network_options
 from allsum.errors import InputError
+from allsum.network.shapes.syntax import shape_name
 
 if TYPE_CHECKING:
     from allsum.lab.job import Cluster
@@ -64,7 +65,6 @@ def add_cluster_options(parser: argparse.ArgumentParser) -> None:
 def read_cluster(args: argparse.Namespace) -> "Cluster | None":
     """Return where the ranks are to run, or None if the options do not say."""
     from allsum.lab.job import Cluster, Emulation, Impairment
-    from allsum.network.shapes.syntax import shape_name
 
     given = {name: value for name, value in vars(args).items() if value is not None}
     is_network = args.emulate is not None and shape_name(args.emulate) != "broadcast-ring"

@@ -3,6 +3,9 @@
 import argparse
 import json
 
+from allsum.network import format_bandwidth
+from allsum.plans import verify
+
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     """Add the subcommand."""
@@ -19,22 +22,15 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 
 def run(args: argparse.Namespace) -> int:
     """Verify and report."""
-    from allsum.network import format_bandwidth
-    from allsum.plans import InvalidPlanError, Verdict, load_plan, verify
     from allsum.report.summary import describe_gap
 
-    try:
-        plan = load_plan(args.plan)
-        verdict = verify(plan)
-    except InvalidPlanError as error:
-        verdict = Verdict((str(error),))
+    verdict = verify(args.plan)
     if args.json:
         print(json.dumps(verdict.to_dict(), indent=2))
     elif verdict.valid:
-        print(f"valid {plan.collective} plan: {describe_gap(plan)}")
-        print(f"  rate        {format_bandwidth(plan.rate)}")
-        print(f"  tree bound  {format_bandwidth(plan.tree_bound)}")
-        print(f"  cut bound   {format_bandwidth(plan.cut_bound)}")
+        print(f"valid {verdict.collective} plan: {describe_gap(verdict)}")
+        for name in ("rate", "tree_bound", "cut_bound"):
+            print(f"  {name.replace('_', ' '):<10}  {format_bandwidth(getattr(verdict, name))}")
     else:
         print("not valid", *verdict.problems, sep="\n  ")
     return 0 if verdict.valid else 1

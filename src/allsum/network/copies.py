@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from allsum.errors import InputError
-from allsum.network.draft import Draft, counted
+from allsum.network.draft import Draft
 from allsum.network.model import check_size
-from allsum.network.units import format_bandwidth
+from allsum.network.units import counted, format_bandwidth
 
 
 def join_copies(draft: Draft) -> None:

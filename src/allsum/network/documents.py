@@ -85,6 +85,23 @@ def parse_json(text: str) -> Any:
         raise InputError("the JSON is nested too deeply or holds too long a number") from None
 
 
+def format_json(value: object, *, ascii_only: bool = False) -> str:
+    """Write JSON for editing by hand: with a line for each key, listed object and remark."""
+
+    def write(item: object, indent: str, is_remark: bool = False) -> str:
+        inner = indent + "  "
+        if isinstance(item, dict) and item:
+            lines = [f"{write(k, '')}: {write(v, inner, k in _REMARKS)}" for k, v in item.items()]
+        elif isinstance(item, list) and item and (is_remark or isinstance(item[0], dict)):
+            lines = [json.dumps(each, ensure_ascii=ascii_only) for each in item]
+        else:
+            return json.dumps(item, ensure_ascii=ascii_only)
+        opening, closing = "{}" if isinstance(item, dict) else "[]"
+        return f"{opening}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{closing}"
+
+    return write(value, "")
+
+
 def write_text(path: FilePath, text: str) -> None:
     """Write UTF-8 text as `write_bytes` does."""
     write_bytes(path, text.encode(errors="backslashreplace"))

@@ -8,7 +8,7 @@ from allsum.errors import InputError
 from allsum.network.documents import show
 from allsum.network.model import Link, Machine, Network, check_names, check_size
 from allsum.network.options import Options
-from allsum.network.units import MissingUnitError, format_bandwidth, parse_bandwidth
+from allsum.network.units import MissingUnitError, counted, format_bandwidth, parse_bandwidth
 
 MAX_NAME = 1000
 _IMPLAUSIBLE_BYTES_PER_S = 1e15
@@ -138,11 +138,6 @@ class Draft:
                 for (text, each), count in self._assumed.items()
             ),
         )
-
-
-def counted(count: int, noun: str) -> str:
-    """Write "1 link" or "2 links"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _distinct(names: list[str]) -> list[str]:

@@ -8,7 +8,8 @@ from numbers import Integral
 from allsum.errors import InputError
 from allsum.network import hostlist
 from allsum.network.documents import show, suggest
-from allsum.network.draft import Draft, counted
+from allsum.network.draft import Draft
+from allsum.network.units import counted
 
 
 def keep_ranks(draft: Draft, wanted: str | Iterable[int | str], relay: bool) -> None:

@@ -122,6 +122,11 @@ def format_duration(seconds: float) -> str:
     return _format(seconds, _DURATIONS, 4) if seconds else "0 s"
 
 
+def counted(count: int, noun: str) -> str:
+    """Write "1 rank" or "4,096 ranks"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def exact_bandwidth(bytes_per_s: float) -> str:
     """Write a bandwidth so that `parse_bandwidth` gives the very same number back."""
     return _exact(bytes_per_s, format_bandwidth(bytes_per_s), parse_bandwidth, "B/s")

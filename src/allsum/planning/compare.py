@@ -43,9 +43,9 @@ class Contenders:
         self._given: dict[str, Simulator] = {}
 
     @classmethod
-    def around(cls, plan: Plan) -> "Contenders":
+    def around(cls, plan: Plan, watch: Watch | None = None) -> "Contenders":
         """Return the contenders of a plan, which itself stands for its algorithm at every size."""
-        contenders = cls(plan.network, plan.collective, plan.root or 0)
+        contenders = cls(plan.network, plan.collective, plan.root or 0, watch)
         contenders._given[plan.algorithm] = Simulator(plan)
         if plan.algorithm not in contenders.names:
             contenders.names.append(plan.algorithm)

@@ -1,6 +1,5 @@
 """The `Plan` value, and the document that it is saved as."""
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,15 +11,13 @@ import numpy as np
 
 from allsum.errors import InputError
 from allsum.network import Network
-from allsum.network.documents import FilePath, write_text
+from allsum.network.documents import FilePath, format_json, write_text
 from allsum.network.graph import Graph, Route
 from allsum.plans import bounds, compact
 from allsum.plans.bounds import Certificate
 from allsum.plans.collectives import COLLECTIVES
-from allsum.plans.forest import Edges, Forest, Tree
-from allsum.plans.routes import RouteArrays, RouteTable
-
-__all__ = ["Edges", "InvalidPlanError", "Path", "Plan", "RouteTable", "Tree", "finite_or_none"]
+from allsum.plans.forest import Forest, Tree
+from allsum.plans.routes import RouteArrays
 
 FORMAT = 1
 COMPACT_FORMAT = 2
@@ -131,7 +128,7 @@ class Plan:
 
     def save(self, path: FilePath) -> None:
         """Write the plan as JSON. If that fails, `InputError` says why and an old file stays."""
-        write_text(path, _layout(self.to_dict()) + "\n")
+        write_text(path, format_json(self.to_dict()) + "\n")
 
     def _repr_svg_(self) -> str:
         """Draw in a notebook. The drawing code lies above this layer, so it is found by name."""
@@ -173,15 +170,3 @@ def _tree_to_dict(tree: Tree, names: Sequence[str], routes: list[list[str]]) -> 
         if edges is not None and steps is not None:
             entry[f"{phase}_steps"] = steps[edges >= 0].tolist()
     return entry
-
-
-def _layout(value: object, indent: str = "") -> str:
-    """Write JSON with a line for each link, price and tree."""
-    inner = indent + "  "
-    if isinstance(value, dict) and value:
-        lines = [f"{inner}{_layout(key)}: {_layout(item, inner)}" for key, item in value.items()]
-        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        lines = [inner + json.dumps(item, ensure_ascii=False) for item in value]
-        return "[\n" + ",\n".join(lines) + f"\n{indent}]"
-    return json.dumps(value, ensure_ascii=False)

@@ -28,13 +28,14 @@ MAX_PRICED_CELLS = 2**25
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """What `verify` found. The rate and the bounds are None unless the plan is valid."""
+    """What `verify` found. The collective, rate and bounds are None unless the plan is valid."""
 
     problems: tuple[str, ...] = ()
     rate: float | None = None
     tree_bound: float | None = None
     cut_bound: float | None = None
     optimal: bool = False
+    collective: str | None = None
 
     @property
     def valid(self) -> bool:
@@ -67,7 +68,7 @@ def verify(plan: Plan | FilePath) -> Verdict:
     for check in (*forms, _trees, _shares, _pairs, _loads, _certificate):
         if problems := tuple(islice(check(plan), MAX_PROBLEMS)):
             return Verdict(problems)
-    return Verdict((), plan.rate, plan.tree_bound, plan.cut_bound, plan.optimal)
+    return Verdict((), plan.rate, plan.tree_bound, plan.cut_bound, plan.optimal, plan.collective)
 
 
 def load_verified_plan(source: Plan | FilePath) -> Plan:
@@ -181,9 +182,8 @@ def _stray_run(plan: Plan, phase: str, runs: Runs) -> tuple[int, str] | None:
             return int(wrong.argmax()), cause
     children = (routes.sources if phase == "reduce" else routes.targets)[runs.route]
     for run in np.flatnonzero(children != runs.rank):
-        return int(
-            run
-        ), f"the edge of rank {plan.network.ranks[children[run]]!r} is given to another"
+        owner = plan.network.ranks[children[run]]
+        return int(run), f"the edge of rank {owner!r} is given to another"
     return None
 
 

@@ -8,11 +8,12 @@ import numpy as np
 
 from allsum.network import Network, format_bandwidth
 from allsum.network.graph import Floats, Graph
+from allsum.network.units import counted
 from allsum.planning.upgrade import limiting_links
 from allsum.plans import Plan
 from allsum.plans.traffic import arc_loads
 from allsum.report.placement import gaps_round, neighbours_of, place
-from allsum.report.summary import count, describe_gap, title_of
+from allsum.report.summary import describe_gap, title_of
 from allsum.report.svg import FAINT, INK, LETTER_WIDTH, Figure, add, blend
 
 MOST_LINKS = 10_000
@@ -28,7 +29,7 @@ _LONGEST_LABEL = 20
 
 def draw_network(network: Network) -> Figure:
     """Draw a network. A wider line is a faster link."""
-    title = f"{count(len(network.ranks), 'rank')}, {count(len(network.links), 'link')}"
+    title = f"{counted(len(network.ranks), 'rank')}, {counted(len(network.links), 'link')}"
     return Drawing(network, Graph.of(network)).figure(title)
 
 

@@ -5,25 +5,30 @@ import math
 from xml.etree.ElementTree import Element
 
 from allsum.network import format_duration, format_size
+from allsum.network.units import counted
 from allsum.planning.compare import Contenders
+from allsum.planning.watch import Watch
 from allsum.plans import Plan
 from allsum.report.charts import Series
 from allsum.report.curves import size_plots
 from allsum.report.document import Document, add_figures, add_table
 from allsum.report.drawing import Drawing
 from allsum.report.selection import pack
-from allsum.report.summary import Summary, count
+from allsum.report.summary import Summary
 from allsum.report.svg import add
 
 SIZES = tuple(2**power for power in range(10, 35, 2))
 LINKS_LISTED = 200
 
 
-def plan_page(summary: Summary, source: str = "") -> str:
-    """Return the page. `source` is what the user called the network."""
+def plan_page(summary: Summary, source: str = "", watch: Watch | None = None) -> str:
+    """Return the page. `source` is what the user called the network.
+
+    The page of a classical algorithm also packs trees, and `watch` may end that search.
+    """
     plan, network = summary.plan, summary.plan.network
     counts = [
-        count(len(things), noun)
+        counted(len(things), noun)
         for things, noun in ((network.machines, "machine"), (network.links, "link"))
         if things
     ]
@@ -37,7 +42,7 @@ def plan_page(summary: Summary, source: str = "") -> str:
         add(fact, "dd", note, class_="note")
     _add_network(add(document.main, "section", class_="split"), summary)
     if math.isfinite(plan.rate):
-        _add_times(document, plan)
+        _add_times(document, plan, watch)
     if network.assumptions:
         note = "The bounds hold only for the network as it was read."
         assumed = add(document.section("Assumed in reading the network", note), "ul")
@@ -89,15 +94,17 @@ def _add_upgrades(aside: Element, summary: Summary) -> None:
         add(aside, "p", f"And {more:,} more, which --json lists.", class_="note")
 
 
-def _add_times(document: Document, plan: Plan) -> None:
+def _add_times(document: Document, plan: Plan, watch: Watch | None) -> None:
     note = (
         "Simulated for allsum's own executor, not measured. "
         f"The curve of {plan.algorithm} is this very plan at every size."
     )
-    section = document.section("Time against size", note)
-    ranks, contenders = len(plan.network.ranks), Contenders.around(plan)
+    ranks, contenders = len(plan.network.ranks), Contenders.around(plan, watch)
     sizes = SIZES[:: 1 if ranks <= 128 else 2 if ranks <= 512 else 4]
     times = {size: contenders.times(size) for size in sizes}
+    if watch and watch.stopped:
+        note += " The search for trees was ended early, so better ones may exist."
+    section = document.section("Time against size", note)
     series = [Series(name, [(s, times[s][name]) for s in sizes]) for name in contenders.names]
     for name, rate in (("tree bound", plan.tree_bound), ("cut bound", plan.cut_bound)):
         series.append(Series(name, [(size, size / rate) for size in sizes], bound=True))

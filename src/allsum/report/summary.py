@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from allsum.network import Network, format_bandwidth, format_duration, format_size
+from allsum.network.units import counted
 from allsum.planning import ring_rate
 from allsum.planning.upgrade import Advice, Connection, Upgrade, advise
-from allsum.plans import COLLECTIVES, Plan, depth
+from allsum.plans import COLLECTIVES, Plan, Verdict, depth
 from allsum.plans.model import OPTIMAL_GAP, finite_or_none
 from allsum.plans.simulator import simulate
 
@@ -80,8 +81,8 @@ class Summary:
         if self.ring_rate is not None and math.isfinite(plan.rate):
             gain = f"this plan is {plan.rate / self.ring_rate:.2f}x as fast"
             rows.append(("best ring", format_bandwidth(self.ring_rate), gain))
-        parts = count(len(plan.trees), "tree") if plan.trees else count(len(plan.paths), "path")
-        rows.append(("plan", parts, f"at most {count(depth(plan), 'hop')} from input to result"))
+        parts = counted(len(plan.trees), "tree") if plan.trees else counted(len(plan.paths), "path")
+        rows.append(("plan", parts, f"at most {counted(depth(plan), 'hop')} from input to result"))
         if self.size_bytes is not None:
             seconds = format_duration(simulate(plan, self.size_bytes))
             rows.append(("time", seconds, f"simulated, for {format_size(self.size_bytes)}"))
@@ -183,11 +184,12 @@ def title_of(plan: Plan) -> str:
     """Write "all-reduce on 8 ranks"."""
     ranks = plan.network.ranks
     root = "" if plan.root is None else f", root {ranks[plan.root]}"
-    return f"{plan.collective} on {count(len(ranks), 'rank')}{root}"
+    return f"{plan.collective} on {counted(len(ranks), 'rank')}{root}"
 
 
-def describe_gap(plan: Plan) -> str:
-    """Say how near the plan is to the best possible."""
+def describe_gap(plan: Plan | Verdict) -> str:
+    """Say how near a valid plan is to the best possible."""
+    assert plan.rate is not None and plan.tree_bound is not None and plan.cut_bound is not None
     if math.isinf(plan.rate):
         return "all ranks are on one machine"
     if plan.rate >= plan.cut_bound * (1 - OPTIMAL_GAP):
@@ -197,11 +199,6 @@ def describe_gap(plan: Plan) -> str:
     if math.isinf(plan.tree_bound):
         return "the certificate proves no bound"
     return f"{percent(1 - plan.rate / plan.tree_bound)} below the tree bound"
-
-
-def count(number: int, noun: str) -> str:
-    """Write "1 rank" or "4,096 ranks"."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def percent(share: float) -> str:

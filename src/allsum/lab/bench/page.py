@@ -5,15 +5,15 @@ from xml.etree.ElementTree import Element
 
 from allsum.lab.bench.race import Row
 from allsum.network import format_bandwidth, format_duration, format_size
+from allsum.network.units import counted
 from allsum.report.charts import Series
 from allsum.report.curves import size_plots
 from allsum.report.document import Document, add_figures, add_table
-from allsum.report.summary import count
 
 
 def bench_page(rows: Sequence[Row], where: str) -> str:
     """Return the page. `where` says what the ranks ran on."""
-    document = Document(f"Benchmark on {count(rows[0].ranks, 'rank')}", f"Measured {where}.")
+    document = Document(f"Benchmark on {counted(rows[0].ranks, 'rank')}", f"Measured {where}.")
     for collective in dict.fromkeys(row.collective for row in rows):
         own = [row for row in rows if row.collective == collective]
         wrong = dict.fromkeys(row.library for row in own if row.wrong)

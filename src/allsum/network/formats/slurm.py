@@ -6,11 +6,18 @@ from collections.abc import Iterator
 from allsum.errors import InputError
 from allsum.network import hostlist
 from allsum.network.documents import place, show, suggest
-from allsum.network.draft import Draft, counted
+from allsum.network.draft import Draft
 from allsum.network.formats.text import numbered_lines
-from allsum.network.units import format_bandwidth
+from allsum.network.units import counted, format_bandwidth
 
 _DEFINES = r"\b(?:switch|block)name[ \t]*+="
+# Slurm's other topologies, with what to do about each.
+_UNREAD = {
+    r"^[ \t]*+ringname[ \t]*+=": "Slurm's rings are not read; give a shape such as ring:8",
+    r"^[ \t]*+-[ \t]++topology[ \t]*+:": (
+        "Slurm's topology.yaml is not read; give the output of `scontrol show topology`"
+    ),
+}
 _KEYS = (
     *("SwitchName", "Switches", "Nodes", "LinkSpeed", "Level"),
     *("BlockName", "BlockSizes", "BlockSize", "BlockIndex", "AggregatedBlock"),
@@ -19,12 +26,15 @@ _KNOWN = {key.lower() for key in _KEYS}
 
 
 def recognises(text: str) -> bool:
-    """Look for the definition of a switch or a block."""
-    return bool(re.search(_DEFINES, text, re.IGNORECASE))
+    """Look for the definition of a switch or a block. Take Slurm's other files, to name them."""
+    return any(re.search(each, text, re.IGNORECASE | re.MULTILINE) for each in (_DEFINES, *_UNREAD))
 
 
 def read(text: str, draft: Draft) -> None:
     """Link each switch to its children, and blocks to one switch above them."""
+    for pattern, advice in _UNREAD.items():
+        if re.search(pattern, text, re.IGNORECASE | re.MULTILINE):
+            raise InputError(advice)
     entries = _definitions(text)
     bandwidth = draft.options.bandwidth
     if bandwidth is None:

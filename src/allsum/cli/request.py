@@ -1,0 +1,49 @@
+"""What `allsum plan` and `allsum compare` are asked: a collective, its root, a size, a network."""
+
+import argparse
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from allsum.cli import network_options
+from allsum.errors import InputError
+from allsum.network import Network, parse_size
+from allsum.network.documents import place
+from allsum.plans.collectives import COLLECTIVES, find_collective
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add all that `read` needs but `--size`, whose meaning differs by command."""
+    network_options.add_arguments(parser)
+    add_choice(parser, "--collective", COLLECTIVES)
+    meaning = "the root's name or number, if there is one (default: 0)"
+    parser.add_argument("--root", metavar="RANK", help=meaning)
+
+
+def add_choice(parser: argparse.ArgumentParser, flag: str, names: Iterable[str]) -> None:
+    """Add an option whose default is the first name. The library judges the spelling."""
+    usual, *others = names
+    meaning = f"{usual} (default), {', '.join(others)}"
+    parser.add_argument(flag, default=usual, metavar="NAME", help=meaning)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """The arguments, checked."""
+
+    network: Network
+    collective: str
+    root: int
+    size_bytes: int | None
+
+
+def read(args: argparse.Namespace) -> Request:
+    """Check the options before reading the network, which may take long or be pasted in."""
+    with place("--size"):
+        size_bytes = None if args.size is None else parse_size(args.size)
+    collective = find_collective(args.collective)
+    if args.root is not None and not collective.rooted:
+        raise InputError(f"--root: {collective.name} has no root")
+    network = network_options.load(args)
+    with place("--root"):
+        root = network.rank_of(0 if args.root is None else args.root)
+    return Request(network, collective.name, root, size_bytes)
