@@ -14,6 +14,8 @@ from allsum.lab import linux
 from allsum.lab.job import HOSTS_VARIABLE, SWITCHES_VARIABLE
 from allsum.lab.wiring import interface_name
 
+__all__ = ["drop_everything", "drop_multicast", "pull_cable"]
+
 _NO_ARP = 0x80
 
 

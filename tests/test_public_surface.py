@@ -1,0 +1,95 @@
+"""What users may rely on. A word that is added here is a promise, and none may be taken away."""
+
+import importlib
+import inspect
+
+import pytest
+
+# A function's parameters, in order, or a class's members. Those after "|" serve allsum itself.
+PACKAGES = {
+    "allsum": {
+        "init": "network timeout * plan rank size address",
+        "Communicator": "rank size job_ranks network network_given timeout completed_calls "
+        "all_reduce broadcast reduce all_gather reduce_scatter gather scatter all_to_all barrier "
+        "send recv split subgroup stats replan abort recover close",
+        "Future": "done result",
+        "LinkStats": "link name interface bandwidth sent received rate slow",
+        "load_network": "source bandwidth * ranks relay machines nic gpu nvswitch pcie uplink "
+        "host_limit",
+        "Network": "ranks switches machines links names assumptions to_dict | arcs hosts rank_of",
+        "plan": "network collective * root algorithm bandwidth size time_limit progress",
+        "Plan": "collective algorithm network root rate tree_bound cut_bound optimal save to_dict "
+        "| bottleneck certificate trees paths routes rates nominal_rate forest graph route_arrays",
+        "load_plan": "source",
+        "verify": "plan",
+        **dict.fromkeys(["Error", "InputError", "MismatchError", "PeerError", "TimeoutError"], ""),
+    },
+    "allsum.coded": {
+        "Ring": "files transport traffic schedule all_gather all_to_all map_reduce close",
+        "Traffic": "broadcast_bytes datagram_bytes repaired ignored link_bytes",
+        "schedule": "collective nodes load distance * placement coded",
+        "lower_bound": "collective nodes load distance * placement",
+        "check": "schedule",
+        "Schedule": "collective communication_load files packets | medium held terms targets",
+        "Piece": "file target half",
+        "ScheduleError": "",
+    },
+    "allsum.linalg": {
+        "kaczmarz": "A b x0 * rtol atol maxiter bounds callback progress method exponent "
+        "relaxation reads guard own_rows threads seed comm",
+        "simulate_delays": "A b workers * rtol maxiter method exponent relaxation reads guard "
+        "own_rows seed",
+        "Result": "x status converged success residual residual_norm sweeps steps method stages "
+        "threads relaxation rollbacks staleness max_staleness coupling",
+    },
+    "allsum.shuffle": {"Groups": "steps partitions average synchronize close"},
+    "allsum.torch": {
+        "ShuffleExchange": "steps partitions step zero_grad add_param_group synchronize distance "
+        "state_dict load_state_dict"
+    },
+    "allsum.plans.msccl": {
+        "export": "plan * chunks runtime protocol in_place",
+        "Export": "xml rate loss needs_routes plan check save to_dict",
+        "check": "path",
+        "Check": "valid problems runtimes obstacles to_dict | program",
+    },
+    "allsum.lab.faults": {
+        "pull_cable": "link",
+        "drop_everything": "link dropping",
+        "drop_multicast": "link dropping",
+    },
+}
+# The classes that users make themselves.
+CONSTRUCTORS = {
+    "Ring": "comm load distance * placement coded torus transport",
+    "Groups": "comm group_size * schedule seed size_bytes",
+    "ShuffleExchange": "optimizer group_size * model schedule seed correction bucket_bytes",
+}
+
+
+def parameters(function):
+    found = inspect.signature(function).parameters.values()
+    keywords = [each.name for each in found if each.kind == each.KEYWORD_ONLY]
+    others = [each.name for each in found if each.kind != each.KEYWORD_ONLY]
+    return " ".join(others + ["*"] * bool(keywords) + keywords)
+
+
+def members(kind):
+    names = (*vars(kind), *getattr(kind, "__dataclass_fields__", ()))
+    return {name for name in names if not name.startswith("_")}
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_a_package_offers_what_it_promises_and_no_more(package):
+    if needed := {"allsum.torch": "torch", "allsum.lab.faults": "pyroute2"}.get(package):
+        pytest.importorskip(needed)
+    module = importlib.import_module(package)
+    assert sorted(module.__all__) == sorted(PACKAGES[package])
+    for name, words in PACKAGES[package].items():
+        found = getattr(module, name)
+        if not inspect.isclass(found):
+            assert parameters(found) == words, name
+            continue
+        assert members(found) == set(words.split()) - {"|"}, name
+        if name in CONSTRUCTORS:
+            assert parameters(found) == CONSTRUCTORS[name]
