@@ -14,9 +14,9 @@ from functools import partial
 import numpy as np
 
 from allsum.linalg import kaczmarz, simulate_delays
-from allsum.linalg.settings import usable_cores
 from allsum.report.charts import heat_map
 from allsum.report.svg import panels
+from allsum.runtime.system import usable_cores
 
 THREADS = (1, 2, 4, 8, 16, 32, 64, 96)
 MAX_SWEEPS = 100
@@ -77,7 +77,7 @@ def main():
 
     print("Median sweeps to a residual of 1e-6. D: diverged. *: the guard shortened the step.")
     print(f"The rows' coupling is {simulated(1).coupling:.3f}.")
-    cores = usable_cores()
+    cores = len(usable_cores())
     counts = sorted({min(count, cores) for count in THREADS})
     figures = []
     parts = (("simulated", simulated, THREADS, WAYS), ("real", real, counts, REAL_WAYS))

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from allsum.lab.bench import COLLECTIVES, Settings
-from allsum.lab.job import Cluster, usable_cores
+from allsum.lab.job import Cluster
 from allsum.network import format_duration, format_size
 from allsum.report.charts import Axis, Series, line_plot
+from allsum.runtime.system import usable_cores
 
 from .races import KIB, MIB, PEERS, measure
 from .tables import Section, heading, line, speed_up

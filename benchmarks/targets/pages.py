@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from allsum import InputError
-from allsum.lab.job import usable_cores
 from allsum.network.documents import read_text, write_text
 from allsum.report.svg import Figure
+from allsum.runtime.system import usable_cores
 
 _END = "<!-- end -->"
 

@@ -10,9 +10,10 @@ import pytest
 from linalg.systems import distance, gaussian, scattered
 
 from allsum.linalg import gram, kaczmarz, simulate_delays
-from allsum.linalg.settings import RULES, usable_cores
+from allsum.linalg.settings import RULES
+from allsum.runtime.system import usable_cores
 
-several_cores = pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")
+several_cores = pytest.mark.skipif(len(usable_cores()) < 2, reason="needs two cores")
 
 
 @pytest.mark.parametrize("method", RULES)
@@ -22,7 +23,7 @@ def test_every_rule_on_threads(method):
     for (a, b, x), threads, reads, own_rows in ways:
         result = kaczmarz(a, b, method=method, threads=threads, reads=reads, own_rows=own_rows)
         assert (result.converged, result.method) == (True, method)
-        assert result.threads == min(threads, usable_cores())
+        assert result.threads == min(threads, len(usable_cores()))
         assert distance(result.x, x) < 1e-5
         assert threads > 1 or result.max_staleness == 0
 

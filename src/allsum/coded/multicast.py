@@ -23,6 +23,7 @@ from allsum.coded.control import Control
 from allsum.coded.model import Medium
 from allsum.errors import Error
 from allsum.runtime.interfaces import Interface
+from allsum.runtime.system import LOOPBACK_DEVICE
 from allsum.runtime.wording import name_ranks
 
 _WINDOW_BYTES = 4 << 20  # For each stream,
@@ -46,7 +47,7 @@ _OPTIONS = {
         socket.IPV6_JOIN_GROUP,
     ),
 }
-_LOOPBACK = Interface("lo", "127.0.0.1", 8)
+_LOOPBACK = Interface(LOOPBACK_DEVICE, "127.0.0.1", 8)
 _PORTS = range(20000, 32768)  # Below those that the kernel hands out.
 _PORTS_TRIED = 4
 _MOST_INTERFACES = 16

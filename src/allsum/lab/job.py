@@ -4,7 +4,6 @@ import json
 import os
 import secrets
 import socket
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +11,7 @@ from allsum.errors import InputError
 from allsum.lab.emulation import Emulation as Emulation
 from allsum.lab.emulation import Impairment as Impairment
 from allsum.lab.wiring import ROUTED_INTERFACE
+from allsum.runtime.system import LOOPBACK_DEVICE, usable_cores
 
 MAX_RANKS = 1024
 # Lists `address=path` for every emulated host, where the path opens its network namespace.
@@ -20,7 +20,6 @@ HOSTS_VARIABLE = "ALLSUM_EMULATED_HOSTS"
 SWITCHES_VARIABLE = "ALLSUM_EMULATED_SWITCHES"
 
 _LOOPBACK = "127.0.0.1"
-_LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 _EMULATED_PORT = 29500
 _MAX_VARIABLE_BYTES = 131_000  # Linux starts no program with a longer variable.
 
@@ -66,7 +65,7 @@ class Cluster:
     @property
     def interface(self) -> str:
         """The interface whose address every rank can reach."""
-        return ROUTED_INTERFACE if self.emulation else _LOOPBACK_INTERFACE
+        return ROUTED_INTERFACE if self.emulation else LOOPBACK_DEVICE
 
     @property
     def hosts(self) -> list[str]:
@@ -114,13 +113,6 @@ class Cluster:
                 )
             defaults["ALLSUM_NETWORK"] = text
         return {name: value for name, value in defaults.items() if name not in os.environ}
-
-
-def usable_cores() -> list[int]:
-    """Return the cores that this process may run on."""
-    if sys.platform == "linux":
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
 
 
 def _free_port() -> int:

@@ -73,6 +73,7 @@ class _Supervisor:
         namespaces: dict[str, int] = {}
         environment = self._job.environment
         if self._job.emulation:
+            linux.require()
             from allsum.lab import emulator
 
             built = emulator.build(self._job.emulation, self._check_wanted)

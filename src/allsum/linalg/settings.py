@@ -11,6 +11,7 @@ import numpy as np
 
 from allsum.errors import InputError
 from allsum.network.documents import show, suggest
+from allsum.runtime.system import usable_cores
 
 RULES = ("shuffle", "uniform", "norm", "power", "greedy")
 ACROSS_RANKS = ("auto", "accelerated", "cgls", "two-level")
@@ -69,7 +70,7 @@ class Settings:
 
     def _count_threads(self, rows: int, ranks: int) -> int:
         if self.threads is None and not self.simulated:
-            return 1 if ranks > 1 or self.method in RULES else usable_cores()
+            return 1 if ranks > 1 or self.method in RULES else len(usable_cores())
         if (
             not isinstance(self.threads, numbers.Integral)
             or not 0 < int(self.threads) <= MAX_THREADS
@@ -81,14 +82,7 @@ class Settings:
         if self.simulated:
             return int(self.threads)
         # A thread that waits for a core lands its step thousands of steps late.
-        return min(int(self.threads), usable_cores(), max(rows, 1))
-
-
-def usable_cores() -> int:
-    """Return how many cores this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+        return min(int(self.threads), len(usable_cores()), max(rows, 1))
 
 
 def _check_choice(name: str, value: object, known: tuple[str, ...]) -> None:

@@ -19,9 +19,10 @@ from allsum.lab.bench.course import survey
 from allsum.lab.bench.race import Contender, Row, race
 from allsum.lab.bench.sampler import Request, Sample
 from allsum.lab.bench.settings import RING_COLLECTIVES, Settings
-from allsum.lab.job import Cluster, Job, Process, usable_cores
+from allsum.lab.job import Cluster, Job, Process
 from allsum.lab.launcher import Launch
 from allsum.network import Network, format_size
+from allsum.runtime.system import usable_cores
 
 _TIMEOUT_SECONDS = 600
 # A rank holds an input, a result, the expected result and the library's scratch space.

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from allsum.errors import InputError
-from allsum.lab.job import Cluster, usable_cores
+from allsum.lab.job import Cluster
+from allsum.runtime.system import usable_cores
 
 _SEGMENT_BYTES = "32768"
 
