@@ -55,7 +55,7 @@ def _get(name: str) -> str:
 
 
 def _words(text: str) -> tuple[str, ...]:
-    return tuple(re.findall(r"[^\s,;]+", text))
+    return tuple(text.replace(",", " ").replace(";", " ").split())
 
 
 def _flag(name: str) -> bool:
@@ -77,7 +77,7 @@ def _network(text: str) -> str | Mapping[str, Any] | None:
 
 def _ports(text: str) -> tuple[int, ...]:
     ports: set[int] = set()
-    for word in _words(re.sub(r"\s*[-:]\s*", "-", text)):
+    for word in _words(text and re.sub(r"\s*[-:]\s*", "-", text)):
         match = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", word)
         first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
         if not 0 < first <= last < 65536:

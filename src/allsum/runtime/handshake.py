@@ -6,9 +6,9 @@ length, so a stranger can make us hold a few bytes at most. Nothing here does I/
 """
 
 import hmac
-import secrets
+import os
 import struct
-from dataclasses import astuple, dataclass
+from typing import NamedTuple
 
 WIRE_VERSION = 1
 
@@ -25,8 +25,7 @@ class StrangerError(Exception):
     """The other end is not a rank of this job."""
 
 
-@dataclass(frozen=True, slots=True)
-class Claim:
+class Claim(NamedTuple):
     """The rank that dials, the rank that it wants, and which of their lanes this is."""
 
     source: int = 0
@@ -36,13 +35,13 @@ class Claim:
 
 def greet() -> bytes:
     """Return the acceptor's first message."""
-    return _GREETING.pack(_MAGIC, WIRE_VERSION, secrets.token_bytes(16))
+    return _GREETING.pack(_MAGIC, WIRE_VERSION, os.urandom(16))
 
 
 def answer(secret: bytes, greeting: bytes, claim: Claim) -> tuple[bytes, bytes]:
     """Return the dialler's answer to a greeting, and the proof that it must get back."""
     _check_greeting(greeting)
-    body = greet() + _CLAIM.pack(*astuple(claim))
+    body = greet() + _CLAIM.pack(*claim)
     return body + _prove(secret, b"dial", greeting, body), _prove(secret, b"accept", greeting, body)
 
 

@@ -13,8 +13,7 @@ import re
 import socket
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from allsum.errors import InputError
 
@@ -37,8 +36,7 @@ class Store(Protocol):
     def poll(self, key: str) -> bytes | None: ...
 
 
-@dataclass(frozen=True, slots=True)
-class Invitation:
+class Invitation(NamedTuple):
     """`place` is rank 0's addresses, the name of a socket on this machine, or a store.
 
     `job` is the launcher's name for the job. It keeps apart two jobs that meet on one port.
@@ -50,8 +48,7 @@ class Invitation:
     job: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class _Launcher:
+class _Launcher(NamedTuple):
     """An mpirun or srun that started this process. `rank` and `size` are names of variables.
 
     `job` is the same on all ranks, differs from job to job, and is empty if there is no such name.
@@ -107,13 +104,22 @@ def parse_address(address: str | tuple[str, int | str]) -> Address:
         host, port = str(address[0]), str(address[1])
     else:
         host = port = ""
-    if not host or not re.fullmatch(r"[0-9]{1,5}", port) or not 0 < int(port) < 65536:
+    if not host or not (port.isascii() and port.isdecimal() and len(port) < 6 and 0 < int(port) < 65536):
         raise InputError(f"{address!r} is not a host and a port, such as 'node1:{DEFAULT_PORT}'")
     try:
-        host.encode("idna")
+        if not is_numeric(host):
+            host.encode("idna")
     except UnicodeError:
         raise InputError(f"{host!r} is not a valid host name") from None
     return host.strip("[]"), int(port)
+
+
+def is_numeric(host: str) -> bool:
+    """Whether it is an IPv4 address, and so can do without the resolver, which is slow to load."""
+    try:
+        return bool(socket.inet_pton(socket.AF_INET, host))
+    except (OSError, ValueError):
+        return False
 
 
 def _check_agreement(

@@ -16,7 +16,6 @@ from allsum.runtime import sockets
 from allsum.runtime.council import Council, Decide
 from allsum.runtime.handshake import Claim
 from allsum.runtime.launchers import Invitation
-from allsum.runtime.tcp import TcpInfo
 from allsum.runtime.venue import TakenError, Venue
 from allsum.runtime.wording import name_ranks
 from allsum.settings import Settings
@@ -72,6 +71,8 @@ class Meeting(Council):
         self._connections: list[_Connection] = []
 
     def round_trip_s(self) -> float:
+        from allsum.runtime.tcp import TcpInfo
+
         remote = [each.socket for each in self._connections if each.socket.family != socket.AF_UNIX]
         return TcpInfo.of(remote[0]).round_trip_s if remote and self.rank else 0.0
 

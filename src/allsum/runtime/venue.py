@@ -4,7 +4,6 @@ import asyncio
 import errno
 import json
 import os
-import secrets
 import socket
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,7 +12,7 @@ from allsum.errors import InputError, PeerError
 from allsum.runtime import sockets, system
 from allsum.runtime.handshake import Claim, StrangerError
 from allsum.runtime.interfaces import list_interfaces
-from allsum.runtime.launchers import Address, Invitation, Store
+from allsum.runtime.launchers import Address, Invitation, Store, is_numeric
 from allsum.settings import Settings
 
 _ATTEMPT_S = 25.0
@@ -48,7 +47,7 @@ class Venue:
             if isinstance(self._place, str):
                 server = sockets.listen_locally(self._place)
             else:
-                server = _listen_at(self._place)
+                server = await _listen_at(self._place)
         except OSError as error:
             kind = TakenError if error.errno == errno.EADDRINUSE else InputError
             raise kind(f"rank 0 cannot listen at {self}: {error.strerror}") from None
@@ -79,7 +78,7 @@ class Venue:
     async def _host_through(self, store: Store, admit: Admit) -> None:
         """Listen on this machine only, until a rank says that it cannot reach us there."""
         name = sockets.random_name()
-        notice: dict[str, Any] = {"name": name, "secret": secrets.token_hex(16)}
+        notice: dict[str, Any] = {"name": name, "secret": os.urandom(16).hex()}
         self._secret = self._settings.token + notice["secret"].encode()
         server = sockets.listen_locally(name)
         nearby = asyncio.create_task(self._admit_at(server, admit))
@@ -123,13 +122,8 @@ class Venue:
 
     async def _dial_any(self, addresses: Iterable[Address]) -> socket.socket:
         """Try all at once, so that an address that leads nowhere delays nobody."""
-        loop = asyncio.get_running_loop()
-        found = [
-            entry
-            for host, port in addresses
-            for entry in await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        ]
-        attempts = [asyncio.create_task(self._dial(entry[0], entry[4])) for entry in found]
+        found = [entry for address in addresses for entry in await _resolve(address)]
+        attempts = [asyncio.create_task(self._dial(*entry)) for entry in found]
         failure: Exception = ConnectionError("it has published no address")
         winner = None
         try:
@@ -146,10 +140,17 @@ class Venue:
                     task.result().close()
 
 
-def _listen_at(addresses: tuple[Address, ...]) -> socket.socket:
+async def _resolve(address: Address) -> list[tuple[int, Any]]:
+    """Return each family and numeric address."""
+    if is_numeric(address[0]):
+        return [(socket.AF_INET, tuple(address))]
+    found = await asyncio.get_running_loop().getaddrinfo(*address, type=socket.SOCK_STREAM)
+    return [(entry[0], entry[4]) for entry in found]
+
+
+async def _listen_at(addresses: tuple[Address, ...]) -> socket.socket:
     host, port = addresses[0]
-    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    family, address = min(await _resolve(addresses[0]), key=lambda each: each[0] != socket.AF_INET)
     alone = os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE")
     if alone or host == "localhost":
         return sockets.listen(family, address)
