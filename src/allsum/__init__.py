@@ -3,13 +3,11 @@
 The names here are the public interface. The modules below them may change in any release.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from allsum.errors import Error, InputError, MismatchError, PeerError, TimeoutError
-from allsum.network import Network, load_network
-from allsum.planning import plan
-from allsum.plans import Plan, load_plan, verify
+from allsum.lazy import on_first_use
+from allsum.network import Network
 from allsum.runtime.communicator import Communicator
 from allsum.runtime.future import Future
 from allsum.runtime.meter import LinkStats
@@ -33,12 +31,19 @@ __all__ = [
     "verify",
 ]
 
-# Imported on first use, as they need torch or SciPy, or serve few programs.
-_LAZY = ("coded", "linalg", "shuffle", "torch")
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name in _LAZY:
-            return importlib.import_module(f"{__name__}.{name}")
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if TYPE_CHECKING:
+    from allsum import coded as coded
+    from allsum import linalg as linalg
+    from allsum import shuffle as shuffle
+    from allsum import torch as torch
+    from allsum.network import load_network
+    from allsum.planning import plan
+    from allsum.plans import Plan, load_plan, verify
+else:
+    __getattr__, __dir__ = on_first_use(
+        __name__,
+        **dict.fromkeys(("coded", "linalg", "shuffle", "torch"), ""),
+        **dict.fromkeys(("Plan", "load_plan", "verify"), "plans"),
+        load_network="network",
+        plan="planning",
+    )

@@ -1,14 +1,20 @@
 """`allsum.init()`."""
 
+from __future__ import annotations
+
 import os
 import sys
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from allsum.network import Network, NetworkSource
 from allsum.runtime.communicator import Communicator
-from allsum.runtime.join import PlanSource, join
+from allsum.runtime.join import join
 from allsum.runtime.launchers import Address, Store, find_invitation
 from allsum.settings import Settings
+
+if TYPE_CHECKING:
+    from allsum.network import Network, NetworkSource
+    from allsum.runtime.join import PlanSource
 
 
 def init(

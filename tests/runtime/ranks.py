@@ -27,7 +27,10 @@ MACHINES = (4, "star:2")
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(
-    ["allsum", "allsum.runtime.startup", "numpy.random", "numpy.testing", "highspy", "pytest"]
+    [
+        *(f"allsum.runtime.{name}" for name in ("startup", "remote", "programs")),
+        *("allsum.network.load", "numpy.random", "numpy.testing", "highspy", "pytest"),
+    ]
 )
 
 

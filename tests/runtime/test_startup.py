@@ -4,6 +4,8 @@ import os
 import random
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import time
 
@@ -286,3 +288,18 @@ def test_several_open_jobs_close_at_exit():
         for rank in range(3):
             job.start(never_closes, rank, address)
         job.results(deadline_s=30)
+
+
+def test_a_job_on_one_machine_loads_nothing_that_it_does_not_need():
+    code = (
+        "import sys, allsum; comm = allsum.init(rank=int(sys.argv[1]), size=2, address=sys.argv[2])"
+        "\nprint(comm.all_gather(comm.rank).sum(), *sys.modules)"
+    )
+    address = "{}:{}".format(*free_address())
+    with Processes() as job:
+        job.start(joins, 0, 2, address)
+        command = [sys.executable, "-c", code, "1", address]
+        total, *loaded = subprocess.check_output(command, text=True, timeout=60).split()
+    unwanted = ("planning", "plans", "network.load", "runtime.remote")
+    assert total == "1"
+    assert not {"psutil", "scipy", *(f"allsum.{name}" for name in unwanted)} & set(loaded)

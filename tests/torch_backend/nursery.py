@@ -30,6 +30,9 @@ _PRELOADED = [
     "torch.distributed.tensor.parallel",
     "allsum.torch.backend",
     "allsum.runtime.startup",
+    "allsum.runtime.remote",
+    "allsum.runtime.programs",
+    "allsum.network.load",
     "highspy",
     "pytest",
 ]

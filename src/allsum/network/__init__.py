@@ -1,6 +1,8 @@
 """Networks: the value, its units, the named shapes and the file format."""
 
-from allsum.network.load import NetworkSource, load_network
+from typing import TYPE_CHECKING
+
+from allsum.lazy import on_first_use
 from allsum.network.model import Link, Machine, Network
 from allsum.network.units import (
     format_bandwidth,
@@ -24,3 +26,8 @@ __all__ = [
     "parse_duration",
     "parse_size",
 ]
+
+if TYPE_CHECKING:
+    from allsum.network.load import NetworkSource, load_network
+else:
+    __getattr__, __dir__ = on_first_use(__name__, NetworkSource="load", load_network="load")

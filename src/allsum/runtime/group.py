@@ -7,15 +7,19 @@ import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-from allsum import _core, planning
+from allsum import _core
 from allsum.errors import Error
 from allsum.runtime.fabric import Fabric
 from allsum.runtime.job import Job
-from allsum.runtime.lowering import Lowering
 from allsum.runtime.pattern import encode_pattern
-from allsum.runtime.programs import Programs, Request
 from allsum.runtime.wording import Wording
+
+if TYPE_CHECKING:  # A group on one machine plans nothing, and starts sooner without the planner.
+    from allsum.runtime.lowering import Lowering
+    from allsum.runtime.programs import Programs
 
 _log = logging.getLogger("allsum")
 
@@ -37,14 +41,34 @@ class Lineage:
 class _Hooks:
     """What the core calls back. The garbage collector cannot see the core's reference to it."""
 
-    def __init__(self, programs: Programs, member: int, wording: Wording) -> None:
-        self._programs, self._member, self._wording = programs, member, wording
+    def __init__(
+        self, job: Job, fabric: Fabric, members: Sequence[int], name: str, wording: Wording
+    ) -> None:
+        self._fabric, self._members, self._name = fabric, members, name
+        self._settings, self._saved = job.settings, job.plan
+        self._member, self._wording = members.index(job.rank), wording
+
+    @cached_property
+    def _programs(self) -> "Programs":
+        from allsum.runtime.programs import Programs
+
+        return Programs(
+            self._fabric,
+            self._members,
+            self._name,
+            algorithm=self._settings.algorithm,
+            saved=self._saved,
+            reproducible=self._settings.reproducible,
+        )
 
     @property
-    def lowering(self) -> Lowering:
+    def lowering(self) -> "Lowering":
         return self._programs.lowering
 
     def plan(self, group: _core.Group, collective: str, peer: int, key: int) -> None:
+        from allsum import planning
+        from allsum.runtime.programs import Request
+
         if collective == "send":
             routes = planning.plan_send(self.lowering.network, self._member, peer)
             return group.hand_out(self._member, key, self.lowering.message_program(routes))
@@ -91,15 +115,7 @@ class Group:
         self.id, self.name, self.lineage = id, name, lineage or Lineage(id)
         names = job.wiring.network.names
         self.wording = Wording(name, self.members, [names[host] for host in job.wiring.host_of])
-        programs = Programs(
-            fabric,
-            self.members,
-            name,
-            algorithm=job.algorithm,
-            saved=job.plan,
-            reproducible=job.reproducible,
-        )
-        self.hooks = _Hooks(programs, self.members.index(job.rank), self.wording)
+        self.hooks = _Hooks(job, fabric, self.members, name, self.wording)
         pattern = encode_pattern(fabric, self.members, job.rank)
         self.needed = sorted(fabric.ranks if pattern and fabric.can_relay else self.members)
         self.native = _core.Group(

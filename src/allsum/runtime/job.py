@@ -8,14 +8,17 @@ import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from allsum import _core
-from allsum.plans import Plan
 from allsum.runtime.fabric import Fabric
 from allsum.runtime.interfaces import Interface
 from allsum.runtime.meter import Meter
 from allsum.runtime.wiring import Wiring
 from allsum.settings import Settings
+
+if TYPE_CHECKING:
+    from allsum.plans import Plan
 
 # The pool lends half of its credit to one call, and less to each further one.
 _CREDIT_BYTES = 24 << 20
@@ -48,11 +51,10 @@ class Connections:
 class Job:
     """Owns the engine. `world` is the newest group of all the ranks that go on."""
 
-    def __init__(self, connections: Connections, settings: Settings, plan: Plan | None) -> None:
+    def __init__(self, connections: Connections, settings: Settings, plan: "Plan | None") -> None:
         self.rank, self.wiring = connections.rank, connections.wiring
         self.network_given = connections.network_given
-        self.algorithm, self.plan = settings.algorithm, plan
-        self.reproducible, self.ports = settings.reproducible, settings.ports
+        self.plan, self.ports = plan, settings.ports
         self.settings, self.address = settings, connections.address
         self.first_ranks: Sequence[int] = range(len(self.wiring.host_of))  # Those of `init()`.
         self.forerunners: list[Job] = []  # Jobs that this one replaced, kept for their subgroups.

@@ -1,11 +1,12 @@
 """From an invitation to the job's first communicator."""
 
-import os
+from __future__ import annotations
 
+import os
+from typing import TYPE_CHECKING
+
+import allsum.network
 from allsum.errors import InputError
-from allsum.network import Network, NetworkSource, load_network
-from allsum.planning import ALGORITHMS
-from allsum.plans import Plan, load_verified_plan
 from allsum.runtime.communicator import Communicator, check_timeout
 from allsum.runtime.discovery.chart import chart
 from allsum.runtime.group import Group, make_id
@@ -15,7 +16,11 @@ from allsum.runtime.log import show_log, tell_links
 from allsum.runtime.wiring import Wiring, fit_to_job
 from allsum.settings import Settings
 
-PlanSource = Plan | str | os.PathLike[str]
+if TYPE_CHECKING:
+    from allsum.network import Network, NetworkSource
+    from allsum.plans import Plan
+
+    PlanSource = Plan | str | os.PathLike[str]
 
 
 def join(
@@ -28,11 +33,8 @@ def join(
 ) -> Communicator:
     """Connect to the other ranks. What is not given comes from the settings."""
     settings, timeout = settings or Settings.read(), check_timeout(timeout)
-    if settings.algorithm and settings.algorithm not in ALGORITHMS:
-        raise InputError(
-            f"ALLSUM_ALGORITHM: unknown algorithm {settings.algorithm!r}; "
-            f"choose from {', '.join(ALGORITHMS)}"
-        )
+    if settings.algorithm:
+        _check_algorithm(settings.algorithm)
     show_log(settings.log_level)
     given, saved = _load(invitation.size, network, plan or settings.plan, settings)
     if invitation.size == 1:
@@ -47,20 +49,37 @@ def join(
     return Communicator(group, owns_job=True)
 
 
+def _check_algorithm(name: str) -> None:
+    from allsum.planning import ALGORITHMS
+
+    if name not in ALGORITHMS:
+        raise InputError(
+            f"ALLSUM_ALGORITHM: unknown algorithm {name!r}; choose from {', '.join(ALGORITHMS)}"
+        )
+
+
 def _load(
     size: int, network: NetworkSource | None, plan: PlanSource | None, settings: Settings
 ) -> tuple[Network | None, Plan | None]:
-    if plan is None:
-        source = settings.network if network is None else network
-        given = None if source is None else load_network(source)
-        if given:
-            fit_to_job(given, size)
-        return given, None
+    source = settings.network if network is None else network
+    if plan is not None:
+        saved = _load_plan(size, plan, network)
+        return saved.network, saved
+    if source is None:
+        return None, None
+    given = allsum.network.load_network(source)
+    fit_to_job(given, size)
+    return given, None
+
+
+def _load_plan(size: int, plan: PlanSource, network: NetworkSource | None) -> Plan:
+    from allsum.plans import load_verified_plan
+
     saved = load_verified_plan(plan)
     if len(saved.network.ranks) != size:
         raise InputError(
             f"the plan is for {len(saved.network.ranks)} ranks, but the job has {size}"
         )
-    if network is not None and load_network(network) != saved.network:
+    if network is not None and allsum.network.load_network(network) != saved.network:
         raise InputError("the plan was made for another network than the one given")
-    return saved.network, saved
+    return saved

@@ -104,7 +104,9 @@ def parse_address(address: str | tuple[str, int | str]) -> Address:
         host, port = str(address[0]), str(address[1])
     else:
         host = port = ""
-    if not host or not (port.isascii() and port.isdecimal() and len(port) < 6 and 0 < int(port) < 65536):
+    if not host or not (
+        port.isascii() and port.isdecimal() and len(port) < 6 and 0 < int(port) < 65536
+    ):
         raise InputError(f"{address!r} is not a host and a port, such as 'node1:{DEFAULT_PORT}'")
     try:
         if not is_numeric(host):

@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from allsum import errors
-from allsum.network import Network, load_network
+from allsum.network import Network
 from allsum.runtime import local, rendezvous, sockets, system
 from allsum.runtime.council import Council
 from allsum.runtime.discovery.chart import chart
@@ -147,6 +147,8 @@ class _Startup:
             )
         if first["network"] is None:
             return chart(self._machine_of) if len(set(self._machine_of)) == 1 else None
+        from allsum.network import load_network
+
         network = fit_to_job(given or load_network(first["network"]), self._council.size)
         for machine in network.machines:
             if len({self._machine_of[rank] for rank in machine.ranks}) > 1:

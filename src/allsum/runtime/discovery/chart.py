@@ -1,10 +1,15 @@
 """Turns measured segments into an ordinary `Network`."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from allsum.network import Link, Machine, Network
-from allsum.runtime.discovery.segments import Node
+
+if TYPE_CHECKING:
+    from allsum.runtime.discovery.segments import Node
 
 _End = tuple[int, str]  # A node of the network, and its device.
 
