@@ -21,8 +21,6 @@ struct Sizes {
   std::size_t datagram_bytes;
   std::size_t buffer_bytes;  // What a socket holds while its process is not running.
   std::uint32_t window;      // Segments.
-
-  std::size_t segment_bytes() const { return datagram_bytes - sizeof(Header); }
 };
 
 // A ring of whole datagrams, indexed by segment number.
