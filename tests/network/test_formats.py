@@ -258,3 +258,11 @@ def test_yaml_keeps_names_as_written_and_all_of_a_link():
 
 def test_numbered_hosts_of_a_csv_keep_their_order():
     assert read("src,dst,GB/s\n10,2,1\n2,0,1").ranks == ("0", "2", "10")
+
+
+@pytest.mark.parametrize(
+    ("corner", "from_a"), [("", 1), ("from\\to", 1), ("dst\\src", 2), ("To / From (Gbit/s)", 2)]
+)
+def test_the_corner_of_a_matrix_tells_its_direction(corner, from_a):
+    network = read(f"{corner},a,b\na,,1\nb,2,\n", "1Gbit/s")
+    assert network.arcs[0, 1][0].bandwidth == from_a * 125e6

@@ -17,6 +17,7 @@ from allsum.network.formats.csv_layout import (
     end_columns,
     find_column,
     find_start,
+    rows_receive,
     speed_columns,
     words,
 )
@@ -182,7 +183,11 @@ def _matrix(header: Row, body: list[Row], title: str, draft: Draft) -> _Table:
             raise InputError(f"{show(figure.target)} has no row; was the file cut off?")
     for _ in range(len(labels) - len(seen)):
         draft.assume("columns with no row and no figure are left out", each="column")
-    return _Table([x for x in labels if x in seen], [x for x in figures if x.target in seen])
+    figures = [x for x in figures if x.target in seen]
+    if rows_receive(corner):
+        draft.assume(f"a column sends to a row, as the corner {show(corner)} says")
+        figures = [x._replace(source=x.target, target=x.source) for x in figures]
+    return _Table([x for x in labels if x in seen], figures)
 
 
 def _bare_matrix(above: list[Row], body: list[Row], title: str, draft: Draft) -> _Table:

@@ -65,6 +65,12 @@ def end_columns(header: _Cells) -> tuple[int, int] | None:
     return None if source is None or target is None or source == target else (source, target)
 
 
+def rows_receive(corner: str) -> bool:
+    """Say whether a matrix's corner names the receiver and then the sender, as "to/from" does."""
+    ends = end_columns(re.findall("[A-Za-z]+", corner))
+    return ends is not None and ends[1] < ends[0]
+
+
 def speed_columns(header: _Cells) -> list[int]:
     """Return the columns whose headings speak of a speed or of its unit."""
     unit = re.compile(r"b(?:it|yte)?s?(?:ps|/s|_per_s)|[mg]bit", re.IGNORECASE)
