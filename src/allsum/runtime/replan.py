@@ -25,7 +25,7 @@ def replan(old: Group) -> Group:
         return old
     council = _GroupCouncil(old)
     try:
-        connections, in_use = startup.run_aside(council.hold())
+        connections, in_use = startup.run_to_end(council.hold())
     except BaseException as error:
         cause = str(error) or type(error).__name__
         old.native.abort(f"it could not measure the network: {cause}"[:500])

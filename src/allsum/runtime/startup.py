@@ -10,7 +10,6 @@ import os
 import socket
 import threading
 from collections.abc import Coroutine
-from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -27,6 +26,8 @@ from allsum.settings import Settings
 
 T = TypeVar("T")
 
+_TICK_S, _CLEAN_UP_S = 0.1, 0.3
+
 
 def connect(
     invitation: Invitation, network: Network | None, settings: Settings, timeout: float
@@ -34,7 +35,7 @@ def connect(
     """Meet the other ranks, and connect to each neighbour over every path."""
     sockets.make_room_for(invitation.size)
     agenda = functools.partial(convene, network=network, settings=settings)
-    return run_aside(rendezvous.meet(invitation, settings, timeout, agenda))
+    return run_to_end(rendezvous.meet(invitation, settings, timeout, agenda))
 
 
 async def convene(council: Council, network: Network | None, settings: Settings) -> Connections:
@@ -45,32 +46,48 @@ async def convene(council: Council, network: Network | None, settings: Settings)
         return connections
 
 
-def run_aside(work: Coroutine[Any, Any, T]) -> T:
-    """Run on a thread of its own: the caller's may have an event loop, and must feel Ctrl-C."""
-    outcome: Future[T] = Future()
+def run_to_end(work: Coroutine[Any, Any, T]) -> T:
+    """Run on an event loop of its own, which takes another thread if the caller's has one."""
     loop = asyncio.SelectorEventLoop()
     task = loop.create_task(work)
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        return _run_aside(loop, task)
+    return _run_here(loop, task)
 
-    def serve() -> None:
+
+def _run_here(loop: asyncio.AbstractEventLoop, task: "asyncio.Task[T]") -> T:
+    def tick() -> None:  # A signal that another thread has caught does not wake the loop.
+        loop.call_later(_TICK_S, tick)
+
+    with contextlib.closing(loop):
+        tick()
         try:
-            outcome.set_result(loop.run_until_complete(task))
-        except BaseException as error:
-            outcome.set_exception(error)
+            return loop.run_until_complete(task)
         finally:
-            loop.close()
+            if task.cancel():  # Ctrl-C, or another signal's exception, has stopped the loop.
+                loop.run_until_complete(asyncio.wait([task], timeout=_CLEAN_UP_S))
+
+
+def _run_aside(loop: asyncio.AbstractEventLoop, task: "asyncio.Task[T]") -> T:
+    def serve() -> None:
+        with contextlib.suppress(BaseException):  # The task holds it.
+            _run_here(loop, task)
 
     thread = threading.Thread(target=serve, name="allsum start-up", daemon=True)
     thread.start()
     try:
         while thread.is_alive():
-            thread.join(0.1)
+            thread.join(_TICK_S)
     except BaseException:
         with contextlib.suppress(RuntimeError):
             loop.call_soon_threadsafe(task.cancel)
-        with contextlib.suppress(TimeoutError):
-            outcome.exception(0.3)
+        thread.join(_CLEAN_UP_S)
         raise
-    return outcome.result()
+    return task.result()
 
 
 class _Startup:

@@ -16,6 +16,7 @@ from allsum.runtime.launchers import Address, Invitation, Store, is_numeric
 from allsum.settings import Settings
 
 _ATTEMPT_S = 25.0
+_FIRST_PAUSE_S_PER_RANK, _LONGEST_PAUSE_S = 0.0005, 0.1
 _KEY = "allsum/rendezvous"
 
 Admit = Callable[[Claim, socket.socket], None]
@@ -55,7 +56,8 @@ class Venue:
 
     async def enter(self, patient: bool = True) -> socket.socket:
         """Return a connection to rank 0, trying until it is there. Else try once."""
-        pause = 0.002
+        # Every try of every early rank takes a core that rank 0 may be waiting for.
+        pause = min(_FIRST_PAUSE_S_PER_RANK * self._invitation.size, _LONGEST_PAUSE_S)
         while True:
             try:
                 return await self._try_to_enter()
@@ -69,7 +71,7 @@ class Venue:
                         "another port, or set the same ALLSUM_TOKEN on every rank"
                     ) from None
             await asyncio.sleep(pause)
-            pause = min(pause * 1.5, 0.1)
+            pause = min(pause * 1.5, _LONGEST_PAUSE_S)
 
     async def _admit_at(self, server: socket.socket, admit: Admit) -> None:
         with server:
@@ -123,6 +125,8 @@ class Venue:
     async def _dial_any(self, addresses: Iterable[Address]) -> socket.socket:
         """Try all at once, so that an address that leads nowhere delays nobody."""
         found = [entry for address in addresses for entry in await _resolve(address)]
+        if len(found) == 1:
+            return await self._dial(*found[0])
         attempts = [asyncio.create_task(self._dial(*entry)) for entry in found]
         failure: Exception = ConnectionError("it has published no address")
         winner = None
