@@ -132,27 +132,29 @@ def test_a_cable_with_link_local_addresses_only():
     hidden(has_no_address, "line:2@80Mbit/s", options="--ip 6 --forward none")
 
 
-def loses_large_packets(rank):
+def loses_large_packets(rank, lossy):
     from allsum.runtime.discovery import scout
 
     # As a switch does whose MTU is less than that of the machines on it.
-    shell("tc qdisc replace dev link1 root tbf rate 20mbit burst 2kb limit 100kb")
+    if rank in lossy:
+        shell("tc qdisc replace dev link1 root tbf rate 20mbit burst 2kb limit 100kb")
     os.environ["ALLSUM_INTERFACES"] = "link*"
     scout._RETRY_S = scout.PATIENCE_S = 0.3
     warnings = heard(logging.WARNING)
     with allsum.init(timeout=60) as comm:
         assert devices(comm.network) == CABLES[:1]
         works(comm)
-    assert "MTU" in warnings[0].getMessage()
+    assert rank not in lossy or "MTU" in warnings[0].getMessage()
     os.environ["ALLSUM_INTERFACES"] = "link1"
     assert "is an MTU too large?" in str(caught(allsum.init, timeout=60))
 
 
-def test_a_path_that_loses_large_packets_is_left_out(tmp_path):
+@pytest.mark.parametrize("lossy", [(0, 1), (0,)])
+def test_a_path_that_loses_large_packets_is_left_out(tmp_path, lossy):
     cable = {"between": ["a", "b"], "bandwidth": "20 Mbit/s"}
     path = tmp_path / "twins.json"
     path.write_text(json.dumps({"ranks": ["a", "b"], "links": [cable, cable]}))
-    hidden(loses_large_packets, path, options="--forward none")
+    hidden(loses_large_packets, path, lossy, options="--forward none")
 
 
 def is_firewalled(rank):

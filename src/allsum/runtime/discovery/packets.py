@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from allsum.runtime.dialler import Key
 from allsum.runtime.system import NO_SIGNAL
-from allsum.runtime.tcp import TcpInfo, is_unacknowledged
+from allsum.runtime.tcp import TcpInfo, acknowledge_at_once, is_unacknowledged
 
 _TICK_S = 0.002
 _LONGER_S = 0.005
@@ -35,6 +35,7 @@ async def try_full_packets(
             packet = bytes(TcpInfo.of(connections[key]).segment_bytes)
             with contextlib.suppress(OSError):
                 sent[key] = connections[key].send(packet, NO_SIGNAL)
+                acknowledge_at_once(connections[key])  # The peer tries next.
         deadline = time.monotonic() + patience_s
         while True:
             late = time.monotonic() > deadline

@@ -6,7 +6,7 @@ import logging
 import math
 import socket
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, product
 from typing import Any, NamedTuple
 
@@ -150,26 +150,51 @@ class _Scout:
             _HANDSHAKE_S + patience_s + _HANDSHAKE_S_PER_RANK * self._council.size,
         )
         devices = {key: fresh[key].near for key in made}
-        padding, lost = await try_full_packets(made, devices, _RETRY_S + patience_s)
-        failures += [self._give_up(key, fresh[key], made.pop(key)) for key in lost]
+        padding, lost = await self._try_packets(made, devices, patience_s)
+        made = {key: each for key, each in made.items() if key not in lost}
+        failures += lost.values()
         self._failures += failures
         self._silent += [fresh[each.target, each.number] for each in failures if each.silent]
         self._sockets |= made
         self._dialled |= {key: fresh[key] for key in made}
         self._proved |= {(key[0], fresh[key].near, fresh[key].far) for key in made}
         news = [(key[0], [key[1], fresh[key].far, fresh[key].near, padding[key]]) for key in made]
-        for peer, (number, near, far, spare) in await self._council.deliver(news):
-            self._sockets[peer, number] = await self._dialler.collect((peer, number))
-            self._proved.add((peer, near, far))
-            with contextlib.suppress(OSError, EOFError):  # A death is reported at the next meeting.
-                await sockets.receive_exactly(self._sockets[peer, number], spare)
+        await self._answer(await self._council.deliver(news), patience_s)
 
-    def _give_up(self, key: Key, lead: _Lead, connection: socket.socket) -> Failure:
+    async def _answer(self, news: Sequence[Any], patience_s: float) -> None:
+        """Take in what others have dialled. Full packets may be lost in one direction only."""
+        arrived, devices = {}, {}
+        for peer, (number, near, far, spare) in news:
+            key = peer, number
+            arrived[key] = self._sockets[key] = await self._dialler.collect(key)
+            devices[key] = near
+            self._proved.add((peer, near, far))
+            await self._skip(key, spare)
+        padding, lost = await self._try_packets(arrived, devices, patience_s)
+        self._failures += lost.values()
+        for key in lost:
+            del self._sockets[key]  # With one end missing, it makes no trail.
+        answers = [(key[0], [key[1], padding[key]]) for key in arrived if key not in lost]
+        for peer, (number, spare) in await self._council.deliver(answers):
+            await self._skip((peer, number), spare)
+
+    async def _skip(self, key: Key, count: int) -> None:
+        with contextlib.suppress(OSError, EOFError):  # A death is reported at the next meeting.
+            await sockets.receive_exactly(self._sockets[key], count)
+
+    async def _try_packets(
+        self, made: Mapping[Key, socket.socket], devices: Mapping[Key, str], patience_s: float
+    ) -> tuple[dict[Key, int], dict[Key, Failure]]:
+        """Return how many bytes each peer has to skip, and the failures."""
+        padding, lost = await try_full_packets(made, devices, _RETRY_S + patience_s)
+        return padding, {key: self._give_up(key, devices[key], made[key]) for key in lost}
+
+    def _give_up(self, key: Key, device: str, connection: socket.socket) -> Failure:
         size = TcpInfo.of(connection).segment_bytes
-        text = f"{lead.dial}: small packets pass, but {size} bytes are lost; is an MTU too large?"
-        if lead.near not in self._warned:
-            self._warned.add(lead.near)
-            _log.warning("allsum: rank %d (%s) to rank %d: %s", self._rank, lead.near, key[0], text)
+        text = f"by {device}, small packets pass, but {size} bytes are lost; is an MTU too large?"
+        if device not in self._warned:
+            self._warned.add(device)
+            _log.warning("allsum: rank %d to rank %d: %s", self._rank, key[0], text)
         return Failure(self._rank, *key, text, silent=True)
 
     async def _review(self, riders: bool = False) -> Any:
