@@ -1,7 +1,10 @@
+import importlib.util
 import os
 import tempfile
 
 import pytest
+from lab.support import why_no_namespaces
+from torch_backend.nursery import Nursery
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -12,3 +15,18 @@ def private_cache():
         if "ALLSUM_CACHE" in os.environ:
             patch.delenv("ALLSUM_CACHE")
         yield
+
+
+@pytest.fixture
+def namespaces():
+    if reason := why_no_namespaces():
+        pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def nursery():
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("no torch")
+    nursery = Nursery()
+    yield nursery
+    nursery.close()

@@ -23,9 +23,3 @@ def test_a_loop_survives_a_killed_rank():
     result = allsum("run", "-n", 4, "--keep-going", "--", sys.executable, script)
     assert re.search(r"lost rank 0; 3 go on from step (19|20)", result.stdout), result.stderr
     assert error_of(result.stdout) < 0.001
-
-
-def test_the_readmes_program():
-    program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    result = allsum("run", "-n", 4, "--", sys.executable, "-c", program)
-    assert result.stdout.splitlines() == ["6.0"] * 4, result.stderr

@@ -1,10 +1,7 @@
 import pytest
-from torch_backend.nursery import Nursery
 
 
 @pytest.fixture(scope="session")
-def ranks():
+def ranks(nursery):
     """`ranks(function, size, *arguments)` runs a job. See `Nursery.run`."""
-    nursery = Nursery()
-    yield nursery.run
-    nursery.close()
+    return nursery.run

@@ -16,7 +16,7 @@ _HUGE = 10**20  # Stands for any longer number, which the limits then refuse.
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """What follows a shape's size. docs/shapes.md gives the meanings."""
+    """What follows a shape's size. docs/networks.md gives the meanings."""
 
     bandwidth: float
     latency: float = 0.0
