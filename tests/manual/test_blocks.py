@@ -137,6 +137,7 @@ def execute(given, chosen, folder):
     names = {"__name__": "__main__"}
     exec(f"import os, allsum, numpy as np\n{given}", names)
     for block in chosen:
+        assert not re.search(r"address ?=|\bray\b|tcp://", block.text), f"mark {block.place}"
         if re.search(r"\bcomm\.", block.text) and "allsum.init(" not in block.text:
             names["comm"] = names["allsum"].init(timeout=60)
         if "init_process_group" in block.text and names["dist"].is_initialized():
