@@ -42,11 +42,12 @@ elseif(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   message(FATAL_ERROR "allsum runs on Linux and macOS, not on ${CMAKE_SYSTEM_NAME}")
 elseif(ALLSUM_MIMIC_DARWIN)
   find_path(kqueue_headers sys/event.h PATH_SUFFIXES kqueue REQUIRED)
+  find_library(kqueue_library kqueue REQUIRED)
   target_sources(core PRIVATE csrc/base/os_darwin.cpp)
   set_source_files_properties(csrc/base/os_darwin.cpp PROPERTIES
     INCLUDE_DIRECTORIES ${kqueue_headers}
     COMPILE_OPTIONS "-include;${PROJECT_SOURCE_DIR}/tests/platforms/darwin.h")
-  target_link_libraries(core PUBLIC kqueue)
+  target_link_libraries(core PUBLIC ${kqueue_library})
 else()
   target_sources(core PRIVATE csrc/base/os_linux.cpp)
 endif()
