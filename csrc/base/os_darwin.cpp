@@ -5,6 +5,9 @@
 #include <pthread.h>
 #include <sys/event.h>
 #include <sys/mman.h>
+#ifdef __APPLE__  // Otherwise tests/platforms/darwin.h stands in.
+#include <mach/vm_inherit.h>
+#endif
 
 #include <algorithm>
 #include <array>

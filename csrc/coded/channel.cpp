@@ -34,7 +34,6 @@ Channel::Channel(const Key& key, std::uint32_t node, Fd socket, std::vector<Neig
                  const Sizes& sizes)
     : key_(key_of(key, node)),
       node_(node),
-      sizes_(sizes),
       least_quantum_(least_quantum(sizes, neighbours.size())),
       socket_(std::move(socket)),
       outgoing_(sizes, neighbours.size(), least_quantum_),

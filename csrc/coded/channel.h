@@ -60,7 +60,6 @@ class Channel {
 
   const Key key_;
   const std::uint32_t node_;
-  const Sizes sizes_;
   const std::size_t least_quantum_;  // The fewest bytes heard that call for a report.
   Fd socket_;
   std::vector<Peer> peers_;

@@ -73,7 +73,7 @@ std::byte* Board::sum_cell(std::uint32_t owner, std::uint64_t round) const {
 }
 
 Board::Range Board::piece(Range whole, std::uint64_t round) const {
-  const std::size_t skip = std::min((round - first_) * cell_bytes_, whole.bytes);
+  const std::size_t skip = std::min<std::size_t>((round - first_) * cell_bytes_, whole.bytes);
   return {whole.view, whole.offset + skip, std::min(cell_bytes_, whole.bytes - skip)};
 }
 

@@ -233,7 +233,7 @@ void Forest::receive_credit(const Header& header) {
   auto [first, last] = outflows_by_stream_.equal_range({header.source, header.stream});
   for (; first != last; ++first) {
     Outflow& out = outflows_[first->second];
-    out.credit = std::max(out.credit, header.offset);
+    out.credit = std::max<std::size_t>(out.credit, header.offset);
     pump(first->second);
   }
 }

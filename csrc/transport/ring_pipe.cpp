@@ -31,7 +31,7 @@ std::size_t transfer(std::span<const iovec> parts, std::size_t limit, std::size_
     for (std::size_t done = 0; done < part.iov_len && position < end;) {
       std::size_t at = position % capacity;
       std::size_t step =
-          std::min({part.iov_len - done, end - position, capacity - at, kBurstBytes});
+          std::min<std::size_t>({part.iov_len - done, end - position, capacity - at, kBurstBytes});
       copy(at, static_cast<std::byte*>(part.iov_base) + done, step);
       done += step;
       position += step;
@@ -73,7 +73,8 @@ RingPipe::RingPipe(Fd socket, const MachineMemory& memory, std::size_t self, std
       peer_asleep_(memory.asleep(peer)) {}
 
 Moved RingPipe::read(std::span<const iovec> parts) {
-  std::size_t ready = std::min(in_.written.load(std::memory_order_acquire) - taken_, capacity_);
+  std::size_t ready =
+      std::min<std::size_t>(in_.written.load(std::memory_order_acquire) - taken_, capacity_);
   if (ready == 0) return {.ended = ended_};
   std::size_t bytes =
       transfer(parts, ready, capacity_, taken_, in_.taken,
@@ -89,7 +90,7 @@ Moved RingPipe::read(std::span<const iovec> parts) {
 Moved RingPipe::write(std::span<const iovec> parts) {
   std::size_t wanted = 0;
   for (const iovec& part : parts) wanted += part.iov_len;
-  auto room = [&] { return capacity_ - std::min(written_ - peer_taken_, capacity_); };
+  auto room = [&] { return capacity_ - std::min<std::size_t>(written_ - peer_taken_, capacity_); };
   if (room() < wanted) peer_taken_ = out_.taken.load(std::memory_order_acquire);
   if (room() == 0) {
     out_.full.store(1, std::memory_order_relaxed);

@@ -1,4 +1,4 @@
-"""The core's stubs against the signatures that nanobind records, which mypy's stubtest cannot read."""
+"""The core's stubs against the signatures that nanobind records, which stubtest cannot read."""
 
 import ast
 import enum
@@ -32,20 +32,27 @@ def declared(body):
         if isinstance(node, ast.ClassDef):
             found[node.name] = declared(node.body)
         elif isinstance(node, ast.FunctionDef):
-            found[node.name] = "value" if node.decorator_list else outline(node)
-        elif isinstance(node, ast.AnnAssign | ast.Assign):
+            if "property" in map(ast.unparse, node.decorator_list):
+                found[node.name] = "value"
+            else:
+                found.setdefault(node.name, []).append(outline(node))
+        elif isinstance(node, ast.AnnAssign | ast.Assign) and "TypeAlias" not in ast.dump(node):
             found[ast.unparse(getattr(node, "target", None) or node.targets[0])] = "value"
     return {name: each for name, each in found.items() if not re.match("_[^_]", name)}
+
+
+def parse(signature):
+    """What nanobind writes in brackets is not always Python, and it numbers defaults as \\0."""
+    while (shorter := re.sub(r"\[[^][]*\]", "", signature)) != signature:
+        signature = shorter
+    return ast.parse(re.sub(r"\\=?", "", signature) + ": ...").body[0]
 
 
 def bound(scope):
     found = {}
     for name, each in vars(scope).items():
         if hasattr(each, "__nb_signature__"):
-            ((text, *_),) = each.__nb_signature__
-            while (shorter := re.sub(r"\[[^][]*\]", "", text)) != text:  # Not all of it is Python.
-                text = shorter
-            found[name] = outline(ast.parse(re.sub(r"\\=?", "", text) + ": ...").body[0])
+            found[name] = [outline(parse(text)) for text, *_ in each.__nb_signature__]
         elif isinstance(each, type) and not name.startswith("_"):
             members = each.__members__ if issubclass(each, enum.Enum) else None
             found[name] = dict.fromkeys(members, "value") if members else bound(each)

@@ -50,6 +50,7 @@ def test_a_socket_file_is_taken_over_from_the_dead_only(monkeypatch, tmp_path_fa
 
 def discovers(rank, folder):
     leave_linux(f"{folder}/{rank}")
+    os.environ["ALLSUM_INTERFACES"] = "link*"  # On Linux a source address does not pick the device.
     with allsum.init(timeout=60) as comm:
         assert [link.interfaces for link in comm.network.links] == [("link0", "link0")]
         check(comm, EVERY, (1000,))

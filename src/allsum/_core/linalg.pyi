@@ -13,7 +13,7 @@ class Matrix:
         self, values: NDArray[Any], starts: NDArray[Any], indices: NDArray[Any], columns: int
     ) -> None: ...
 
-def check_indices(starts: NDArray[Any], indices: NDArray[Any], columns: int) -> None: ...
+def check_indices(starts: NDArray[Any], indices: NDArray[Any], columns: int, /) -> None: ...
 def sort_into(
     values: NDArray[Any],
     rows: NDArray[Any],
@@ -21,6 +21,7 @@ def sort_into(
     sorted_values: NDArray[Any],
     starts: NDArray[Any],
     indices: NDArray[Any],
+    /,
 ) -> None: ...
 def solve(
     a: Matrix,
