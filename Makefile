@@ -4,32 +4,46 @@ VENV ?= .venv
 # Tests of the torch backend and against MPI are skipped unless those are installed. To add them:
 #   make test PEERS="torch mpi4py"
 PEERS ?=
+# Many tests wait for a time-out or a slow link, so two workers a core keep it busy.
+WORKERS ?= 4
 FUZZ_SECONDS ?= 600
 FAULTS ?= 1000
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc src -type f ! -name '*.pyc')
+# Python compiles the few modules that are used, once, where pip would compile all of torch.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+# The requirements under a key of pyproject.toml's [project], one a line.
+requirements = $(BIN)/python -c 'import tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]$(1), sep="\n")'
 
-.PHONY: demo test lint bench soak sanitize sanitize-address sanitize-thread fuzz
+.PHONY: demo install peers test lint bench soak sanitize sanitize-address sanitize-thread fuzz
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.developer
-	$(if $(PEERS),$(BIN)/pip install --quiet $(PEERS))
-	$(BIN)/pytest --numprocesses 2
+# With `make -j`, the core compiles while the libraries download.
+install: $(VENV)/.installed peers
 
-lint: $(VENV)/.developer
+peers: $(VENV)/.developer
+	$(if $(PEERS),$(INSTALL) $(PEERS))
+
+test: install
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup
+
+lint: peers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	PYTHONPATH=src $(BIN)/lint-imports
 
-bench: $(VENV)/.installed
+bench: PEERS = torch mpi4py
+bench: install
 	$(BIN)/python benchmarks/run.py
 
-soak: $(VENV)/.developer
+soak: install
 	PYTHONPATH=tests $(BIN)/python -m runtime.soak --faults $(FAULTS)
 
 sanitize: sanitize-address sanitize-thread
@@ -40,7 +54,7 @@ sanitize-thread: CHECKS = thread
 sanitize-thread: RUNTIME = libtsan.so
 # Python is not built with the sanitizer, so its run-time library is loaded first, and what Python
 # keeps until exit would count as leaks. GCC's ThreadSanitizer needs addresses that are not random.
-sanitize-address sanitize-thread: $(VENV)/.developer
+sanitize-address sanitize-thread: install
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --upgrade --target build/$@/site . \
 		-C build-dir=build/$@/cmake -C cmake.define.ALLSUM_SANITIZE=$(CHECKS) -C install.strip=false
 	setarch -R env PYTHONPATH=$(abspath build/$@/site) OPENBLAS_NUM_THREADS=1 \
@@ -51,22 +65,34 @@ sanitize-address sanitize-thread: $(VENV)/.developer
 
 # Needs Clang with its libFuzzer.
 fuzz: $(VENV)/.installed
-	$(BIN)/pip install --quiet atheris cmake
+	$(INSTALL) atheris
 	cmake -S . -B build/fuzz -DCMAKE_CXX_COMPILER=clang++ -DALLSUM_FUZZ=ON \
 		-DALLSUM_SANITIZE=address,undefined
 	cmake --build build/fuzz --parallel 2
 	cd build/fuzz && ./fuzz_frames -max_total_time=$(FUZZ_SECONDS) -max_len=4096 -len_control=0
 	cd build/fuzz && $(BIN)/python ../../tests/fuzz/handshake.py -max_total_time=$(FUZZ_SECONDS)
 
-$(BIN)/pip:
-	$(PYTHON) -m venv $(VENV)
-
-# Built with the environment's own tools, so that the next build redoes only what changed.
-$(VENV)/.installed: $(SOURCES) | $(BIN)/pip
-	$(BIN)/pip install --quiet "pip>=23.1" scikit-build-core nanobind cmake ninja
-	$(BIN)/pip install --quiet --no-build-isolation .
+$(VENV)/.tools:
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) "pip>=23.1" scikit-build-core nanobind cmake ninja
 	touch $@
 
-$(VENV)/.developer: $(VENV)/.installed
-	$(BIN)/pip install --quiet --no-build-isolation ".[dev]"
+# Built with the environment's own tools, so that the next build redoes only what changed.
+$(VENV)/.wheel: $(SOURCES) $(VENV)/.tools
+	rm -rf $(VENV)/wheel
+	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir $(VENV)/wheel .
+	touch $@
+
+$(VENV)/.libraries: pyproject.toml $(VENV)/.tools
+	$(call requirements,["dependencies"]) > $@.txt
+	$(INSTALL) --requirement $@.txt
+	touch $@
+
+$(VENV)/.developer: $(VENV)/.libraries
+	$(call requirements,["optional-dependencies"]["dev"]) > $@.txt
+	$(INSTALL) --requirement $@.txt
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.wheel $(VENV)/.libraries
+	$(BIN)/pip install --quiet --no-deps --force-reinstall $(VENV)/wheel/*.whl
 	touch $@

@@ -6,6 +6,23 @@ import pytest
 from lab.support import why_no_namespaces
 from torch_backend.nursery import Nursery
 
+# OpenBLAS's idle threads spin for longer than importing NumPy takes, in every process of a job.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+# These have the long tests. They start first, and leave the short ones to fill the workers' gaps.
+FIRST = ["runtime", "torch_backend", "lab", "coded", "discovery", "shuffle", "manual"]
+# Tests that use one of these share a worker, which sets it up once.
+COSTLY_FIXTURES = ["nursery", "hosts"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for name in set(COSTLY_FIXTURES) & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(name))
+    places = {folder: place for place, folder in enumerate(FIRST)}
+    items.sort(key=lambda item: places.get(item.path.parent.name, len(FIRST)))
+
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache():

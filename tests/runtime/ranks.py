@@ -15,6 +15,8 @@ import time
 import traceback
 from pathlib import Path
 
+from preloads import modules
+
 import allsum
 
 DEADLINE_S = 90
@@ -26,12 +28,7 @@ RING = (4, "ring:4")
 MACHINES = (4, "star:2")
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(
-    [
-        *(f"allsum.runtime.{name}" for name in ("startup", "remote", "programs")),
-        *("allsum.network.load", "numpy.random", "numpy.testing", "highspy", "pytest"),
-    ]
-)
+context.set_forkserver_preload([*modules(), "numpy.testing", "ml_dtypes", "pytest"])
 
 
 class Died:

@@ -4,6 +4,7 @@ It never computes, so it has no threads to lose in a fork. A network given to lo
 talk over loopback TCP, and relay, as it describes.
 """
 
+import gc
 import importlib
 import os
 import pickle
@@ -20,6 +21,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from preloads import modules
+
 DEADLINE_S = 100
 ROOT = Path(__file__).parents[2]
 _PRELOADED = [
@@ -29,11 +32,7 @@ _PRELOADED = [
     "torch.distributed.fsdp",
     "torch.distributed.tensor.parallel",
     "allsum.torch.backend",
-    "allsum.runtime.startup",
-    "allsum.runtime.remote",
-    "allsum.runtime.programs",
-    "allsum.network.load",
-    "highspy",
+    "allsum.torch.shuffle",
     "pytest",
 ]
 
@@ -84,8 +83,9 @@ class Nursery:
 
 
 def serve():
-    for module in _PRELOADED:
+    for module in (*_PRELOADED, *modules()):
         importlib.import_module(module)
+    gc.freeze()  # Or each rank's collector would walk, and so copy, all of torch.
     channel = Connection(0)
     while True:
         try:
