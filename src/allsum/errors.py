@@ -26,6 +26,10 @@ class PeerError(_BlamingError):
     """A rank died or gave up, or a link was lost. `ranks` is that rank, or the link's two ends."""
 
 
+class LeftEarlyError(PeerError, MismatchError):
+    """A rank left while others had steps to go. They cannot tell if it failed or had fewer."""
+
+
 class TimeoutError(_BlamingError, builtins.TimeoutError):
     """A call or start-up ran out of time. `ranks` holds those that everyone was waiting for."""
 

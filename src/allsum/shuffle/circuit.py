@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from allsum import _core, errors
+from allsum.errors import LeftEarlyError
 from allsum.runtime import codes
 from allsum.runtime.arrays import OPS, TYPES, Array
 from allsum.runtime.communicator import Communicator
@@ -26,10 +27,6 @@ from allsum.shuffle.sharing import Claim, SharedFabric, claim_links, shares_of
 _LABEL = "shuffle: "
 _ADVICE = "All need the same model and settings, and the same steps before each call of all ranks."
 _LONGEST_TABLE = 1500
-
-
-class LeftEarlyError(errors.PeerError, errors.MismatchError):
-    """A rank left while others had steps to go. They cannot tell if it failed or had fewer."""
 
 
 # The errors that name culprits, by the name under which ranks pass them on.

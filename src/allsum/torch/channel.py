@@ -15,7 +15,7 @@ from allsum.torch.completer import Completer
 from allsum.torch.errors import InputError, translate
 from allsum.torch.staging import Staging
 from allsum.torch.tensors import TYPES, Side, locate
-from allsum.torch.work import Epilogue, Work
+from allsum.torch.work import Done, Epilogue, Work
 
 
 class Request(NamedTuple):
@@ -44,8 +44,7 @@ class Channel:
         self._native, self._engine = comm._native, comm._group.job.engine
         self._owns_job, self._closed = completer is None, False
         self._completer = completer or Completer(self._engine)
-        # What a blocking call returns. torch's C++ callers would crash on None.
-        self._done = Work(self._native, self._completer, (), [])
+        self._done = Done(self._native, self._completer)
         self._batch: list[Work] | None = None
         self._owed: dict[Epilogue, Sequence[_core.Call]] = {}
 

@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING
 
 from allsum import errors
-from allsum.shuffle import circuit
 
 if TYPE_CHECKING:
     DistBackendError = RuntimeError
@@ -30,7 +29,7 @@ class PeerError(errors.PeerError, Error):
     """A rank died or gave up, or a link was lost."""
 
 
-class LeftEarlyError(circuit.LeftEarlyError, PeerError, MismatchError):
+class LeftEarlyError(errors.LeftEarlyError, PeerError, MismatchError):
     """A rank left while others had steps to go."""
 
 
@@ -44,7 +43,7 @@ def translate(error: errors.Error) -> Error:
         return error
     cause, advised, _ = str(error).partition(_NUMPY_ADVICE)
     message = cause + _ADVICE if advised else cause
-    if isinstance(error, circuit.LeftEarlyError):
+    if isinstance(error, errors.LeftEarlyError):
         return LeftEarlyError(message, error.ranks)
     if isinstance(error, errors.PeerError):
         return PeerError(message, error.ranks)

@@ -25,10 +25,10 @@ OPS = {hash(getattr(dist.ReduceOp, name)): _core.OPS.index(ours) for name, ours 
 class Options:
     """Stands for torch's options in a short form such as `group.allreduce(tensor, op)`."""
 
-    asyncOp = True
+    asyncOp, timeout = True, timedelta(0)
 
     def __init__(self, timeout: timedelta | None = None, op: Any = None, root: int = 0) -> None:
-        self.timeout = timeout or timedelta(0)
+        self.timeout = timeout or Options.timeout
         self.reduceOp = dist.ReduceOp.SUM if op is None else op
         self.rootRank = root
 
@@ -40,7 +40,7 @@ def complete(
 
     That is the root where the call has a `root`, and otherwise an op or a time-out.
     """
-    if hasattr(given, "timeout"):
+    if hasattr(type(given), "timeout"):  # Asking the object would have torch make the value.
         return given
     if root is not None:
         return Options(timeout, op, operator.index(root if given is None else given))

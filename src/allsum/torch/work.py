@@ -19,8 +19,9 @@ from allsum.torch.errors import TimeoutError, translate
 # This hook makes further collectives in its callbacks. Left to run as calls end, those of one
 # bucket would race with the next bucket's, and ranks would make them in different orders.
 _ORDERED_HOOK = "torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook"
-# A small call ends within this, and then its future needs no other thread.
-_HEAD_START_S = 100e-6
+# A short call on one machine ends within this time plus that of its bytes, and then its future
+# needs no other thread. For a longer one, the hand-over costs little beside the call.
+_HEAD_START_S, _HEAD_START_BYTES_PER_S, _SHORT_CALL_BYTES = 100e-6, 4e9, 2 << 20
 
 
 class Epilogue:
@@ -39,6 +40,7 @@ class Epilogue:
 class Work(dist.Work):  # type: ignore[misc]
     """The core's calls for one torch call. `outputs` is the value of its future."""
 
+    _future: Future | None = None
     _promise: "_Promise | None" = None
 
     def __init__(
@@ -50,7 +52,7 @@ class Work(dist.Work):  # type: ignore[misc]
         epilogue: Epilogue | None = None,
     ) -> None:
         super().__init__()
-        self.group, self._completer = group, completer
+        self._group, self._completer = group, completer
         self.calls, self.outputs, self._epilogue = calls, outputs, epilogue
 
     def wait(self, timeout: timedelta | float | None = None) -> bool:
@@ -104,26 +106,47 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def get_future(self) -> Future:
         """Return a future of the output tensors."""
-        if promise := self._promise:
-            return promise.future
+        if self._future is not None:
+            return self._future
         caller = sys._getframe().f_back
         if caller and caller.f_globals.get("__name__") == _ORDERED_HOOK:
             self.conclude()
-        elif self.calls:
-            with suppress(errors.Error):
-                self.calls[-1].wait(_HEAD_START_S)
-        promise = _Promise(
-            Work(self.group, self._completer, self.calls, self.outputs, self._epilogue)
-        )
-        self._completer.add(promise)
-        self._promise = promise
-        return promise.future
+        outputs = self.outputs
+        plain = len(self.calls) == len(outputs) == 1 and not self._epilogue and outputs[0].is_cpu
+        if self._give_head_start(outputs[0].nbytes if plain else 0) and plain:
+            future = torch._C.Future([])
+            future.set_result(outputs)
+        else:
+            twin = Work(self._group, self._completer, self.calls, outputs, self._epilogue)
+            promise = _Promise(twin)
+            self._completer.add(promise)
+            self._promise, future = promise, promise.future
+        self._future = future
+        return future
+
+    def _give_head_start(self, size_bytes: int) -> bool:
+        """Work on the last call for a moment. Return whether it has ended well."""
+        seconds = size_bytes / _HEAD_START_BYTES_PER_S if size_bytes <= _SHORT_CALL_BYTES else 0.0
+        try:
+            return not self.calls or self.calls[-1].wait(_HEAD_START_S + seconds)
+        except errors.Error:
+            return False
 
     def _source_rank(self) -> int:
         """Return the group's rank that a finished receive heard from."""
         return self.calls[0].peer
 
     source_rank = _source_rank
+
+
+class Done(Work):
+    """What a blocking call returns, and torch then waits for. Its C++ would crash on None."""
+
+    def __init__(self, group: _core.Group, completer: Completer) -> None:
+        super().__init__(group, completer, (), [])
+
+    def wait(self, timeout: timedelta | float | None = None) -> bool:
+        return True
 
 
 class _Promise:
@@ -158,7 +181,7 @@ class _Promise:
         for call in self._work.calls:
             if not call.done():
                 if interrupted:
-                    self._work.group.abort("it was interrupted")
+                    self._work._group.abort("it was interrupted")
                 with suppress(errors.Error):
                     call.wait(0.0)
                 return

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from allsum.errors import Error, InputError
+from allsum.lab import linux
 from allsum.lab.bench import mpirun
 from allsum.lab.bench.course import survey
 from allsum.lab.bench.race import Contender, Row, race
@@ -72,6 +73,7 @@ def _shaped_network(cluster: Cluster) -> Network | None:
     """Return the emulated network, unless none of its links is shaped."""
     if cluster.emulation is None:
         return None
+    linux.require()
     from allsum.lab.emulator import MAX_SHAPED_BANDWIDTH
 
     network = cluster.emulation.network
