@@ -8,8 +8,9 @@ few, and hand the result back. csrc/engine/exchange.h runs it.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from allsum.network import Network
+from allsum.runtime.components import representatives
 from allsum.runtime.fabric import Fabric
+from allsum.runtime.wiring import Wiring
 from allsum.runtime.words import Words
 
 _ALL_AT_ONCE = 4
@@ -44,7 +45,7 @@ def group_members(fabric: Fabric, members: Sequence[int]) -> tuple[Groups, Group
     machines: dict[int, list[int]] = {}
     for member in members:
         machines.setdefault(fabric.wiring.host_of[member], []).append(member)
-    site_of = _sites(fabric.wiring.network)
+    site_of = _sites(fabric.wiring)
     sites: dict[int, list[int]] = {}
     for host, there in machines.items():
         sites.setdefault(site_of[host], []).append(there[0])
@@ -67,21 +68,14 @@ def encode_pattern(fabric: Fabric, members: Sequence[int], rank: int) -> bytes |
     return bytes(words)
 
 
-def _sites(network: Network) -> list[int]:
+def _sites(wiring: Wiring) -> dict[int, int]:
     """Label the nodes, alike if no long link parts them."""
-    longest_s = max((link.latency for link in network.links), default=0.0)
+    nodes, links = range(len(wiring.network.names)), wiring.network.links
+    longest_s = max((link.latency for link in links), default=0.0)
     if longest_s < _LONG_S:
-        return [0] * len(network.names)
-    parts = {node: [node] for node in range(len(network.names))}
-    labels = list(parts)
-    for link in network.links:
-        ends = {labels[network.hosts[link.source]], labels[network.hosts[link.target]]}
-        if len(ends) == 2 and link.latency < longest_s * _LONG_SHARE:
-            small, large = sorted(ends, key=lambda label: (len(parts[label]), label))
-            for node in parts.pop(small):
-                labels[node] = large
-                parts[large].append(node)
-    return labels
+        return dict.fromkeys(nodes, 0)
+    short = (link for link in links if link.latency < longest_s * _LONG_SHARE)
+    return representatives(nodes, map(wiring.ends, short))
 
 
 def _between(rank: int, ranks: Sequence[int]) -> list[Step]:

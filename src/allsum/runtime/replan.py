@@ -17,6 +17,9 @@ from allsum.runtime.group import Group, Lineage, make_id
 from allsum.runtime.job import Connections, Job
 from allsum.runtime.log import tell_links
 
+# A rank that is stuck between rounds gives those who wait for it this long to name the culprit.
+_GRACE_S = 2.0
+
 
 def replan(old: Group) -> Group:
     """Return the group of the same members on new connections. If that fails, `old` fails too."""
@@ -51,28 +54,36 @@ class _GroupCouncil(Council):
 
     def __init__(self, world: Group) -> None:
         self._job, self._has_subgroups = world.job, world.has_subgroups
-        self._comm = Communicator(world.child(range(len(world.members)), "replan"), owns_job=False)
+        self._group = world.child(range(len(world.members)), "replan")
+        self._comm = Communicator(self._group, owns_job=False)
         self.rank, self.size = self._comm.rank, self._comm.size
 
     async def hold(self) -> tuple[Connections, bool]:
         """Return the new connections, and whether any rank still needs the old."""
         settings = replace(self._job.settings, measure_afresh=True)
-        deadline = asyncio.timeout(self._comm.timeout)
+        self._deadline = asyncio.timeout(None)
         try:
-            async with deadline:
+            async with self._deadline:
                 in_use = any(await self.gather(self._has_subgroups))
                 return await startup.convene(self, None, settings), in_use
         except BaseException as error:
+            fault = self._group.native.fault()
             self._comm.abort("it could not measure the network")
-            if isinstance(error, errors.Error | asyncio.CancelledError) or not deadline.expired():
+            if not (isinstance(error, TimeoutError) and self._deadline.expired()):
                 raise
-            message = f"replan timed out after {self._comm.timeout:g} s"
-            raise errors.TimeoutError(message) from None
+            if fault:
+                raise self._group.wording.error(fault) from None
+            message = f"replan timed out after {self._comm.timeout:g} s: rank {self.rank} is stuck"
+            raise errors.TimeoutError(f"{message} on one of its links", [self.rank]) from None
         finally:
             self._comm.close()
 
     async def consult(self, item: Any, decide: Decide, *, last: bool = False) -> Any:
-        return await asyncio.to_thread(self._consult, item, decide)
+        self._deadline.reschedule(None)  # A message's own time-out says who is late.
+        answer = await asyncio.to_thread(self._consult, item, decide)
+        now = asyncio.get_running_loop().time()
+        self._deadline.reschedule(now + self._comm.timeout + _GRACE_S)
+        return answer
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
         def watch(task: "asyncio.Task[Any]") -> None:

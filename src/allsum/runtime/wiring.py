@@ -17,6 +17,7 @@ from typing import NamedTuple
 from allsum.errors import InputError
 from allsum.network import Link, Machine, Network
 from allsum.network.model import MAX_STREAMS
+from allsum.runtime.components import representatives
 
 CABLE = -1
 _MAX_WAYS = 256
@@ -71,13 +72,11 @@ class Wiring:
             self.ranks_on.setdefault(host, []).append(rank)
         self.cables: dict[tuple[int, int], list[int]] = defaultdict(list)
         self.ports: dict[int, list[tuple[int, int]]] = defaultdict(list)  # Links and switches.
-        self._joined: dict[int, int] = {}
         self._trunks: dict[int, list[tuple[int, Link]]] = defaultdict(list)
         self._stretches: dict[int, dict[int, _Stretch]] = {}
         for index, link in enumerate(network.links):
             a, b = sorted(self.ends(link), key=lambda node: (node not in self.ranks_on, node))
             if a not in self.ranks_on:
-                self._joined[self.segment_of(a)] = self.segment_of(b)
                 self._trunks[a].append((b, link))
                 self._trunks[b].append((a, link))
             elif b not in self.ranks_on:
@@ -85,6 +84,8 @@ class Wiring:
             elif a != b:
                 self.cables[a, b].append(index)
         self._paths: dict[tuple[int, int], list[Path]] = {}
+        joined = [(a, b) for a, trunks in self._trunks.items() for b, _ in trunks]
+        self._segments = representatives(list(self._trunks), joined)
 
     def ends(self, link: Link) -> tuple[int, int]:
         """Return the hosts or switches that a link joins."""
@@ -97,10 +98,7 @@ class Wiring:
 
     def segment_of(self, switch: int) -> int:
         """Return one switch that stands for all that are connected to this one."""
-        while (above := self._joined.get(switch, switch)) != switch:
-            self._joined[switch] = self._joined.get(above, above)
-            switch = above
-        return switch
+        return self._segments.get(switch, switch)
 
     @cached_property
     def can_relay(self) -> bool:

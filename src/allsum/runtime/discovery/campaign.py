@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
+from allsum.runtime.components import components
 from allsum.runtime.discovery.rounding import round_off
 from allsum.runtime.discovery.rounds import ROUGH, Experiment, Flow, matchings, port_pairs, together
-from allsum.runtime.discovery.segments import Node, Reach, components, find_segments, find_sites
+from allsum.runtime.discovery.segments import Node, Reach, find_segments, find_sites
 from allsum.runtime.discovery.survey import LONG_TRIP_S, survey
 
 _MAX_SHIFTS = 8
@@ -151,15 +152,16 @@ def _unexplained(root: Node, flows: Sequence[Flow], rates: Sequence[float]) -> s
     for node in root.walk():
         for port in node.ports:
             above[port].add(node)
+    # A link is named by the node below it, and whether it is crossed upwards.
     crossed = [
-        [(node, node.up) for node in above[flow.source] - above[flow.target]]
-        + [(node, -node.down) for node in above[flow.target] - above[flow.source]]
+        [(node, node in sender) for node in sender ^ receiver]
         for flow in flows
+        for sender, receiver in [(above[flow.source], above[flow.target])]
     ]
-    fill: dict[tuple[Node, float], float] = defaultdict(float)
+    fill: dict[tuple[Node, bool], float] = defaultdict(float)
     for links, rate in zip(crossed, rates, strict=True):
-        for link in links:
-            fill[link] += rate / abs(link[1])
+        for node, upwards in links:
+            fill[node, upwards] += rate / (node.up if upwards else node.down)
     return {
         index
         for index, links in enumerate(crossed)

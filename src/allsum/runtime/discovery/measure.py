@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from allsum.network import Network, format_bandwidth, load_network
+from allsum.runtime.council import Decide
 from allsum.runtime.dialler import Dialler, Key
 from allsum.runtime.discovery.atlas import Atlas
 from allsum.runtime.discovery.cache import Cache
@@ -26,11 +27,12 @@ _log = logging.getLogger("allsum")
 async def measure(dialler: Dialler, atlas: Atlas, settings: Settings) -> Network:
     """Return the same network on every rank. Rank 0 keeps the cache."""
     council = dialler.council
-    # Only rank 0's is ever asked.
-    conductor = _Conductor(atlas, settings.cache, settings.measure_afresh)
+    decide: Decide = list  # Only rank 0's is called.
+    if council.rank == 0:
+        decide = _Conductor(atlas, settings.cache, settings.measure_afresh).next_orders
     pump, rates = Pump(), None
     try:
-        while "network" not in (order := await council.consult(rates, conductor.next_orders)):
+        while "network" not in (order := await council.consult(rates, decide)):
             rates = await _carry_out(order, dialler, atlas, pump)
         pump.send(())
         await pump.drain(to_the_end=True)

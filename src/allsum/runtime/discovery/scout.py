@@ -11,11 +11,11 @@ from itertools import count, product
 from typing import Any, NamedTuple
 
 from allsum.runtime import sockets
+from allsum.runtime.components import components
 from allsum.runtime.dialler import PATIENCE_S, Dial, Dialler, Failure, Key, unreachable
 from allsum.runtime.discovery.atlas import Atlas, Trail
 from allsum.runtime.discovery.packets import try_full_packets
 from allsum.runtime.discovery.routing import find_exit
-from allsum.runtime.discovery.segments import components
 from allsum.runtime.interfaces import Interface
 from allsum.runtime.offers import Offer
 from allsum.runtime.tcp import TcpInfo

@@ -4,12 +4,11 @@ Here a port is a number. A segment of two is a cable, for all we can tell; more 
 """
 
 import statistics
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations, pairwise, product
-from typing import TypeVar
 
-T = TypeVar("T", bound=Hashable)
+from allsum.runtime.components import components
 
 # Ports this many times further apart than others, and than a LAN's round trip, are at other sites.
 _SITE_GAP = 4.0
@@ -51,24 +50,6 @@ class Reach:
     def typical_trip(self, these: Iterable[int], those: Iterable[int]) -> float:
         trips = [self.trip(a, b) for a, b in product(these, those)]
         return statistics.median([trip for trip in trips if trip is not None] or [0.0])
-
-
-def components(items: Sequence[T], pairs: Iterable[tuple[T, T]]) -> list[list[T]]:
-    """Return the connected sets, keeping the order of `items`."""
-    above = {item: item for item in items}
-
-    def top(item: T) -> T:
-        while above[item] != item:
-            above[item] = above[above[item]]
-            item = above[item]
-        return item
-
-    for a, b in pairs:
-        above[top(a)] = top(b)
-    groups: dict[T, list[T]] = {}
-    for item in items:
-        groups.setdefault(top(item), []).append(item)
-    return list(groups.values())
 
 
 def find_segments(reach: Reach) -> list[list[int]]:
