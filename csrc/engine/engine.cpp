@@ -76,11 +76,7 @@ std::optional<Fault> Engine::wait(Group& group, const std::shared_ptr<Call>& cal
 }
 
 bool Engine::work(bool poll) {
-  bool worked = false;
-  if (poll) {
-    std::array<Poller::Event, 64> events;
-    worked = core_.context.mesh.serve(core_.context.mesh.poller().wait(events, {}));
-  }
+  const bool worked = poll && core_.context.mesh.poll();
   return core_.advance() || worked;
 }
 

@@ -94,11 +94,10 @@ void Exchange::send_step() {
   Header header = stamp_;
   header.kind = Kind::kVerdict;
   header.offset = balance_;
+  header.length = sizeof(Signature) + bytes_;
   for (const Route& route : pattern_.steps[step_].sends) {
-    Frame frame = make_frame(context_.pool, header, {message_.get(), sizeof(Signature) + bytes_});
-    frame.client = this;
     ++unwritten_;
-    context_.mesh.send(route, std::move(frame));
+    context_.mesh.send(route, {.header = header, .payload = message_.get(), .client = this});
   }
 }
 
@@ -112,41 +111,61 @@ void Exchange::receive(Frame frame) {
 }
 
 void Exchange::advance() {
-  std::vector<const std::byte*> values;
   while (step_ < pattern_.steps.size() && !mismatched_) {
     const Pattern::Step& step = pattern_.steps[step_];
     std::uint64_t balance = 0;
-    values.clear();
+    values_.clear();
     for (Rank operand : step.operands) {
       auto found = received_.find(operand);
       const bool own = operand == context_.rank;
       if (!own && found == received_.end()) return;
       balance += own ? balance_ : found->second.header.offset;
-      values.push_back(own ? value() : found->second.payload + sizeof(Signature));
+      values_.push_back(own ? value() : found->second.payload + sizeof(Signature));
     }
-    if (!values.empty()) {
-      balance_ = balance;
-      const bool folds = call_.kernel && ride_ == Ride::kFolded;
-      Kernel kernel = folds ? call_.kernel : find_kernel(DType::kUInt8, Op::kBor);
-      kernel({values.data(), values.size(), value(), nullptr, bytes_,
-              folds && step.completes ? call_.divisor : 1});
-    }
+    if (!values_.empty()) balance_ = balance;
     mismatched_ = step.completes && balance_ != 0;
     if (mismatched_) return;
-    ++step_;
+    const bool last = ++step_ == pattern_.steps.size();
+    std::byte* output = last && !values_.empty() ? output_for_value() : nullptr;
+    if (!values_.empty() && bytes_ > 0) fold(output ? output : unlent_value(), step.completes);
     send_step();
-    if (step_ == pattern_.steps.size() && bytes_ > 0) deliver();
+    if (last && !output && bytes_ > 0) deliver();
   }
+}
+
+// The caller's array, if the whole value belongs there as it is.
+std::byte* Exchange::output_for_value() const {
+  const bool whole = call_.outputs.size() == 1 && bytes_ == call_.signature.bytes;
+  return whole ? call_.outputs[0].direct(0) : nullptr;
+}
+
+// Frames that have yet to leave keep the value that they were given.
+std::byte* Exchange::unlent_value() {
+  if (unwritten_ > 0) {
+    lent_.push_back(std::exchange(message_, context_.pool.take(sizeof(Signature) + bytes_)));
+    std::memcpy(message_.get(), &call_.signature, sizeof(Signature));
+  }
+  return value();
+}
+
+void Exchange::fold(std::byte* result, bool completes) {
+  const bool reduces = call_.kernel && ride_ == Ride::kFolded;
+  Kernel kernel = reduces ? call_.kernel : find_kernel(DType::kUInt8, Op::kBor);
+  kernel({values_.data(), values_.size(), result, nullptr, bytes_,
+          reduces && completes ? call_.divisor : 1});
 }
 
 void Exchange::deliver() {
   for (std::uint32_t part = 0; part < call_.outputs.size(); ++part) {
-    std::byte* result = value() + place_of(false, part);
+    const std::byte* result = value() + place_of(false, part);
+    Block sum;
     if (ride_ == Ride::kGathered) {
       std::vector<const std::byte*> inputs;
       for (std::size_t at = 0; at < bytes_; at += bytes_ / members_) inputs.push_back(result + at);
+      sum = context_.pool.take(call_.signature.bytes);
       call_.kernel(
-          {inputs.data(), members_, result, nullptr, call_.signature.bytes, call_.divisor});
+          {inputs.data(), members_, sum.get(), nullptr, call_.signature.bytes, call_.divisor});
+      result = sum.get();
     }
     call_.outputs[part].write(0, call_.signature.bytes, result);
   }

@@ -46,6 +46,9 @@ class Exchange final : Client {
   std::size_t place_of(bool input, std::uint32_t part) const;
   void send_step();
   void advance();
+  std::byte* output_for_value() const;
+  std::byte* unlent_value();
+  void fold(std::byte* result, bool completes);
   void deliver();
 
   Context& context_;
@@ -55,7 +58,9 @@ class Exchange final : Client {
   std::uint32_t member_, members_;
   Ride ride_;
   std::size_t bytes_;
-  Block message_;  // The signature, then the value so far.
+  Block message_;            // The signature, then the value so far.
+  std::vector<Block> lent_;  // Earlier messages.
+  std::vector<const std::byte*> values_;
   std::uint64_t balance_;
   std::unordered_map<Rank, Frame> received_;  // A rank sends to us in one step at most.
   std::size_t step_ = 0, unwritten_ = 0;

@@ -9,6 +9,8 @@ namespace {
 // Each read from a socket asks for this much beyond the current payload: enough for many control
 // frames in one system call, and little enough that a large payload is hardly copied twice.
 constexpr std::size_t kReadAhead = 4096;
+// Between frames it asks for this much. Copying it again costs no more than a second system call.
+constexpr std::size_t kFirstRead = 20 << 10;
 
 // One lane may not keep the others, or the engine's lock, waiting for longer than this takes.
 constexpr std::size_t kTurnBytes = 512 << 10;
@@ -29,15 +31,17 @@ void Lane::expect(Phase phase, void* address, std::size_t bytes) {
 }
 
 Moved Lane::read() {
-  std::array<std::byte, kReadAhead> ahead;
-  const std::size_t beyond = pipe_->reads_are_free() ? 0 : ahead.size();
+  std::array<std::byte, kFirstRead> ahead;
+  const bool reads_ahead = !pipe_->reads_are_free();
   std::size_t total = 0;
   while (total < kTurnBytes) {
-    const std::size_t asked = missing_;
+    const bool first = reads_ahead && phase_ == Phase::kHeader;
+    const std::size_t asked = first ? 0 : missing_;
+    const std::size_t beyond = first ? kFirstRead : reads_ahead ? kReadAhead : 0;
     // After a message, stop if we can: given a moment, the caller may post a receive for the next.
-    const bool last = !beyond && placed_by_ && reading_.header.kind == Kind::kEnvelope;
+    const bool last = !reads_ahead && placed_by_ && reading_.header.kind == Kind::kEnvelope;
     const iovec parts[] = {{target_, asked}, {ahead.data(), beyond}};
-    Moved moved = pipe_->read(parts);
+    Moved moved = pipe_->read(std::span(parts).subspan(first));
     if (moved.ended) return {total, true, moved.error ? moved.error : write_error_};
     total += moved.bytes;
     const std::size_t direct = std::min(moved.bytes, asked);

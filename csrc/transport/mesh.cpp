@@ -1,6 +1,7 @@
 #include "transport/mesh.h"
 
 #include <algorithm>
+#include <array>
 #include <system_error>
 
 namespace allsum {
@@ -8,6 +9,8 @@ namespace {
 
 // Long enough to ride out a link's flap, short enough that a fault is named within 15 s.
 constexpr auto kLostAfter = std::chrono::seconds(8);
+
+constexpr int kMostGuesses = 16;  // In a row, while other lanes wait for the poller.
 
 std::size_t& entry(std::vector<std::size_t>& counts, std::size_t index) {
   if (counts.size() <= index) counts.resize(index + 1);
@@ -168,7 +171,14 @@ void Mesh::arrived(Lane& lane, Frame frame) {
   }
 }
 
-bool Mesh::serve(std::span<const Poller::Event> events) {
+// Asking the poller first would add a system call to every small exchange. So a lane that has just
+// been written to, alone, is read on the chance of an answer.
+bool Mesh::poll() {
+  Port* asked = std::exchange(asked_, nullptr);
+  if (asked && asked->open && ++guesses_ < kMostGuesses && read(*asked)) return true;
+  guesses_ = 0;
+  std::array<Poller::Event, 64> room;
+  const auto events = poller_.wait(room, {});
   for (const Poller::Event& event : events) {
     auto* port = static_cast<Port*>(event.tag);
     if (!port) {
@@ -227,6 +237,10 @@ bool Mesh::flush() {
       port->awaits_room = port->blocked();
       poller_.change(port->pipe().fd(), port, true, port->awaits_room);
     }
+  }
+  if (worked) {
+    Port* only = flushing_.size() == 1 ? flushing_[0] : nullptr;
+    asked_ = only && !only->ring && !only->blocked() ? only : nullptr;
   }
   flushing_.clear();
   return worked || !dirty_.empty();
@@ -316,6 +330,7 @@ void Mesh::close() {
   ring_to_.clear();
   rings_.clear();
   dirty_.clear();
+  asked_ = nullptr;
   ports_.clear();
   machine_.reset();
 }

@@ -51,7 +51,7 @@ class Mesh : Lane::Handler {
   void share(Rank local_peer, std::uint64_t name, std::shared_ptr<Fd> memory);
 
   // Each returns whether anything happened.
-  bool serve(std::span<const Poller::Event> events);
+  bool poll();
   bool serve_rings();
   bool flush();
 
@@ -113,6 +113,8 @@ class Mesh : Lane::Handler {
   bool leaving_ = false;
   std::vector<std::unique_ptr<Port>> ports_;
   std::vector<Port*> rings_, dirty_, flushing_;
+  Port* asked_ = nullptr;  // See `poll`.
+  int guesses_ = 0;
   std::unordered_map<Rank, Port*> ring_to_;
   std::unordered_map<Hop, Link> links_;
   std::unordered_set<std::uint64_t> unrelayed_;
