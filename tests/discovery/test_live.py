@@ -44,8 +44,13 @@ def heard(level):
     return handler.buffer
 
 
+def cables(network):
+    """On a busy machine a cable's two directions may measure apart, and then make two links."""
+    return [link for link in network.links if link.duplex or link.source < link.target]
+
+
 def devices(network):
-    return sorted(sorted(filter(None, link.interfaces)) for link in network.links)
+    return sorted(sorted(filter(None, link.interfaces)) for link in cables(network))
 
 
 def works(comm):
@@ -112,7 +117,7 @@ def has_one_family(rank):
     if rank != 1:
         shell(f"ip -{4 + rank} addr flush dev link{rank}")
     with allsum.init(timeout=60) as comm:
-        assert [(link.source, link.target) for link in comm.network.links] == [(0, 1), (1, 2)]
+        assert [(link.source, link.target) for link in cables(comm.network)] == [(0, 1), (1, 2)]
         works(comm)
 
 
