@@ -30,11 +30,13 @@ Forest::Forest(Context& context, const Program& program, const Call& call, const
       call_(call),
       stamp_(stamp),
       eager_(!call.is_message()),
-      chunk_(program.chunks.chunk_for(size_of(call))) {
+      chunk_(program.chunks.chunk_for(size_of(call))),
+      lead_(program.chunks.lead_for(size_of(call))) {
   for (const Program::Node& node : program.nodes) add(node);
   open_streams();
   form_parcels();
   for (std::uint32_t i = 0; i < outflows_.size(); ++i) pump(i);
+  count_laps();
 }
 
 Forest::~Forest() {
@@ -63,7 +65,7 @@ void Forest::add(const Program::Node& node) {
   auto send = [&](const Program::Edge& edge, const View* view, bool ready) {
     outflows_by_stream_.emplace(std::pair(rank_of(edge.route.back()), edge.stream),
                                 outflows_.size());
-    outflows_.push_back({&edge, index, view, slice.begin, ready ? slice.end : slice.begin});
+    outflows_.push_back({&edge, index, view, slice.begin, ready ? slice.end : slice.begin, ready});
     remaining_ += slice.end - slice.begin;
   };
   slice.first_child = inflows_.size();
@@ -175,7 +177,8 @@ Placement Forest::place(const Header& header) {
 void Forest::receive(Frame frame) {
   const Header& header = frame.header;
   if (header.kind == Kind::kData) {
-    return header.stream == kParcel ? receive_parcel(frame) : receive_data(std::move(frame));
+    header.stream == kParcel ? receive_parcel(frame) : receive_data(std::move(frame));
+    return count_laps();
   }
   if (header.kind == Kind::kCredit) return receive_credit(header);
   Inflow* in = inflow_for(header);
@@ -267,6 +270,22 @@ void Forest::reduce(Slice& slice) {
   }
 }
 
+void Forest::count_laps() {
+  const std::uint32_t before = lap_;
+  while (lap_ + lead_ < kLaps) {
+    if (beyond_ == inflows_.size()) {
+      ++lap_;
+      beyond_ = 0;
+      continue;
+    }
+    const Inflow& in = inflows_[beyond_];
+    const Slice& slice = slices_[in.slice];
+    if (slice.lap_at(in.partial ? slice.reduced : in.arrived) <= lap_) break;
+    ++beyond_;
+  }
+  for (std::uint32_t i = 0; lap_ > before && i < outflows_.size(); ++i) pump(i);
+}
+
 void Forest::publish(const Slice& slice, std::size_t ready) {
   for (std::uint32_t i = slice.first_follower; i < slice.first_follower + slice.followers; ++i) {
     outflows_[i].ready = ready;
@@ -298,6 +317,7 @@ void Forest::pump(std::uint32_t index) {
   const Slice& slice = slices_[out.slice];
   const std::size_t bytes = std::min(chunk_, slice.end - out.next);
   if (out.queued || bytes == 0 || out.next + bytes > out.ready) return;
+  if (out.paced && slice.lap_at(out.next) > lap_ + lead_) return;
   Frame frame{stamp_};
   Header& header = frame.header;
   header.stream = out.edge->stream;

@@ -5,6 +5,11 @@
 // bytes go straight to the output, and a sliding window where they wait in scratch memory for their
 // siblings. A window is never under two chunks, so every tree can always move.
 //
+// TCP shares a port evenly, whatever the plan needs. So that a light tree cannot crowd out a heavy
+// one, inputs leave at most a few laps ahead of the slowest stream that this rank receives. A chunk
+// waits only for the same chunk of its own tree, so the hindmost of the whole group can always
+// move.
+//
 // Short slices whose edges have one route and step travel together, in a parcel: a frame that
 // lists their streams and then holds their bytes. It needs the credit of the first of them.
 #pragma once
@@ -47,6 +52,7 @@ class Forest final : Client {
     std::uint32_t slice;
     const View* view;  // Null if it sends `partials`.
     std::size_t next, ready;
+    bool paced;  // It sends an input.
     std::list<Block> partials{};
     std::size_t credit = 0;
     bool queued = false;             // Only one frame at a time waits in the mesh.
@@ -66,6 +72,8 @@ class Forest final : Client {
     std::uint32_t divisor;
     std::optional<std::uint32_t> parent;
     std::uint32_t first_follower, followers;
+
+    std::uint32_t lap_at(std::size_t offset) const { return lap_of(offset - begin, end - begin); }
   };
 
   void frame_picked(std::uint32_t outflow) override;
@@ -80,6 +88,7 @@ class Forest final : Client {
   void receive_parcel(const Frame& parcel);
   void receive_credit(const Header& header);
   void reduce(Slice& slice);
+  void count_laps();
   void publish(const Slice& slice, std::size_t ready);
   void slide_windows(const Slice& slice, std::size_t consumed);
   void grant(std::uint32_t stream, std::size_t limit);
@@ -93,6 +102,9 @@ class Forest final : Client {
   Header stamp_;
   bool eager_;  // A message's stream has no eager start: its receiver may not have matched it.
   std::size_t chunk_;
+  std::uint32_t lead_;
+  std::uint32_t lap_ = 0;   // Every inflow has reached this one...
+  std::size_t beyond_ = 0;  // ...and so many of the first are past it.
 
   std::size_t borrowed_ = 0;
   std::size_t remaining_ = 0;  // Bytes to receive, write and copy.

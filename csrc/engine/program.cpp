@@ -75,7 +75,7 @@ Program Program::read(Bytes bytes, Rank size) {
   Reader in(bytes);
   Program program;
   program.ride = static_cast<Ride>(in.below(static_cast<int>(Ride::kGathered) + 1));
-  program.chunks = {in.word(), in.below(kMaxPayload + 1)};
+  program.chunks = {in.word(), in.below(kMaxPayload + 1), in.word(), in.word()};
   require(program.chunks.most >= 64, "chunks too small for an element");
   for (std::size_t left = in.count(); left > 0; --left)
     program.nodes.push_back(read_node(in, size));

@@ -45,7 +45,6 @@ struct Graph {
   bool is_host(int vertex) const { return vertex < hosts; }
   bool switched() const { return size > hosts; }
   int arc_count() const { return static_cast<int>(tails.size()); }
-  Graph reversed() const { return {hosts, size, heads, tails}; }
 
   int hosts, size;
   Ints tails, heads;

@@ -1,5 +1,6 @@
 // allsum._core.simulator. Its interface is described in src/allsum/_core/simulator.pyi.
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -43,11 +44,17 @@ std::vector<Run> runs_of(const Wires& wires, const RunTable& table, std::size_t 
 }
 
 double time_forest(const Wires& wires, Array<double> bytes, Array<Index> roots, RunTable reduce,
-                   RunTable broadcast, double chunk, double most_crossings) {
-  insist(roots.size() == bytes.size() && chunk >= 1);
+                   RunTable broadcast, std::array<std::uint64_t, 4> cut, std::size_t call_bytes,
+                   double most_crossings) {
+  const ChunkRule rule{cut[0], cut[1], cut[2], cut[3]};
+  insist(roots.size() == bytes.size() && rule.most >= 1);
   for (Index root : span_of(roots)) insist(within(root, wires.rank_count));
-  const Workload work{span_of(bytes), span_of(roots), runs_of(wires, reduce, roots.size()),
-                      runs_of(wires, broadcast, roots.size()), chunk};
+  const Workload work{span_of(bytes),
+                      span_of(roots),
+                      runs_of(wires, reduce, roots.size()),
+                      runs_of(wires, broadcast, roots.size()),
+                      double(rule.chunk_for(call_bytes)),
+                      rule.lead_for(call_bytes)};
   if (work.reduce.empty() && work.broadcast.empty()) return 0;
   WithoutGil released;
   return crossings(wires, work) <= most_crossings ? replay(wires, work) : estimate(wires, work);
@@ -57,19 +64,16 @@ double time_messages(const Wires& wires, Index gates,
                      const std::vector<std::tuple<Index, Index, Index>>& messages, double bytes) {
   insist(bytes >= 1);
   Dataflow flow;
-  for (Index gate = 0; gate < gates; ++gate) flow.add_gate(bytes);
+  for (Index gate = 0; gate < gates; ++gate) flow.add_gate(0, bytes);
   for (auto [from, to, route] : messages) {
     insist(within(from, gates) && within(to, gates) &&
            (route == Dataflow::kAtOnce || within(route, wires.routes.size())));
     flow.connect(from, to, route);
   }
-  return flow.run(wires, bytes, false);
+  return flow.run(wires, bytes, kLaps, false);
 }
 
 void bind(nb::module_& module) {
-  module.def("chunk_for", [](std::uint64_t scale, std::uint64_t most, std::size_t bytes) {
-    return ChunkRule{scale, most}.chunk_for(bytes);
-  });
   nb::class_<Wires>(module, "Wires")
       .def("__init__",
            [](Wires* self, Index rank_count, Array<double> capacity, Array<double> latency,

@@ -1,6 +1,7 @@
 #include "simulator/dataflow.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <list>
 #include <queue>
@@ -59,25 +60,30 @@ class Queue {
 
 class Simulation {
  public:
-  Simulation(const Dataflow& flow, const Wires& wires, double chunk, bool needs_credit)
+  Simulation(const Dataflow& flow, const Wires& wires, double chunk, std::uint32_t lead,
+             bool needs_credit)
       : flow_(flow),
         wires_(wires),
         chunk_(chunk),
+        lead_(lead),
         needs_credit_(needs_credit),
+        paces_(wires.rank_count),
         lanes_(wires.lanes.size()),
         arc_free_(wires.goodput.size()),
         rank_free_(wires.rank_count) {
     for (const Dataflow::Gate& gate : flow.gates) {
+      Pace& pace = paces_[gate.rank];
+      if (!gate.inputs) pace.sources.push_back({Index(first_chunk_.size())});
+      for (Index chunk = 0; gate.inputs && chunk < chunks_of(gate); ++chunk) {
+        ++pace.awaited[lap_of(chunk * chunk_, gate.bytes)];
+      }
       first_chunk_.push_back(missing_.size());
       missing_.resize(missing_.size() + chunks_of(gate), gate.inputs);
     }
   }
 
   double run() {
-    for (std::size_t gate = 0; gate < flow_.gates.size(); ++gate) {
-      const Index chunks = flow_.gates[gate].inputs ? 0 : chunks_of(flow_.gates[gate]);
-      for (Index chunk = 0; chunk < chunks; ++chunk) open(gate, chunk);
-    }
+    for (Pace& pace : paces_) release(pace);
     while (!events_.empty()) {
       Event event;
       std::tie(now_, event) = events_.pop();
@@ -91,6 +97,14 @@ class Simulation {
   struct Event {
     Kind kind;
     Index subject;  // A frame, a lane, a burst, a burst or a frame.
+  };
+  struct Pace {
+    struct Source {
+      Index gate, chunk = 0;
+    };
+    std::vector<Source> sources;
+    std::array<Index, kLaps> awaited{};  // Chunks, by lap.
+    std::uint32_t lap = 0;
   };
   struct LaneState {
     Queue<Index> waiting;
@@ -127,8 +141,23 @@ class Simulation {
     }
   }
 
-  void deliver(Index gate, Index chunk) {
-    if (--missing_[first_chunk_[gate] + chunk] == 0) open(gate, chunk);
+  void release(Pace& pace) {
+    while (pace.lap < kLaps && pace.awaited[pace.lap] == 0) ++pace.lap;
+    for (auto& [index, chunk] : pace.sources) {
+      const Dataflow::Gate& gate = flow_.gates[index];
+      while (chunk < chunks_of(gate) && lap_of(chunk * chunk_, gate.bytes) <= pace.lap + lead_) {
+        open(index, chunk++);
+      }
+    }
+  }
+
+  void deliver(Index index, Index chunk) {
+    if (--missing_[first_chunk_[index] + chunk] > 0) return;
+    open(index, chunk);
+    const Dataflow::Gate& gate = flow_.gates[index];
+    Pace& pace = paces_[gate.rank];
+    const std::uint32_t lap = lap_of(chunk * chunk_, gate.bytes);
+    if (--pace.awaited[lap] == 0 && lap == pace.lap && lap + lead_ < kLaps) release(pace);
   }
 
   void offer(Index frame) {
@@ -221,6 +250,7 @@ class Simulation {
   const Dataflow& flow_;
   const Wires& wires_;
   const double chunk_;
+  const std::uint32_t lead_;
   const bool needs_credit_;
   double now_ = 0;
   Queue<Event> events_;
@@ -228,14 +258,16 @@ class Simulation {
   std::vector<Burst> bursts_;
   std::vector<std::size_t> first_chunk_;  // By gate: its place in `missing_`.
   std::vector<Index> missing_;            // By gate and chunk: the inputs that have yet to come.
+  std::vector<Pace> paces_;               // By rank.
   std::vector<LaneState> lanes_;
   std::vector<double> arc_free_, rank_free_;
 };
 
 }  // namespace
 
-double Dataflow::run(const Wires& wires, double chunk, bool needs_credit) const {
-  return Simulation(*this, wires, chunk, needs_credit).run();
+double Dataflow::run(const Wires& wires, double chunk, std::uint32_t lead,
+                     bool needs_credit) const {
+  return Simulation(*this, wires, chunk, lead, needs_credit).run();
 }
 
 }  // namespace allsum::simulator

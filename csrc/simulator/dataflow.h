@@ -17,13 +17,14 @@ struct Dataflow {
     Index to, route;
   };
   struct Gate {
+    Index rank;
     double bytes;
     Index inputs = 0;
     std::vector<Stream> streams{};
   };
 
-  Index add_gate(double bytes) {
-    gates.push_back({bytes});
+  Index add_gate(Index rank, double bytes) {
+    gates.push_back({rank, bytes});
     return gates.size() - 1;
   }
   void connect(Index from, Index to, Index route) {
@@ -31,8 +32,9 @@ struct Dataflow {
     ++gates[to].inputs;
   }
 
-  // Returns when the last frame arrives. Control frames, unlike data, need no credit.
-  double run(const Wires& wires, double chunk, bool needs_credit) const;
+  // Returns when the last frame arrives. `lead` is in laps, as engine/forest.h uses them.
+  // Control frames, unlike data, need no credit.
+  double run(const Wires& wires, double chunk, std::uint32_t lead, bool needs_credit) const;
 
   std::vector<Gate> gates;
 };

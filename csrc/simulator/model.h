@@ -69,6 +69,7 @@ struct Workload {
   std::span<const Index> roots;
   std::vector<Run> reduce, broadcast;
   double chunk;
+  std::uint32_t lead;  // In laps.
 };
 
 // Gives each tree's runs in turn, at a cost that depends only on how the trees differ.

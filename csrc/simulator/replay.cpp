@@ -24,7 +24,7 @@ class Phase {
     if (bytes == 0) return;
     gates_[root] = root_gate;
     auto gate_of = [&](Index rank) {
-      if (gates_[rank] < root_gate) gates_[rank] = flow_.add_gate(bytes);
+      if (gates_[rank] < root_gate) gates_[rank] = flow_.add_gate(rank, bytes);
       return gates_[rank];
     };
     for (Index index : live) {
@@ -49,7 +49,8 @@ class Phase {
   Parcel make_room(const Run& run, double bytes) {
     Parcel& parcel = open_[{run.route, run.step}];
     if (parcel.packed < 0 || flow_.gates[parcel.packed].bytes + bytes > limit_) {
-      parcel = {flow_.add_gate(0), flow_.add_gate(bytes)};
+      const Route& route = wires_.routes[run.route];
+      parcel = {flow_.add_gate(route.source, 0), flow_.add_gate(route.target, bytes)};
       flow_.connect(parcel.packed, parcel.unpacked, run.route);
     }
     flow_.gates[parcel.packed].bytes += bytes;
@@ -71,11 +72,11 @@ double replay(const Wires& wires, const Workload& work) {
   Dataflow flow;
   Phase reduce(flow, wires, work, work.reduce), broadcast(flow, wires, work, work.broadcast);
   for (std::size_t tree = 0; tree < work.bytes.size(); ++tree) {
-    const Index root_gate = flow.add_gate(work.bytes[tree]);
+    const Index root_gate = flow.add_gate(work.roots[tree], work.bytes[tree]);
     reduce.add_tree(work.bytes[tree], work.roots[tree], root_gate);
     broadcast.add_tree(work.bytes[tree], work.roots[tree], root_gate);
   }
-  return flow.run(wires, work.chunk, true);
+  return flow.run(wires, work.chunk, work.lead, true);
 }
 
 double crossings(const Wires& wires, const Workload& work) {

@@ -31,7 +31,7 @@ Writer program(Ride ride) {
   const std::uint64_t half = Program::kWhole / 2;
   const std::array<Rank, 1> peer = {1}, to_peer = {kPeer}, to_other = {kOther};
   Writer out;
-  out.word(static_cast<int>(ride)).word(1).word(64).word(2);
+  out.word(static_cast<int>(ride)).word(1).word(64).word(0).word(1).word(2);
   out.word(1).word(1).word(0).word(half).numbers(peer).word(0).word(0).word(0).word(0);
   out.word(1).numbers(to_peer).word(0).word(0);
   out.word(1).word(1).word(half).word(2 * half).numbers(peer).word(0);
@@ -94,9 +94,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   std::vector<std::byte> stream(bytes + 1, bytes + size);
   bend(stream, program_key(*sum), sum->signature.hash(), message->signature.hash());
   auto settle = [&] {
-    std::array<Poller::Event, 4> events;
-    Mesh& mesh = core.context.mesh;
-    while (core.advance() || mesh.serve(mesh.poller().wait(events, {}))) continue;
+    while (core.advance() || core.context.mesh.poll()) continue;
   };
   const std::size_t piece = 16u << (data[0] >> 2 & 7);
   for (std::size_t at = 0; at < stream.size(); at += piece) {

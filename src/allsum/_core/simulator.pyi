@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 _Floats: TypeAlias = NDArray[np.float64]
 _Ints: TypeAlias = NDArray[np.int32]
 
-def chunk_for(scale: int, most: int, size_bytes: int, /) -> int: ...
-
 class Wires:
     """`relay` is a rank at each arc's head, or -1. The last four are those of `RouteArrays`."""
 
@@ -32,7 +30,8 @@ class Wires:
         roots: _Ints,
         reduce: _Ints,
         broadcast: _Ints,
-        chunk_bytes: float,
+        chunk_rule: tuple[int, int, int, int],
+        call_bytes: int,
         most_crossings: float,
         /,
     ) -> float:

@@ -1,14 +1,14 @@
-"""The size of a plan's chunks. Lowering and the simulator both take it from here."""
+"""How a plan's slices are cut and paced. Lowering and the simulator both take it from here."""
 
+import math
 import statistics
 from typing import NamedTuple
 
 import numpy as np
 
-from allsum._core import simulator as native
 from allsum.network import Network
 from allsum.plans.model import Plan
-from allsum.plans.traffic import depth
+from allsum.plans.traffic import arc_latencies, depth, longest_ways, route_loads
 
 # What one more frame costs: about this much of a link's time, and its headers.
 _FRAME_S = 10e-6
@@ -16,34 +16,62 @@ _FRAME_BYTES = 128
 _CHUNK_LIMITS = (16 << 10, 256 << 10)
 # Each stream may hold two chunks without borrowing from the pool. Together they aim under this.
 _RESERVE_BYTES = 16 << 20
+# At each hop, a chunk is allowed twice the latency, this long in queues, and so many chunks' time.
+_HOP_S, _HOP_CHUNKS = 4e-3, 4
+_MOST_BYTES = 1 << 40
 
 
 class ChunkRule(NamedTuple):
-    """Chunks of about sqrt(scale * size) balance the pipeline's fill against the cost of frames."""
+    """Chunks of about sqrt(scale * size) balance the pipeline's fill against the cost of frames.
+
+    Inputs leave at most `lead_bytes` and `lead_chunks` ahead of the slowest tree, unless both are
+    zero. csrc/engine/chunks.h applies the rule.
+    """
 
     scale: int = _CHUNK_LIMITS[1]
     most: int = _CHUNK_LIMITS[1]
+    lead_bytes: int = 0
+    lead_chunks: int = 0
 
     @classmethod
     def of(cls, plan: Plan) -> "ChunkRule":
         """Return the rule for a plan."""
         least, most = _CHUNK_LIMITS
         reserved = _RESERVE_BYTES // (2 * _most_streams(plan))
-        rule = cls.for_pipeline(plan.network, plan.rate, depth(plan))
-        return rule._replace(most=min(max(reserved, least), most))
+        network, hops = plan.network, depth(plan)
+        rule = cls.for_pipeline(network, plan.rate, hops)
+        rule = rule._replace(most=min(max(reserved, least), most))
+        if not _needs_pacing(plan):
+            return rule
+        flight_s = longest_ways(plan, plan.route_arrays.sums(arc_latencies(network))).max()
+        lead_bytes = plan.rate * (hops * _HOP_S + 2 * flight_s)
+        lead_chunks = plan.rate * hops * _HOP_CHUNKS / _typical_bandwidth(network)
+        return rule._replace(lead_bytes=_whole(lead_bytes), lead_chunks=_whole(lead_chunks))
 
     @classmethod
     def for_pipeline(cls, network: Network, rate: float, hops: int) -> "ChunkRule":
         """Return the rule for bytes that are passed on `hops` times, and flow at `rate` in all."""
         if not network.arcs:
             return cls()
-        bandwidth = statistics.median(link.bandwidth for link in network.links)
+        bandwidth = _typical_bandwidth(network)
         frame_bytes = _FRAME_S * bandwidth + _FRAME_BYTES
-        return cls(int(min(frame_bytes * bandwidth / rate / max(hops, 1), 1 << 40)) + 1)
+        return cls(_whole(frame_bytes * bandwidth / rate / max(hops, 1)))
 
-    def chunk_bytes(self, size_bytes: int) -> int:
-        """Return the length of the chunks in a call of that size."""
-        return native.chunk_for(self.scale, self.most, size_bytes)
+
+def _whole(value: float) -> int:
+    return math.floor(min(value, _MOST_BYTES)) + 1
+
+
+def _typical_bandwidth(network: Network) -> float:
+    return statistics.median(link.bandwidth for link in network.links)
+
+
+def _needs_pacing(plan: Plan) -> bool:
+    """Whether trees compete for a link on different routes, where no queue of ours orders them."""
+    if plan.paths or not plan.network.arcs:
+        return False
+    used = (route_loads(plan) > 0).astype(np.float64)
+    return bool(plan.route_arrays.spread(used, len(plan.graph.capacity)).max() > 1)
 
 
 def _most_streams(plan: Plan) -> int:

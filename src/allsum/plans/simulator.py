@@ -13,6 +13,7 @@ from allsum.plans.chunking import ChunkRule
 from allsum.plans.forest import Edges, Runs
 from allsum.plans.model import Plan
 from allsum.plans.routes import RouteArrays
+from allsum.plans.traffic import arc_latencies
 
 MAX_SIZE_BYTES = 1 << 62
 # Every frame is followed while the frames cross no more arcs than this in all.
@@ -48,9 +49,9 @@ class Simulator:
             raise InputError(f"the size {show(size_bytes)} is not from 0 to 2**62 bytes")
         # Those who send in a gather see only their own part.
         parts = len(self.plan.network.ranks) if self.plan.collective == "gather" else 1
-        chunk_bytes = self._rule.chunk_bytes(int(size_bytes) // parts)
+        slices, call_bytes = self._slices(size_bytes), int(size_bytes) // parts
         return self._wires.time_forest(
-            self._slices(size_bytes), self._roots, *self._phases, chunk_bytes, most_crossings
+            slices, self._roots, *self._phases, self._rule, call_bytes, most_crossings
         )
 
     def _slices(self, size_bytes: int) -> Floats:
@@ -74,11 +75,6 @@ def wires_for(network: Network, graph: Graph, routes: RouteArrays) -> native.Wir
         routes.offsets,
         routes.arcs,
     )
-
-
-def arc_latencies(network: Network) -> Floats:
-    """Return each arc's latency. Parallel links all carry frames, so the slowest counts."""
-    return np.array([max(link.latency for link in arc) for arc in network.arcs.values()], float)
 
 
 def _table(runs: Runs | None) -> Edges:

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 
+from allsum.network import Network
 from allsum.network.graph import Floats, Graph, Route
 from allsum.plans.model import Plan
 from allsum.plans.walk import walk
@@ -13,6 +14,11 @@ def arcs_of(graph: Graph, route: Route) -> list[int]:
     """Return the arcs that a route crosses. A missing one raises `KeyError` with its ends."""
     steps = itertools.pairwise(graph.vertices[node] for node in route)
     return [graph.arc_between[step] for step in steps if step[0] != step[1]]
+
+
+def arc_latencies(network: Network) -> Floats:
+    """Return each arc's latency. Parallel links all carry frames, so the slowest counts."""
+    return np.array([max(link.latency for link in arc) for arc in network.arcs.values()], float)
 
 
 def route_loads(plan: Plan) -> Floats:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from allsum.network import format_bandwidth, format_size
+from allsum.network.units import counted
 from allsum.planning.choice import Choice, Chooser
 from allsum.plans import Plan, depth
 from allsum.plans.collectives import Collective, find_collective
@@ -146,9 +147,8 @@ class Programs:
             how, seconds = "exchange", self._exchange.seconds(self._value_bytes(request, in_order))
         else:
             plan, seconds = choice
-            kind = "path" if plan.paths else "tree"
-            count = len(plan.paths or plan.trees)
-            how = f"{plan.algorithm}, {count} {kind}{'s' * (count != 1)} of depth {depth(plan)}"
+            parts = counted(len(plan.paths or plan.trees), "path" if plan.paths else "tree")
+            how = f"{plan.algorithm}, {parts} of depth {depth(plan)}"
         _log.info(
             "group %r, %s of about %s: %s, predicted rate %s",
             self._name,

@@ -6,7 +6,8 @@ from allsum.network import Network
 from allsum.network.graph import Graph
 from allsum.planning.shortest import PathsFrom
 from allsum.plans.routes import RouteArrays, RouteTable
-from allsum.plans.simulator import arc_latencies, wires_for
+from allsum.plans.simulator import wires_for
+from allsum.plans.traffic import arc_latencies
 from allsum.runtime.fabric import Fabric
 from allsum.runtime.pattern import Step, group_members, steps_for
 
