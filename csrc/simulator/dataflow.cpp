@@ -15,7 +15,7 @@ namespace {
 
 // What the kernel holds for a lane, where urgency no longer counts.
 constexpr double kHeldS = 2e-3, kHeldBytes = 32 << 10;
-constexpr double kLongest = 256 << 10;  // The frame that is being written comes on top.
+constexpr double kLongest = 512 << 10;  // The frame that is being written comes on top.
 
 struct Frame {
   Dataflow::Stream stream;

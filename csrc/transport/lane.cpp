@@ -12,8 +12,11 @@ constexpr std::size_t kReadAhead = 4096;
 // Between frames it asks for this much. Copying it again costs no more than a second system call.
 constexpr std::size_t kFirstRead = 20 << 10;
 
-// One lane may not keep the others, or the engine's lock, waiting for longer than this takes.
+// One lane may not keep the others, or the engine's lock, waiting for longer than this takes,
+// or on a fast link a few batches. More is read than written in a turn, so that data does not pile
+// up in the kernel and fall out of the cache.
 constexpr std::size_t kTurnBytes = 512 << 10;
+constexpr std::size_t kBatchesRead = 4;
 
 constexpr std::size_t kBatchFrames = 32;
 
@@ -34,7 +37,7 @@ Moved Lane::read() {
   std::array<std::byte, kFirstRead> ahead;
   const bool reads_ahead = !pipe_->reads_are_free();
   std::size_t total = 0;
-  while (total < kTurnBytes) {
+  while (total < std::max(kTurnBytes, kBatchesRead * spec_.batch_bytes)) {
     const bool first = reads_ahead && phase_ == Phase::kHeader;
     const std::size_t asked = first ? 0 : missing_;
     const std::size_t beyond = first ? kFirstRead : reads_ahead ? kReadAhead : 0;
@@ -105,6 +108,7 @@ void Lane::fill_batch() {
 bool Lane::write() {
   // Why the peer stopped listening is for the reading side to find out: it may have said bye.
   if (write_ended_) return false;
+  const std::size_t turn = std::max(kTurnBytes, spec_.batch_bytes);
   std::size_t total = 0;
   for (blocked_ = false;;) {
     fill_batch();
@@ -122,7 +126,7 @@ bool Lane::write() {
       add(frame.route.data(), frame.route.size() * sizeof(Hop));
       add(frame.payload, frame.header.length);
     }
-    Moved moved = total < kTurnBytes ? pipe_->write({parts.data(), count}) : Moved{};
+    Moved moved = total < turn ? pipe_->write({parts.data(), count}) : Moved{};
     write_ended_ = moved.ended;
     write_error_ = moved.error;
     if (moved.bytes == 0) {

@@ -13,7 +13,8 @@ from allsum.plans.traffic import arc_latencies, depth, longest_ways, route_loads
 # What one more frame costs: about this much of a link's time, and its headers.
 _FRAME_S = 10e-6
 _FRAME_BYTES = 128
-_CHUNK_LIMITS = (16 << 10, 256 << 10)
+_CHUNK_LIMITS = (16 << 10, 512 << 10)
+_PLAIN_CHUNK_BYTES = 256 << 10  # With no plan to go by.
 # Each stream may hold two chunks without borrowing from the pool. Together they aim under this.
 _RESERVE_BYTES = 16 << 20
 # At each hop, a chunk is allowed twice the latency, this long in queues, and so many chunks' time.
@@ -28,8 +29,8 @@ class ChunkRule(NamedTuple):
     zero. csrc/engine/chunks.h applies the rule.
     """
 
-    scale: int = _CHUNK_LIMITS[1]
-    most: int = _CHUNK_LIMITS[1]
+    scale: int = _PLAIN_CHUNK_BYTES
+    most: int = _PLAIN_CHUNK_BYTES
     lead_bytes: int = 0
     lead_chunks: int = 0
 
