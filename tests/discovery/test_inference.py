@@ -135,6 +135,13 @@ def test_the_links_are_found_as_they_are(name, noise):
     assert world.run(still_hold(world.trees, world.reach))
 
 
+def test_close_rates_are_told_apart_unless_the_noise_is_as_large():
+    rates = [45, 50, 91, 100, 105]
+    line = [(rank, rank + 1, rate) for rank, rate in enumerate(rates)]
+    assert speeds(World(line).measure()) == rates
+    assert len(set(speeds(World(line, noise=0.08).measure()))) < len(rates)
+
+
 def test_racks_get_their_own_members():
     found = World(racks(4, 6, 300)).measure()
     members = {}
