@@ -16,17 +16,18 @@ from .timing import Action, take_turns, torch_slowest
 
 _BATCH_SHAPE, _CLASSES = (32, 3, 32, 32), 10
 # The network, or None for 2 ranks of this machine; the steps to time; the least speed-up.
-_RUNS = [(None, 25, 1), ("complete:4@100Mbit/s", 3, 2), ("complete:4@1Gbit/s", 7, 2)]
+_RUNS = [(None, 21, 1), ("complete:4@100Mbit/s", 3, 2), ("complete:4@1Gbit/s", 5, 2)]
 
 
 def training() -> Section:
     """A step of ResNet-18 under DDP, with 32 images of 32 by 32 pixels on each rank"""
-    yield heading("Where", "No exchange", "Gloo", "allsum", "Speed-up", "Target")
+    yield heading("Where", "No exchange", "Gloo", "allsum", "Most possible", "Speed-up", "Target")
     for network, steps, least in _RUNS:
         seconds = on_ranks(emulated(network) if network else Cluster(2), _time_steps, steps)
         yield line(
             f"`{network}`" if network else "one machine, 2 ranks",
             *(format_duration(seconds[name]) for name in ("alone", "gloo", "allsum")),
+            f"{seconds['gloo'] / seconds['alone']:.2f}",
             *speed_up(seconds["allsum"], seconds["gloo"], least),
         )
 
