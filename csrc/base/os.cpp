@@ -109,14 +109,19 @@ Mapping::~Mapping() {
   if (data_) ::munmap(data_, bytes_);
 }
 
+// For one part, recv and send are quicker: the kernel has no list to fetch.
 Moved socket_read(int fd, std::span<const iovec> parts) {
+  if (parts.size() == 1)
+    return outcome(::recv(fd, parts[0].iov_base, parts[0].iov_len, MSG_DONTWAIT));
   msghdr message = message_of(parts);
   return outcome(::recvmsg(fd, &message, MSG_DONTWAIT));
 }
 
 Moved socket_write(int fd, std::span<const iovec> parts) {
+  const int flags = MSG_DONTWAIT | MSG_NOSIGNAL | platform::kEndOfBatch;
+  if (parts.size() == 1) return outcome(::send(fd, parts[0].iov_base, parts[0].iov_len, flags));
   msghdr message = message_of(parts);
-  return outcome(::sendmsg(fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL | platform::kEndOfBatch));
+  return outcome(::sendmsg(fd, &message, flags));
 }
 
 Moved send_word(int fd, std::uint64_t word, int attached) {
