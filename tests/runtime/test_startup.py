@@ -226,6 +226,7 @@ def test_alone_it_is_a_job_of_one(variables):
     ("values", "options", "cause"),
     [
         ({"RANK": "1"}, {}, "WORLD_SIZE"),
+        ({"PMI_ID": "1", "MPI_LOCALNRANKS": "2"}, {}, "-pmi-port"),
         ({"RANK": "one", "WORLD_SIZE": "2"}, {}, "RANK must be a whole number"),
         ({"RANK": "2", "WORLD_SIZE": "2"}, {}, "0 to 1"),
         ({"RANK": "0", "WORLD_SIZE": "2"}, {}, "MASTER_ADDR"),

@@ -72,6 +72,11 @@ def find_invitation(
     env = {name: value.strip() for name, value in os.environ.items() if value.strip()}
     launcher = _find_launcher(env)
     has_rank, has_size = rank is not None or "RANK" in env, size is not None or "WORLD_SIZE" in env
+    if _hides_its_size(env) and not (has_rank and has_size):
+        raise InputError(
+            "mpiexec -pmi-port does not tell the job's size: leave that option out, "
+            "or set RANK and WORLD_SIZE in each process"
+        )
     if not (has_rank or has_size or launcher) and address is None:
         return Invitation(0, 1)
     rank_variable, size_variable = "RANK", "WORLD_SIZE"
@@ -138,6 +143,11 @@ def _check_agreement(
             f"RANK is {env['RANK']} but {launcher.rank} is {env.get(launcher.rank)}: "
             "unset RANK, or set WORLD_SIZE too"
         )
+
+
+def _hides_its_size(env: _Variables) -> bool:
+    """Each process would be a job of one, and take its own data for the sum."""
+    return "MPI_LOCALNRANKS" in env and "PMI_ID" in env and "PMI_SIZE" not in env
 
 
 def _rank_is_the_batch_scripts(env: _Variables) -> bool:
