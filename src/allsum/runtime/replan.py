@@ -16,6 +16,7 @@ from allsum.runtime.council import Council, Decide
 from allsum.runtime.group import Group, Lineage, make_id
 from allsum.runtime.job import Connections, Job
 from allsum.runtime.log import tell_links
+from allsum.runtime.loop import run_to_end
 
 # A rank that is stuck between rounds gives those who wait for it this long to name the culprit.
 _GRACE_S = 2.0
@@ -28,7 +29,7 @@ def replan(old: Group) -> Group:
         return old
     council = _GroupCouncil(old)
     try:
-        connections, in_use = startup.run_to_end(council.hold())
+        connections, in_use = run_to_end(council.hold())
     except BaseException as error:
         cause = str(error) or type(error).__name__
         old.native.abort(f"it could not measure the network: {cause}"[:500])

@@ -1,6 +1,5 @@
 """Brings a job's ranks from the rendezvous to a full set of authenticated connections."""
 
-import asyncio
 import contextlib
 import functools
 import hashlib
@@ -8,10 +7,8 @@ import hmac
 import json
 import os
 import socket
-import threading
-from collections.abc import Coroutine
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from allsum import errors
 from allsum.network import Network
@@ -20,13 +17,10 @@ from allsum.runtime.council import Council
 from allsum.runtime.discovery.chart import chart
 from allsum.runtime.job import Connections
 from allsum.runtime.launchers import Invitation
+from allsum.runtime.loop import run_to_end
 from allsum.runtime.wiring import Wiring, fit_to_job
 from allsum.runtime.wording import name_ranks
 from allsum.settings import Settings
-
-T = TypeVar("T")
-
-_TICK_S, _CLEAN_UP_S = 0.1, 0.3
 
 
 def connect(
@@ -44,50 +38,6 @@ async def convene(council: Council, network: Network | None, settings: Settings)
         connections = await _Startup(council, settings).run(network, on_failure)
         on_failure.pop_all()
         return connections
-
-
-def run_to_end(work: Coroutine[Any, Any, T]) -> T:
-    """Run on an event loop of its own, which takes another thread if the caller's has one."""
-    loop = asyncio.SelectorEventLoop()
-    task = loop.create_task(work)
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        return _run_aside(loop, task)
-    return _run_here(loop, task)
-
-
-def _run_here(loop: asyncio.AbstractEventLoop, task: "asyncio.Task[T]") -> T:
-    def tick() -> None:  # A signal that another thread has caught does not wake the loop.
-        loop.call_later(_TICK_S, tick)
-
-    with contextlib.closing(loop):
-        tick()
-        try:
-            return loop.run_until_complete(task)
-        finally:
-            if task.cancel():  # Ctrl-C, or another signal's exception, has stopped the loop.
-                loop.run_until_complete(asyncio.wait([task], timeout=_CLEAN_UP_S))
-
-
-def _run_aside(loop: asyncio.AbstractEventLoop, task: "asyncio.Task[T]") -> T:
-    def serve() -> None:
-        with contextlib.suppress(BaseException):  # The task holds it.
-            _run_here(loop, task)
-
-    thread = threading.Thread(target=serve, name="allsum start-up", daemon=True)
-    thread.start()
-    try:
-        while thread.is_alive():
-            thread.join(_TICK_S)
-    except BaseException:
-        with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(task.cancel)
-        thread.join(_CLEAN_UP_S)
-        raise
-    return task.result()
 
 
 class _Startup:
