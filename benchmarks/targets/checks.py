@@ -20,7 +20,7 @@ from .tables import Section, heading, line
 from .timing import take_turns
 
 # Each network, and the rounds that last a few seconds there.
-_ROUNDS = {"line:2@100Gbit/s": 400, "complete:4@1Gbit/s": 300, "ring:8@100Mbit/s": 30}
+_ROUNDS = {"line:2@100Gbit/s": 400, "complete:4@1Gbit/s": 300, "ring:8@100Mbit/s": 80}
 _LOCAL_ROUNDS, _SAMPLE_S = 100, 0.005
 
 
