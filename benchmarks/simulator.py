@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from allsum.planning.classical import BUILDERS
 
 KIB, MIB = 1 << 10, 1 << 20
 ALGORITHMS = ["trees", *BUILDERS]
-UNEVEN = str(Path(__file__).with_name("uneven-6.json"))
+UNEVEN = str(Path(__file__).with_name("uneven-cables.json"))
 SITES = "sites:2x3@200Mbit/s,uplink=100Mbit/s,uplink-latency=10ms"
 LARGE_SIZES = [MIB, 4 * MIB]
 ALL_SIZES = [8 << 3 * power for power in range(4)] + [16 * KIB, 64 * KIB, 256 * KIB, MIB]
@@ -34,7 +35,8 @@ SAMPLE_S, ROUNDS = 0.06, 5
 
 def group_with(comm: allsum.Communicator, **settings: object) -> allsum.Communicator:
     """Return a group of all ranks that runs as if the job had started with these settings."""
-    vars(comm._group.job).update({"algorithm": None, "reproducible": False} | settings)
+    job = comm._group.job
+    job.settings = replace(job.settings, **{"algorithm": None, "reproducible": False} | settings)
     return comm.subgroup(range(comm.size))
 
 

@@ -38,7 +38,7 @@ _RUNS = [
     ("ring of 8, no forwarding", "ring:8@100Mbit/s", "none", 16, [], 0.85),
     ("two sites of 3, interleaved", _network_of(6, _INTERLEAVED), "routed", 4, _GLOO, 0.85),
     ("slow switch, fast cables", _network_of(6, _CABLES), "routed", 8, _GLOO, 0.8),
-    *((f"random mixture {seed}", _mixture(seed), "routed", 8, _GLOO, 0.8) for seed in range(1, 5)),
+    *((f"random mixture {seed}", _mixture(seed), "routed", 8, _GLOO, 0.9) for seed in range(1, 5)),
     ("two sites, 50 ms round trip", _FAR + "25ms", "routed", 64, [], 0.8),
     ("two sites, 50 ms each way", _FAR + "50ms", "routed", 64, [], 0.8),
     ("one plain switch", "star:8@100Mbit/s", "routed", 8, _GLOO, 0.95),

@@ -15,7 +15,7 @@ _NETWORKS = {
     "cube": "hypercube:3@100Mbit/s",
     "rails": "rails:4x2@100Mbit/s",
     "sites": "sites:2x3@400Mbit/s,uplink=100Mbit/s",
-    "uneven": Path(__file__).parents[1] / "uneven-6.json",
+    "uneven": Path(__file__).parents[1] / "uneven-cables.json",
 }
 _LIBRARIES = {"allsum": "allsum", "gloo": "Gloo", "mpi": "Open MPI"}
 # The least shares of the tree bound.

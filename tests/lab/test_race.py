@@ -116,7 +116,7 @@ def test_the_course_has_a_ring_of_neighbours_and_the_bound():
 
 def test_the_peers_ring_suits_the_routes_that_they_must_take():
     # The cables form a ring with one slow link. Going out and back along the others avoids it.
-    network = load_network(Path(__file__).parents[2] / "benchmarks" / "uneven-6.json")
+    network = load_network(Path(__file__).parents[2] / "benchmarks" / "uneven-cables.json")
     ring, paths = survey(network, 6, []).ring, routed_paths(network)
     loads = Counter(hop for i in range(6) for hop in paths[ring[i - 1], ring[i]])
     assert min(hop.bandwidth / count for hop, count in loads.items()) == 150e6 / 8

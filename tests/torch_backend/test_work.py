@@ -40,6 +40,23 @@ def test_a_handle_tells_how_its_call_stands(ranks):
     ranks(handle, 2)
 
 
+def late_futures():
+    works = [dist.all_reduce(x := torch.ones(2), async_op=True)]
+    works[0].wait()
+    side = dist.new_group()
+    works.append(dist.all_reduce(torch.ones(2 + dist.get_rank()), group=side, async_op=True))
+    while not works[1].is_completed():
+        time.sleep(0.001)
+    good, bad = (work.get_future() for work in works)
+    assert good.done() and good.value()[0] is x and works[0].get_future() is good
+    with pytest.raises(RuntimeError, match="3 float32"):
+        bad.wait()
+
+
+def test_the_future_of_an_ended_call_has_its_outputs_or_its_error(ranks):
+    ranks(late_futures, 2)
+
+
 def nested_callbacks():
     def descend(depth):
         time.sleep(0.01 * ((dist.get_rank() + depth) % 2))

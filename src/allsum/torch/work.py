@@ -52,7 +52,7 @@ class Work(dist.Work):  # type: ignore[misc]
         epilogue: Epilogue | None = None,
     ) -> None:
         super().__init__()
-        self._group, self._completer = group, completer
+        self.group, self._completer = group, completer
         self.calls, self.outputs, self._epilogue = calls, outputs, epilogue
 
     def wait(self, timeout: timedelta | float | None = None) -> bool:
@@ -114,10 +114,10 @@ class Work(dist.Work):  # type: ignore[misc]
         outputs = self.outputs
         plain = len(self.calls) == len(outputs) == 1 and not self._epilogue and outputs[0].is_cpu
         if self._give_head_start(outputs[0].nbytes if plain else 0) and plain:
-            future = torch._C.Future([])
+            future = Future()
             future.set_result(outputs)
         else:
-            twin = Work(self._group, self._completer, self.calls, outputs, self._epilogue)
+            twin = Work(self.group, self._completer, self.calls, outputs, self._epilogue)
             promise = _Promise(twin)
             self._completer.add(promise)
             self._promise, future = promise, promise.future
@@ -181,7 +181,7 @@ class _Promise:
         for call in self._work.calls:
             if not call.done():
                 if interrupted:
-                    self._work._group.abort("it was interrupted")
+                    self._work.group.abort("it was interrupted")
                 with suppress(errors.Error):
                     call.wait(0.0)
                 return
