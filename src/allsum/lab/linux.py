@@ -1,5 +1,6 @@
 """The Linux calls that the lab needs and Python 3.11 lacks."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -88,4 +89,5 @@ def die_with_parent() -> None:
 def adopt_orphans() -> None:
     """Become the parent of every descendant that loses its own. Does nothing off Linux."""
     if sys.platform == "linux":
-        _call("prctl", _SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        with contextlib.suppress(OSError):  # QEMU refuses, as in a container for another CPU.
+            _call("prctl", _SET_CHILD_SUBREAPER, 1, 0, 0, 0)
