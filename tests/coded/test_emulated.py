@@ -6,7 +6,7 @@ import subprocess
 import psutil
 import pytest
 from coded.test_ring import check_exchange, check_gather
-from lab.support import why_no_namespaces
+from lab.support import needs_namespaces
 from runtime.ranks import caught, run_emulated
 
 from allsum.coded import Ring, transfer
@@ -14,11 +14,7 @@ from allsum.lab import faults
 
 VALUE_BYTES = 512 << 10
 
-
-@pytest.fixture(autouse=True)
-def namespaces():
-    if reason := why_no_namespaces():
-        pytest.skip(reason)
+pytestmark = needs_namespaces
 
 
 def counted(comm):

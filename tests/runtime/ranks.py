@@ -4,6 +4,7 @@ Ranks are forked from a server that has imported allsum already, so a job starts
 A network given to local ranks makes them talk over loopback TCP, and relay, as it describes.
 """
 
+import ctypes
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -11,16 +12,19 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 from preloads import modules
 
 import allsum
 
 DEADLINE_S = 90
-TESTS = str(Path(__file__).parent.parent)
 
 # Each kind of place where a group can run, as (ranks, network).
 SHARED_MEMORY = (4, None)
@@ -137,20 +141,56 @@ def run(function, place, *arguments, **options):
         return processes.results()
 
 
+def _in_place_of(holder, streams, function, arguments, joined):
+    setns = ctypes.CDLL(None, use_errno=True).setns
+    for kind in ("user", "net", "uts"):
+        theirs = f"/proc/{holder}/ns/{kind}"
+        if not os.path.samefile(theirs, f"/proc/self/ns/{kind}"):
+            with open(theirs) as namespace:
+                assert setns(namespace.fileno(), 0) == 0, os.strerror(ctypes.get_errno())
+    for number, path in enumerate(streams, 1):
+        with open(path, "a") as file:
+            os.dup2(file.fileno(), number)
+    function(allsum.init(timeout=60) if joined else int(os.environ["RANK"]), *arguments)
+
+
+@contextmanager
+def _holders(network, options):
+    """Yield the process id of each rank of an emulated job in which the ranks only sleep."""
+    script = f"echo $WORLD_SIZE $RANK $$; sleep {2 * DEADLINE_S}; exit"
+    command = ["-m", "allsum", "run", "--emulate", str(network), *options, "--", "sh", "-c", script]
+    with subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE) as launcher:
+        try:
+            holders, size = {}, 1
+            while len(holders) < size:
+                size, rank, holder = map(int, launcher.stdout.readline().split())
+                holders[rank] = holder
+            yield [holders[rank] for rank in range(size)]
+        finally:
+            launcher.kill()
+
+
 def run_emulated(function, network, *arguments, options=(), joined=True):
     """Run `function(comm, *arguments)` on emulated machines. It makes its own assertions.
 
-    Unless `joined`, it gets its rank in place of a communicator.
+    Unless `joined`, it gets its rank in place of a communicator. Each forked rank takes the
+    namespaces and variables of one that `allsum run` started. The result has `stdout` and `stderr`.
     """
-    first = "allsum.init(timeout=60)" if joined else "int(os.environ['RANK'])"
-    code = (
-        f"import os, sys; sys.path.insert(0, {TESTS!r})\n"
-        f"import allsum, {function.__module__} as module\n"
-        f"module.{function.__name__}({first}, *{arguments!r})"
-    )
-    command = ["-m", "allsum", "run", "--emulate", str(network), *options, "--", sys.executable]
-    result = subprocess.run(
-        [sys.executable, *command, "-c", code], capture_output=True, text=True, timeout=DEADLINE_S
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        _holders(network, options) as holders,
+        Processes() as processes,
+    ):
+        streams = [Path(folder, name) for name in ("stdout", "stderr")]
+        for path in streams:
+            path.touch()
+        for holder in holders:
+            task = holder, streams, function, arguments, joined
+            processes.start(_in_place_of, *task, variables=psutil.Process(holder).environ())
+        try:
+            deaths = [each for each in processes.results() if each and each.status]
+            assert not deaths, deaths
+        finally:
+            stdout, stderr = (path.read_text() for path in streams)
+            sys.stderr.write(stderr)
+    return SimpleNamespace(stdout=stdout, stderr=stderr)

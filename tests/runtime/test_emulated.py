@@ -11,7 +11,7 @@ import time
 import numpy as np
 import psutil
 import pytest
-from lab.support import why_no_namespaces
+from lab.support import needs_namespaces
 from runtime.checks import EVERY, check
 from runtime.ranks import caught, run_emulated
 
@@ -19,11 +19,7 @@ import allsum
 
 MIB = 1 << 20
 
-
-@pytest.fixture(autouse=True)
-def namespaces():
-    if reason := why_no_namespaces():
-        pytest.skip(reason)
+pytestmark = needs_namespaces
 
 
 def network_file(folder, links, switches=()):
@@ -66,7 +62,8 @@ def test_every_collective(network, options):
 def fills_each_link(comm, planned):
     x = np.ones(8 * MIB, "u1")
     sent = sent_during(comm, lambda: comm.all_reduce(x))
-    assert sorted(sent.values()) == pytest.approx([share * x.nbytes for share in planned], rel=0.1)
+    shares = sorted(count / x.nbytes for count in sent.values())
+    assert shares == pytest.approx(planned, rel=0.1), shares
 
 
 def test_each_cable_of_a_mesh_carries_its_planned_share():
@@ -79,7 +76,8 @@ def test_two_switches_are_both_used(tmp_path):
 
 
 def test_parallel_cables_fill_in_proportion(tmp_path):
-    network = network_file(tmp_path, [("a", "b", 20), ("a", "b", 40)])
+    # Slow enough that a rank which waits for a core still keeps both cables busy.
+    network = network_file(tmp_path, [("a", "b", 5), ("a", "b", 10)])
     run_emulated(fills_each_link, network, [1 / 3, 2 / 3])
 
 
