@@ -30,7 +30,7 @@ def test_the_files_and_targets_that_are_named_exist(page):
     paths = re.findall(r"\b(?:benchmarks|examples|tests|csrc|src|docs)/[\w./-]*", code)
     assert not [path for path in paths if not (ROOT / path).exists()]
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
-    assert set(re.findall(r"^make ([\w-]+)", code, re.MULTILINE)) <= set(targets)
+    assert set(re.findall(r"^make (?:-j )?([\w-]+)", code, re.MULTILINE)) <= set(targets)
 
 
 def test_the_readme_lists_every_page():
