@@ -11,7 +11,7 @@ PACKAGES = {
         "init": "network timeout * plan rank size address",
         "Communicator": "rank size job_ranks network network_given timeout completed_calls "
         "all_reduce broadcast reduce all_gather reduce_scatter gather scatter all_to_all barrier "
-        "send recv split subgroup stats replan abort recover close",
+        "empty send recv split subgroup stats replan abort recover close",
         "Future": "done result",
         "LinkStats": "link name interface bandwidth sent received rate slow",
         "load_network": "source bandwidth * ranks relay machines nic gpu nvswitch pcie uplink "

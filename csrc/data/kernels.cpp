@@ -39,33 +39,36 @@ constexpr const char* kOpNames[kOps] = {"sum", "avg", "prod", "min", "max", "ban
 
 #ifdef ALLSUM_HAVE_AVX2
 // The variable lets tests run the portable loops on a processor that has better ones.
-const bool use_avx2 = [] {
-  __builtin_cpu_init();
-  unsigned eax, ebx, ecx, edx;  // Older Clangs have no name for F16C.
-  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  return __builtin_cpu_supports("avx2") && f16c && !std::getenv("ALLSUM_PORTABLE_KERNELS");
-}();
+bool use_avx2() {
+  static const bool use = [] {
+    __builtin_cpu_init();
+    unsigned eax, ebx, ecx, edx;  // Older Clangs have no name for F16C.
+    const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    return __builtin_cpu_supports("avx2") && f16c && !std::getenv("ALLSUM_PORTABLE_KERNELS");
+  }();
+  return use;
+}
 #endif
 
 }  // namespace
 
 Kernel find_kernel(DType dtype, Op op) {
 #ifdef ALLSUM_HAVE_AVX2
-  if (use_avx2) return avx2::find_kernel(dtype, op);
+  if (use_avx2()) return avx2::find_kernel(dtype, op);
 #endif
   return baseline::find_kernel(dtype, op);
 }
 
 void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
 #ifdef ALLSUM_HAVE_AVX2
-  if (use_avx2 && bytes >= 1024) return avx2::copy_bytes(to, from, bytes);
+  if (bytes >= 1024 && use_avx2()) return avx2::copy_bytes(to, from, bytes);
 #endif
   std::memcpy(to, from, bytes);
 }
 
 void stream_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
 #ifdef ALLSUM_HAVE_AVX2
-  if (use_avx2 && bytes >= 1024) return avx2::stream_bytes(to, from, bytes);
+  if (bytes >= 1024 && use_avx2()) return avx2::stream_bytes(to, from, bytes);
 #endif
   std::memcpy(to, from, bytes);
 }

@@ -7,60 +7,40 @@ namespace {
 
 using enum Collective;
 
-constexpr std::size_t kSmallBytes = 2048;
 constexpr std::uint64_t kSlots = 4;
 constexpr std::size_t kShortestRound = 16 << 10;
+
+// Takes a cache line from the cores that have read it, without waiting for it.
+void prefetch_to_write(const std::byte* address) {
+#ifdef __x86_64__
+  asm volatile("prefetchw %0" : : "m"(*address));  // The builtin needs a compiler flag for this.
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
 
 std::size_t slot_bytes_for(std::size_t members) {
   return std::max<std::size_t>(256 << 10, members * (8 << 10));
 }
 
-std::size_t divide_up(std::size_t a, std::size_t b) { return (a + b - 1) / b; }
-
 }  // namespace
-
-// A signature and a few bytes of input share a cache line with their flag.
-struct alignas(128) Board::Notice {
-  std::atomic<std::uint64_t> call;  // Publishes the rest.
-  Signature signature;
-  union {
-    std::byte input[kSmallBytes];
-    struct {
-      std::uint64_t balance, last_round;
-    } large;
-  };
-};
-
-struct Board::Seat {
-  // By the call's parity: nobody gets two calls ahead, since a call needs everyone's notice.
-  Notice notices[2];
-  alignas(128) std::atomic<std::uint64_t> staged;     // Publishes the slots of earlier rounds.
-  alignas(128) std::atomic<std::uint64_t> reduced;    // Publishes their sums.
-  alignas(128) std::atomic<std::uint64_t> collected;  // Publishes that it has finished with them.
-  alignas(128) std::atomic<std::uint32_t> asleep;
-};
 
 std::size_t Board::bytes_for(std::size_t members) {
   return members * (sizeof(Seat) + kSlots * slot_bytes_for(members));
 }
 
-Board::Board(Mesh& mesh, const Fd& memory, std::span<const Rank> members, std::uint32_t member)
-    : mesh_(mesh),
+Board::Board(Context& context, const Fd& memory, std::span<const Rank> members,
+             std::uint32_t member)
+    : mesh_(context.mesh),
       mapping_(memory, bytes_for(members.size())),
+      seats_(reinterpret_cast<Seat*>(mapping_.data()), members.size()),
       ranks_(members),
       self_(member),
       members_(members.size()),
       slot_bytes_(slot_bytes_for(members_)),
       free_rounds_(kSlots),
-      operands_(members_) {}
-
-Board::Seat& Board::seat(std::uint32_t member) const {
-  return reinterpret_cast<Seat*>(mapping_.data())[member];
-}
-
-Board::Notice& Board::notice(std::uint32_t member) const {
-  return seat(member).notices[call_->number % 2];
-}
+      operands_(members_),
+      visit_(context, seats_, members, member) {}
 
 std::byte* Board::cell(std::uint32_t member, std::uint64_t round, std::uint32_t index) const {
   return mapping_.data() + members_ * sizeof(Seat) +
@@ -88,34 +68,40 @@ Board::Range Board::share(const std::vector<View>& parts, std::uint32_t owner) c
   return {&view, offset, std::min(share_bytes_, view.bytes() - offset)};
 }
 
+void Board::plan_rounds() {
+  const Collective collective = call_->collective();
+  const bool whole_sum = call_->sums_whole();
+  to_all_ = collective == kAllGather || collective == kGather || collective == kBroadcast;
+  cell_bytes_ = slot_bytes_ / (to_all_ ? std::max(2u, members_ / 4) : members_) / 64 * 64;
+  const std::size_t owners = collective == kReduce && members_ == 2 ? 1 : members_;
+  share_bytes_ = whole_sum ? divide_up(call_->signature.bytes, owners * 64) * 64 : 0;
+  std::size_t longest = share_bytes_;
+  for (const auto* parts : {&call_->inputs, &call_->outputs}) {
+    for (const View& part : *parts) longest = whole_sum ? longest : std::max(longest, part.bytes());
+  }
+  // Where bytes only flow one way, the receiver idles until the first round is staged.
+  if (collective >= kBroadcast && collective <= kScatter) {
+    cell_bytes_ = std::min(cell_bytes_, std::max(kShortestRound, longest / 4 / 64 * 64));
+  }
+  last_ = first_ + divide_up(longest, cell_bytes_);
+}
+
 void Board::begin(const Call& call) {
   call_ = &call;
   agreed_ = 0;
   balance_ = 0;
   first_ = last_;
-  const Collective collective = call.collective();
-  const bool whole_sum = collective == kAllReduce || collective == kReduce;
-  const std::size_t bytes = call.signature.bytes;
   Notice& mine = notice(self_);
-  small_ = whole_sum && bytes <= kSmallBytes;
-  if (small_) {
+  const std::size_t bytes = call.signature.bytes;
+  small_ = (call.sums_whole() && bytes <= kNoticeBytes) || call.collective() == kBarrier;
+  lent_ = false;
+  if (!small_) {
+    plan_rounds();
+    const Loan loan = visit_.offer(call);
+    lent_ = loan.kind != Loan::Kind::kRefused;
+    mine.large = {call.balance, last_, loan};
+  } else if (bytes) {
     call.inputs[0].read(0, bytes, mine.input);
-  } else {
-    to_all_ = collective == kAllGather || collective == kGather || collective == kBroadcast;
-    cell_bytes_ = slot_bytes_ / (to_all_ ? std::max(2u, members_ / 4) : members_) / 64 * 64;
-    const std::size_t owners = collective == kReduce && members_ == 2 ? 1 : members_;
-    share_bytes_ = whole_sum ? divide_up(bytes, owners * 64) * 64 : 0;
-    std::size_t longest = whole_sum ? share_bytes_ : 0;
-    for (const auto* parts : {&call.inputs, &call.outputs}) {
-      for (const View& part : *parts)
-        longest = whole_sum ? longest : std::max(longest, part.bytes());
-    }
-    // Where bytes only flow one way, the receiver idles until the first round is staged.
-    if (collective >= kBroadcast && collective <= kScatter) {
-      cell_bytes_ = std::min(cell_bytes_, std::max(kShortestRound, longest / 4 / 64 * 64));
-    }
-    last_ = first_ + divide_up(longest, cell_bytes_);
-    mine.large = {call.balance, last_};
   }
   mine.signature = call.signature;
   mine.call.store(call.number, std::memory_order_release);
@@ -136,6 +122,10 @@ bool Board::read_notices() {
     if (small_) continue;
     balance_ += theirs.large.balance;
     last_ = std::max(last_, theirs.large.last_round);
+    if (lent_ && theirs.large.loan.kind == Loan::Kind::kRefused) {
+      lent_ = false;
+      visit_.end();
+    }
   }
   mismatched_ = agreed_ == members_ && balance_ != 0;
   return agreed_ == members_;
@@ -146,11 +136,15 @@ void Board::reduce_notices() {
   const View& output = call_->outputs[0];
   for (std::uint32_t member = 0; member < members_; ++member)
     operands_[member] = notice(member).input;
-  std::byte scratch[kSmallBytes];
+  std::byte scratch[kNoticeBytes];
   std::byte* direct = output.direct(0);
   call_->kernel({operands_.data(), members_, direct ? direct : scratch, nullptr, output.bytes(),
                  call_->divisor});
   if (!direct) output.write(0, output.bytes(), scratch);
+  // Everyone has done with our other notice, and the next call is likely to be like this one.
+  for (std::size_t at = 64; at < offsetof(Notice, input) + output.bytes(); at += 64) {
+    prefetch_to_write(reinterpret_cast<std::byte*>(&seats_[self_].notice(call_->number + 1)) + at);
+  }
 }
 
 bool Board::stage() {
@@ -159,7 +153,7 @@ bool Board::stage() {
   if (round >= free_rounds_) {
     std::uint64_t collected = UINT64_MAX;
     for (std::uint32_t member = 0; member < members_; ++member) {
-      collected = std::min(collected, seat(member).collected.load(std::memory_order_acquire));
+      collected = std::min(collected, seats_[member].collected.load(std::memory_order_acquire));
     }
     free_rounds_ = collected + kSlots;
     if (round >= free_rounds_) return false;
@@ -175,7 +169,7 @@ bool Board::stage() {
       out.view->read(out.offset, out.bytes, cell(self_, round, receiver));
     }
   }
-  seat(self_).staged.store(++staged_, std::memory_order_release);
+  seats_[self_].staged.store(++staged_, std::memory_order_release);
   if (!call_->kernel && !call_->outputs.empty()) {
     Range own = piece(share(call_->inputs, self_), round);
     if (own.bytes) own.view->copy_to(*share(call_->outputs, self_).view, own.offset, own.bytes);
@@ -189,7 +183,7 @@ bool Board::reduce() {
   const Range in = call_->kernel ? piece(share(call_->inputs, self_), round) : Range{};
   if (in.bytes) {
     for (std::uint32_t member = 0; member < members_; ++member) {
-      if (seat(member).staged.load(std::memory_order_acquire) <= round) return false;
+      if (seats_[member].staged.load(std::memory_order_acquire) <= round) return false;
       operands_[member] = cell(member, round, self_);
     }
     operands_[self_] = in.view->contiguous(in.offset, in.bytes, cell(self_, round, self_));
@@ -202,7 +196,7 @@ bool Board::reduce() {
     if (out.view && !direct) out.view->write(out.offset, out.bytes, shared);
   }
   ++reduced_;
-  if (call_->kernel) seat(self_).reduced.store(reduced_, std::memory_order_release);
+  if (call_->kernel) seats_[self_].reduced.store(reduced_, std::memory_order_release);
   return true;
 }
 
@@ -217,7 +211,7 @@ bool Board::collect() {
     return gives ? piece(share(call_->outputs, member), round) : Range{};
   };
   for (std::uint32_t member = 0; member < members_; ++member) {
-    const auto& ready = call_->kernel ? seat(member).reduced : seat(member).staged;
+    const auto& ready = call_->kernel ? seats_[member].reduced : seats_[member].staged;
     if (from(member).bytes && ready.load(std::memory_order_acquire) <= round) return false;
   }
   for (std::uint32_t step = 1; step < members_; ++step) {
@@ -227,29 +221,50 @@ bool Board::collect() {
     in.view->write(in.offset, in.bytes,
                    call_->kernel ? sum_cell(member, round) : cell(member, round, self_));
   }
-  seat(self_).collected.store(++collected_, std::memory_order_release);
+  seats_[self_].collected.store(++collected_, std::memory_order_release);
   return true;
 }
 
-Board::State Board::advance() {
-  bool worked = std::exchange(unannounced_, false);
-  worked |= stage();
-  if (agreed_ < members_ && read_notices() && small_) reduce_notices();
-  const bool agreed = agreed_ == members_ && !mismatched_;
+Progress Board::run_rounds(bool agreed) {
+  bool worked = stage();
   if (agreed) {
     worked |= reduce();
     worked |= collect();
   }
-  if (worked) wake_sleepers();
-  if (mismatched_) return State::kMismatched;
-  if (agreed && collected_ == last_) return State::kDone;
-  return worked ? State::kWorked : State::kWaiting;
+  unannounced_ |= worked;
+  if (agreed && collected_ == last_) return Progress::kDone;
+  return worked ? Progress::kWorked : Progress::kWaiting;
+}
+
+Progress Board::advance() {
+  if (agreed_ < members_ && read_notices() && small_) reduce_notices();
+  if (mismatched_) {
+    wake_sleepers();
+    return Progress::kMismatched;
+  }
+  const bool agreed = agreed_ == members_;
+  Progress progress = small_ && agreed ? Progress::kDone : Progress::kWaiting;
+  if (lent_ && agreed) {
+    last_ = first_;
+    progress = visit_.advance();
+    unannounced_ |= progress != Progress::kWaiting;
+  } else if (!lent_ && !small_) {
+    progress = run_rounds(agreed);
+  }
+  if (!std::exchange(unannounced_, false)) return progress;
+  wake_sleepers();
+  return progress == Progress::kWaiting ? Progress::kWorked : progress;
+}
+
+void Board::stop() {
+  visit_.withdraw();
+  set_asleep(false);
 }
 
 void Board::wake_sleepers() {
   store_load_fence();
   for (std::uint32_t member = 0; member < members_; ++member) {
-    auto& asleep = seat(member).asleep;
+    auto& asleep = seats_[member].asleep;
     if (member != self_ && asleep.load(std::memory_order_relaxed) && asleep.exchange(0)) {
       mesh_.wake(ranks_[member]);
     }
@@ -257,7 +272,7 @@ void Board::wake_sleepers() {
 }
 
 void Board::set_asleep(bool asleep) {
-  if (asleep || asleep_) seat(self_).asleep.store(asleep, std::memory_order_relaxed);
+  if (asleep || asleep_) seats_[self_].asleep.store(asleep, std::memory_order_relaxed);
   asleep_ = asleep;
 }
 

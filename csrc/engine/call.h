@@ -89,6 +89,9 @@ struct Call {
 
   Collective collective() const { return signature.collective; }
   bool is_message() const { return collective() >= Collective::kSend; }
+  bool sums_whole() const {
+    return collective() == Collective::kAllReduce || collective() == Collective::kReduce;
+  }
   void prepare(std::uint32_t member, std::uint32_t members);  // Throws BadCall.
 
   // Copies the inputs aside if writing the outputs could change them.

@@ -5,6 +5,7 @@
 
 #include "engine/call.h"
 #include "engine/chunks.h"
+#include "engine/lenders.h"
 #include "transport/mesh.h"
 
 namespace allsum {
@@ -16,6 +17,7 @@ class Context {
   const Rank rank, size;
   Pool pool;
   Mesh mesh;
+  Lenders lenders;
   std::vector<Route> routes;  // For control frames, by rank.
 
   std::condition_variable changed;  // A call has finished, or other news has come.

@@ -70,7 +70,15 @@ std::optional<Fault> Engine::wait(Group& group, const std::shared_ptr<Call>& cal
     limit = until - Clock::now();
   }
   if (!driving_ && !stopping_) {
-    drive(lock, *call, group.spec().pattern || call->is_message(), limit);
+    driving_ = true;
+    try {
+      drive(lock, *call, group.spec().pattern || call->is_message(), limit);
+    } catch (...) {
+      if (!lock) lock = enter();
+      hand_back();
+      throw;
+    }
+    hand_back();
   }
   return std::exchange(call->warning, {});
 }
@@ -128,6 +136,8 @@ void Engine::unpark() {
 }
 
 void Engine::hand_back() {
+  driving_ = false;
+  core_.context.changed.notify_all();
   const bool unfinished = core_.busy() || core_.context.mesh.has_unwritten();
   if (unfinished || !watchful_) unpark();
   if (unfinished) core_.context.mesh.interrupt();
@@ -140,7 +150,6 @@ void Engine::tick(Time now) {
 }
 
 void Engine::drive(Lock& lock, const Call& call, bool needs_descriptors, Duration limit) {
-  driving_ = true;
   // What there is to send goes out before anything else is seen to.
   bool worked = work(false);
   if (!call.done) {
@@ -161,10 +170,7 @@ void Engine::drive(Lock& lock, const Call& call, bool needs_descriptors, Duratio
       tick(now);
     }
   }
-  driving_ = false;
   just_used_ |= needs_descriptors && call.done;
-  hand_back();
-  core_.context.changed.notify_all();
 }
 
 void Engine::stand_by(Lock& lock, bool watchful) {
@@ -230,6 +236,7 @@ void Engine::close(bool say_bye) {
   lock.lock();
   core_.close_all();
   mesh.close();
+  core_.context.lenders.clear();
   core_.context.pool.trim();
 }
 

@@ -19,14 +19,14 @@ Group::Group(Context& context, Watch& watch, GroupSpec spec)
   mailbox_.emplace(context, spec_.id, spec_.members);
   if (spec_.pattern || member_ != 0) return;
   auto memory = std::make_shared<Fd>(create_shared_memory(Board::bytes_for(size())));
-  board_.emplace(context.mesh, *memory, spec_.members, member_);
+  board_.emplace(context, *memory, spec_.members, member_);
   for (Rank rank : std::span(spec_.members).subspan(1)) context.mesh.share(rank, spec_.id, memory);
 }
 
 void Group::receive_memory(const Fd& memory) {
   if (board_ || spec_.pattern || fault_) return;
   try {
-    board_.emplace(context_.mesh, memory, spec_.members, member_);
+    board_.emplace(context_, memory, spec_.members, member_);
   } catch (const std::system_error& error) {
     return abort(memory ? error.what() : "it has too many open files to take shared memory");
   }
@@ -107,7 +107,7 @@ void Group::stop() {
   forest_.reset();
   rider_.reset();
   exchange_.reset();
-  if (board_) board_->set_asleep(false);
+  if (board_) board_->stop();
 }
 
 void Group::finish_current() {
@@ -119,6 +119,15 @@ void Group::finish_current() {
   if (!(call->signature.flags & Signature::kInternal)) ++counted_;
   context_.finish(*call);
   if (fault_) end_calls();
+}
+
+Progress Group::advance_board() {
+  try {
+    return board_->advance();
+  } catch (const std::system_error& error) {
+    abort(std::string("it failed in ") + error.what());
+    return Progress::kWorked;
+  }
 }
 
 bool Group::advance() {
@@ -133,10 +142,10 @@ bool Group::advance() {
 
   bool done = false, mismatched = disputed_call_ == current()->number;
   if (board_) {
-    const Board::State state = board_->advance();
-    worked |= state == Board::State::kWorked;
-    done = state == Board::State::kDone;
-    mismatched |= state == Board::State::kMismatched;
+    const Progress progress = advance_board();
+    worked |= progress == Progress::kWorked;
+    done = progress == Progress::kDone;
+    mismatched |= progress == Progress::kMismatched;
   } else if (exchange_) {
     worked |= forest_ && forest_->advance();
     done = exchange_->done() && (exchange_->carries_data() || (forest_ && forest_->done()) ||

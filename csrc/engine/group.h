@@ -59,6 +59,7 @@ class Group {
   Header stamp() const;
   void start();
   void start_program();
+  Progress advance_board();
   void stop();
   void finish_current();
   void receive_for_call(Frame frame);

@@ -110,11 +110,13 @@ void Switchboard::receive(Frame frame) {
 }
 
 void Switchboard::receive_memory(std::uint64_t name, Fd memory) {
+  if (Lenders::names_a_heap(name)) return context.lenders.receive(name, std::move(memory));
   if (Group* group = find(name)) return group->receive_memory(memory);
   if (!closed_.contains(name)) backlogs_[name].memory = std::move(memory);
 }
 
 void Switchboard::peer_ended(Rank peer, bool said_bye) {
+  context.lenders.forget(peer);
   said_bye ? watch.note_closed(peer) : watch.report_death(peer);
 }
 

@@ -63,4 +63,9 @@ class GroupHandle {
   std::vector<std::shared_ptr<PinnedCall>> pending_;  // Their callers may have let go of them.
 };
 
+struct CallHandle {
+  std::shared_ptr<PinnedCall> pinned;
+  std::shared_ptr<GroupHandle> group;
+};
+
 }  // namespace allsum

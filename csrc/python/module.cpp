@@ -1,4 +1,5 @@
 // allsum._core. Its interface is described in src/allsum/_core/.
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -10,6 +11,7 @@
 #include <cmath>
 #include <system_error>
 
+#include "python/caller.h"
 #include "python/gil.h"
 #include "python/handles.h"
 #include "python/submodule.h"
@@ -19,11 +21,6 @@ using namespace nb::literals;
 
 namespace allsum {
 namespace {
-
-struct CallHandle {
-  std::shared_ptr<PinnedCall> pinned;
-  std::shared_ptr<GroupHandle> group;
-};
 
 Bytes view_of(const nb::bytes& bytes) {
   return {static_cast<const std::byte*>(bytes.data()), bytes.size()};
@@ -50,6 +47,15 @@ void translate(const std::exception_ptr& pointer, void*) {
   } catch (const std::system_error& error) {
     PyErr_SetString(nb::module_::import_("allsum.errors").attr("Error").ptr(), error.what());
   }
+}
+
+nb::object allocate_shared(std::size_t bytes) {
+  using Block = std::shared_ptr<std::byte>;
+  const Block block = Heap::allocate(bytes);
+  if (!block) return nb::none();
+  nb::capsule owner(new Block(block),
+                    [](void* held) noexcept { delete static_cast<Block*>(held); });
+  return nb::cast(nb::ndarray<nb::numpy, std::uint8_t>(block.get(), {bytes}, owner));
 }
 
 void bind_fault(nb::module_& module) {
@@ -280,10 +286,12 @@ NB_MODULE(_core, module) {
   module.def("create_machine_memory", [](std::size_t ranks) {
     return create_shared_memory(MachineMemory::bytes_for(ranks)).release();
   });
+  module.def("allocate_shared", &allocate_shared);
   bind_fault(module);
   bind_engine(module);
   bind_group(module);
   bind_call(module);
+  bind_caller(module);
   for (const Submodule* each : Submodule::all()) {
     nb::module_ submodule = module.def_submodule(each->name);
     each->bind(submodule);

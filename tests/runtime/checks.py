@@ -46,6 +46,15 @@ def same(actual, expected):
     assert_array_equal(actual, expected)
 
 
+def in_shared_memory(comm):
+    def hold(array):
+        shared = comm.empty(array.shape, array.dtype)
+        shared[...] = array
+        return shared
+
+    return hold
+
+
 class Calls:
     """`data[i, j]` is what rank i has for rank j. `hold` puts an array into some memory layout."""
 

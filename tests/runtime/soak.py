@@ -69,6 +69,8 @@ def random_call(comm, rng):
     )
     options = {"op": op, "root": rng.randrange(comm.size), "seed": rng.getrandbits(32)}
     count = int(2 ** rng.uniform(0, 16)) - 1
+    if rng.random() < 0.4:
+        options["hold"] = checks.in_shared_memory(comm)
     checks.check(comm, [rng.choice(checks.EVERY)], (count,), dtype, **options)
 
 

@@ -12,7 +12,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
 from runtime.checks import EVERY, check, make
-from runtime.ranks import RING, caught, run
+from runtime.ranks import RING, caught, free_address, run
 
 import allsum
 
@@ -327,14 +327,13 @@ def test_scratch_memory_is_bounded(place):
     assert max(run(scratch, place)) < 64 << 20
 
 
-def over_4_gib(comm):
-    count, period = 2**32 + 5, 251 * 4096
+def over_4_gib(comm, x):
+    count, period = len(x), 251 * 4096
     wave = np.arange(period) % 251
 
     def rows(x):
         return [x[start : start + period] for start in range(0, count, period)]
 
-    x = np.empty(count, "u1")
     for expected, call in (
         (3 * wave, lambda: comm.all_reduce(x)),
         (2 * wave, lambda: comm.broadcast(x, 1)),
@@ -347,12 +346,18 @@ def over_4_gib(comm):
         assert all(np.array_equal(row, expected[: len(row)]) for row in rows(x))
 
 
+def over_4_gib_both_ways(comm, address):
+    x = np.empty(2**32 + 5, "u1")
+    over_4_gib(comm, x)
+    with allsum.init("line:2@100Gbit/s", rank=comm.rank, size=2, address=address) as apart:
+        over_4_gib(apart, x)
+
+
 @pytest.mark.unsanitized
 def test_buffers_over_4_gib():
     if psutil.virtual_memory().available < 11 << 30:
         pytest.skip("needs 11 GiB of free memory")
-    for network in (None, "line:2@100Gbit/s"):  # In turn, so that only one holds that much.
-        run(over_4_gib, (2, network))
+    run(over_4_gib_both_ways, (2, None), free_address())
 
 
 def broadcasts_from_read_only_memory(comm):

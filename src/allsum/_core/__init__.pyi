@@ -1,7 +1,10 @@
 """The native core. Ranks are the whole job's; `root` and `peer` count a group's members."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 COLLECTIVES: list[str]
 DTYPES: list[str]
@@ -14,6 +17,8 @@ _LaneId: TypeAlias = tuple[int, int, int]
 _LaneSpec: TypeAlias = tuple[int, int, int, int]  # Hop, number, batch bytes, relay window.
 
 def create_machine_memory(ranks: int, /) -> int: ...
+def allocate_shared(size_bytes: int, /) -> NDArray[np.uint8] | None:
+    """Return memory from this process's heap, or None if ordinary memory does as well."""
 
 class Fault:
     @property
@@ -133,3 +138,31 @@ class Group:
     def completed(self) -> int: ...
     def departed(self) -> list[int]: ...
     def fault(self) -> Fault | None: ...
+
+class Caller:
+    """Turns a user's arguments into a group's call. `types` has a `__missing__`."""
+
+    def __init__(
+        self,
+        group: Group,
+        types: dict[np.dtype[Any], tuple[int, str]],
+        ops: dict[str, int],
+        refuse_op: Callable[[object], BaseException],
+        whole_number: Callable[[str, Any], int],
+        future: Callable[[Call, Any], object],
+        /,
+    ) -> None: ...
+    def call(
+        self,
+        collective: int,
+        dtype: np.dtype[Any],
+        op: str,
+        root: int,
+        input: Any,
+        output: Any,
+        result: Any,
+        wait: bool,
+        tag: int = 0,
+        flags: int = 0,
+    ) -> Any:
+        """Return `result` once the call is done, or unless `wait`, a future of it."""

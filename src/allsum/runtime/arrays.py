@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import math
 import operator
 from typing import Any
 
@@ -88,6 +89,23 @@ def output(call: str, out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) ->
             f"{call}: out must be {dtype} of shape {shape}, not {out.dtype} of shape {out.shape}"
         )
     return out
+
+
+def shared_empty(shape: Any, dtype: Any) -> Array:
+    """Return a new array that the other ranks of this machine can map."""
+    try:
+        dtype = np.dtype(dtype)
+        shape = np.broadcast_shapes(shape)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"empty: no array has shape {shape!r} and type {dtype}: {error}") from None
+    if dtype.hasobject:
+        raise _refuse_objects(dtype)
+    size_bytes = math.prod(shape) * dtype.itemsize
+    try:
+        memory = _core.allocate_shared(min(size_bytes, 2**63))
+    except MemoryError:
+        raise MemoryError(f"empty: there is no room for {size_bytes:,} bytes") from None
+    return np.ndarray(shape, dtype, memory)
 
 
 def check_output(call: str, out: Any) -> None:

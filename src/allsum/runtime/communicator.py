@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 from numpy import ndarray
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from allsum import _core
 from allsum.errors import InputError
 from allsum.network import Network
 from allsum.runtime import arrays
-from allsum.runtime.arrays import OPS, TYPES, Array
+from allsum.runtime.arrays import Array
 from allsum.runtime.codes import (
     ALL_GATHER,
     ALL_REDUCE,
@@ -91,6 +91,13 @@ class Communicator:
     @timeout.setter
     def timeout(self, seconds: float) -> None:
         self._native.timeout = check_timeout(seconds)
+
+    def empty(self, shape: int | Sequence[int], dtype: DTypeLike = float) -> Array:
+        """Return a new array in shared memory. Only this rank takes part.
+
+        On one machine, a collective whose inputs are all such arrays skips the staging copy.
+        """
+        return arrays.shared_empty(shape, dtype)
 
     def all_reduce(self, x: Array, op: str = "sum", *, wait: bool = True) -> Any:
         """Replace `x` by the reduction of every rank's `x`, and return it."""
@@ -285,6 +292,9 @@ class Communicator:
 
     def _adopt(self, group: Group) -> None:
         self._group, self._native = group, group.native
+        self._call = _core.Caller(
+            group.native, arrays.TYPES, arrays.OPS, arrays.refuse_op, arrays.whole_number, Future
+        ).call
         if self._owns_job:
             group.job.world, group.job.fabric = group.native, group.fabric
 
@@ -299,35 +309,6 @@ class Communicator:
         elif finish and not job.engine.inherited:
             job.engine.settle(self._native, self.timeout)
         self._native.close()
-
-    def _call(
-        self,
-        collective: int,
-        dtype: np.dtype[Any],
-        op: str,
-        root: int,
-        source: Any,
-        target: Any,
-        result: Any,
-        wait: bool,
-        tag: int = 0,
-        flags: int = 0,
-    ) -> Any:
-        code, name = TYPES[dtype]
-        try:
-            if wait:
-                self._native.run(collective, code, OPS[op], root, source, target, name, tag, flags)
-                return result
-            call = self._native.start(
-                collective, code, OPS[op], root, source, target, name, tag, flags
-            )
-        except (KeyError, TypeError):
-            if not isinstance(op, str) or op not in OPS:
-                raise arrays.refuse_op(op) from None
-            arrays.whole_number("a rank", root)
-            arrays.whole_number("the tag", tag)
-            raise
-        return Future(call, result)
 
     def _prelude(
         self, collective: int, what: str, root: int, source: Any, target: Any, wait: bool
@@ -354,6 +335,11 @@ class Communicator:
         if out is None:
             out = [np.empty((length, *row), dtype) for length in lengths.tolist()]
         return self._call(ALL_TO_ALL, dtype, "sum", 0, parts, list(out), out, wait, 0, _core.UNEVEN)
+
+
+def group_of(comm: Communicator) -> Group:
+    """Return what lies under a communicator, for the parts of allsum that build on one."""
+    return comm._group
 
 
 def check_timeout(seconds: Any) -> float:

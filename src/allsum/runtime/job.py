@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _CREDIT_BYTES = 24 << 20
 # The kernel gets this much of a link's time ahead. More would hide which chunk is most urgent.
 _BATCH_S = 1e-3
-_BATCH_BYTES = (16 << 10, 512 << 10)
+_BATCH_BYTES = (16 << 10, 1 << 20)
 _RELAY_WINDOW_BYTES = 256 << 10
 _QUEUEING_S = 1e-3  # Added to every round trip that the network states.
 _SPIN_S, _YIELD_S = 20e-6, 200e-6
