@@ -15,7 +15,7 @@ from allsum import _core
 from allsum.errors import Error
 from allsum.runtime.arrays import OPS, TYPES
 from allsum.runtime.codes import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL
-from allsum.runtime.communicator import Communicator
+from allsum.runtime.communicator import Communicator, group_of
 from allsum.runtime.group import Group
 
 
@@ -28,7 +28,7 @@ class Control:
     @property
     def group(self) -> Group:
         """Never kept, since `replan` gives the communicator a new group in a new job."""
-        return self.comm._group
+        return group_of(self.comm)
 
     def share(self, what: str, numbers: Sequence[int]) -> NDArray[np.int64]:
         """Return a row of each rank's numbers."""

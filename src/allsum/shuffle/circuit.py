@@ -18,7 +18,7 @@ from allsum import _core, errors
 from allsum.errors import LeftEarlyError
 from allsum.runtime import codes
 from allsum.runtime.arrays import OPS, TYPES, Array
-from allsum.runtime.communicator import Communicator
+from allsum.runtime.communicator import Communicator, group_of
 from allsum.runtime.wording import name_ranks
 from allsum.shuffle.placement import place
 from allsum.shuffle.schedule import Partition, make_schedule
@@ -51,7 +51,8 @@ class Circuit:
         self._groups: list[Communicator | None] = []
         drawn = f" with seed {seed}" if schedule == "random" else ""
         self.agree(f"{schedule} groups of {group_size}{drawn}, for {subject}")
-        network, meaning = comm._group.fabric.network_for(comm._group.members)
+        whole = group_of(comm)
+        network, meaning = whole.fabric.network_for(whole.members)
         layout = None
         if comm.rank == 0:  # Two solvers might break ties differently.
             partitions = place(network, workers, size_bytes)
@@ -76,7 +77,7 @@ class Circuit:
     def start_average(self, x: Array, step: int) -> list[_core.Call]:
         """Begin to replace `x` by its mean over this rank's group. Pass the calls to `wait`."""
         # A rank that is done may exit abruptly while other groups still have a step to take.
-        if (fault := self._all._native.fault()) and fault.cause != "died":
+        if (fault := group_of(self._all).native.fault()) and fault.cause != "died":
             raise self._failure()
         group = self._groups[step % len(self._groups)]
         return [self._start(group, codes.ALL_REDUCE, "avg", x, f"step {step + 1}")] if group else []
@@ -115,7 +116,7 @@ class Circuit:
     ) -> Communicator | None:
         if len(members) == 1:
             return None
-        parent = self._all._group
+        parent = group_of(self._all)
         fabric = SharedFabric(parent.fabric, shares)
         child = parent.child(members, f"shuffle exchange of {name_ranks(members)}", fabric)
         return Communicator(child, owns_job=False)
@@ -132,22 +133,22 @@ class Circuit:
         self, group: Communicator, collective: int, op: str, x: Array, label: str
     ) -> _core.Call:
         arguments = collective, TYPES[x.dtype][0], OPS[op], 0, x, x, _LABEL + label
-        return group._native.start(*arguments, 0, 0, self.comm.timeout)
+        return group_of(group).native.start(*arguments, 0, 0, self.comm.timeout)
 
     def _failure(self) -> errors.Error:
         """Return the first cause as an error, having told all ranks."""
         groups = [self._all, *filter(None, self._groups)]
-        fault = next(filter(None, (group._native.fault() for group in groups)))
+        fault = next(filter(None, (group_of(group).native.fault() for group in groups)))
         if fault.cause == "closed":
-            return self._all._group.wording.error(fault)
+            return group_of(self._all).wording.error(fault)
         error = self._word(fault)
         told = json.dumps([type(error).__name__, str(error), getattr(error, "ranks", [])])
         for group in groups:
-            group._native.abort(_LABEL + told)
+            group_of(group).native.abort(_LABEL + told)
         return error
 
     def _word(self, fault: _core.Fault) -> errors.Error:
-        wording = self._all._group.wording
+        wording = group_of(self._all).wording
         if fault.cause == "aborted" and fault.reason.startswith(_LABEL):
             kind, message, ranks = json.loads(fault.reason.removeprefix(_LABEL))
             blaming = _BLAMING.get(kind)
