@@ -5,6 +5,8 @@ import inspect
 
 import pytest
 
+from allsum import _core
+
 # A function's parameters, in order, or a class's members. Those after "|" serve allsum itself.
 PACKAGES = {
     "allsum": {
@@ -75,7 +77,8 @@ def parameters(function):
 
 
 def members(kind):
-    names = (*vars(kind), *getattr(kind, "__dataclass_fields__", ()))
+    compiled = vars(_core.Caller) if issubclass(kind, _core.Caller) else ()
+    names = (*vars(kind), *compiled, *getattr(kind, "__dataclass_fields__", ()))
     return {name for name in names if not name.startswith("_")}
 
 

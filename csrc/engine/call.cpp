@@ -139,14 +139,22 @@ void Call::prepare(std::uint32_t member, std::uint32_t members) {
   }
   sign_lengths(*this, member);
   // A sum is written over an input that has just been read, and so is in the cache already.
-
   if (!kernel && !outputs.empty() && outputs[0].bytes() * outputs.size() >= kStreamBytes) {
     for (View& output : outputs) output.stream();
   }
 }
 
+void Call::clear() {
+  std::vector<View> room[] = {std::move(inputs), std::move(outputs)};
+  std::destroy_at(this);
+  new (this) Call;
+  (inputs = std::move(room[0])).clear();
+  (outputs = std::move(room[1])).clear();
+}
+
 void Call::protect_inputs(std::uint32_t member) {
   if (inputs.empty() || outputs.empty()) return;
+  if (inputs.size() + outputs.size() == 2 && inputs[0] == outputs[0]) return;
   auto [in_low, in_high] = extent_of(inputs);
   auto [out_low, out_high] = extent_of(outputs);
   if (in_high <= out_low || out_high <= in_low) return;

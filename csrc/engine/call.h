@@ -80,7 +80,7 @@ struct Call {
   bool matched = false;       // A message whose bytes may flow.
   std::optional<Time> since;  // When its time-out began to run.
   Patience patience = Patience::kWaiting;
-  Time asked;
+  Time asked{};
   std::optional<Fault> warning;
   std::vector<std::byte> snapshot;
 
@@ -93,6 +93,8 @@ struct Call {
     return collective() == Collective::kAllReduce || collective() == Collective::kReduce;
   }
   void prepare(std::uint32_t member, std::uint32_t members);  // Throws BadCall.
+
+  void clear();  // Makes it as new, but keeps the room for its parts.
 
   // Copies the inputs aside if writing the outputs could change them.
   void protect_inputs(std::uint32_t member);

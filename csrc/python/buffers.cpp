@@ -14,10 +14,11 @@ void cut(std::byte* data, std::size_t item_bytes, Sizes shape, Sizes strides, st
   if (shape.size() != strides.size() || shape.size() > View::kMaxAxes) {
     throw BadCall("an array has more than 64 axes, or not one stride for each");
   }
-  if (writable && View(data, item_bytes, shape, strides).overlaps_itself()) {
+  View whole(data, item_bytes, shape, strides);
+  if (writable && whole.overlaps_itself()) {
     throw BadCall("elements of the output share memory with each other");
   }
-  if (count == 1) return void(parts.emplace_back(data, item_bytes, shape, strides));
+  if (count == 1) return parts.push_back(std::move(whole));
   if (shape.empty() || std::size_t(shape[0]) != count) {
     throw BadCall("an array's first axis must have one entry for each of the " +
                   std::to_string(count) + " ranks");
@@ -46,7 +47,15 @@ void cut_memory(nb::handle tuple, std::size_t count, bool writable, std::vector<
 }  // namespace
 
 PinnedCall::~PinnedCall() {
+  PyBuffer_Release(&first_);
   for (Py_buffer& buffer : buffers_) PyBuffer_Release(&buffer);
+}
+
+// Releasing a buffer that was never filled does nothing.
+Py_buffer& PinnedCall::borrow(nb::handle source) {
+  Py_buffer& buffer = first_.obj ? buffers_.emplace_front() : first_;
+  if (PyObject_GetBuffer(source.ptr(), &buffer, PyBUF_STRIDES) != 0) throw nb::python_error();
+  return buffer;
 }
 
 void PinnedCall::pin(nb::handle source, std::size_t count, bool writable,
@@ -62,11 +71,7 @@ void PinnedCall::pin(nb::handle source, std::size_t count, bool writable,
     owners_.push_back(nb::borrow(source));
     cut_memory(source, count, writable, parts);
   } else {
-    Py_buffer& buffer = buffers_.emplace_front();
-    if (PyObject_GetBuffer(source.ptr(), &buffer, PyBUF_STRIDES) != 0) {
-      buffers_.pop_front();
-      throw nb::python_error();
-    }
+    const Py_buffer& buffer = borrow(source);
     if (writable && buffer.readonly) {
       throw BadCall(std::string(name_of(call->collective())) +
                     ": the array that would receive the result is read-only. Pass a writable "

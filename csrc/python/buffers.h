@@ -12,7 +12,8 @@ namespace allsum {
 // A call, with the memory that it borrows.
 class PinnedCall {
  public:
-  PinnedCall() = default;
+  explicit PinnedCall(std::shared_ptr<Call> blank = std::make_shared<Call>())
+      : call(std::move(blank)) {}
   PinnedCall(const PinnedCall&) = delete;
   ~PinnedCall();
 
@@ -23,9 +24,12 @@ class PinnedCall {
   //   a list of `count` of those.
   void pin(nanobind::handle source, std::size_t count, bool writable, std::vector<View>& parts);
 
-  const std::shared_ptr<Call> call = std::make_shared<Call>();
+  const std::shared_ptr<Call> call;
 
  private:
+  Py_buffer& borrow(nanobind::handle source);
+
+  Py_buffer first_{};  // Most calls have one array, and so allocate nothing for it.
   std::forward_list<Py_buffer> buffers_;
   std::vector<nanobind::object> owners_;
 };

@@ -9,67 +9,130 @@ using namespace nb::literals;
 namespace allsum {
 namespace {
 
-// Its arguments are described in _core/__init__.pyi.
+using enum Collective;
+
+[[noreturn]] void raise(nb::handle error) {
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  throw nb::python_error();
+}
+
+// `rules` and `future` are described in _core/__init__.pyi.
 class Caller {
  public:
-  Caller(std::shared_ptr<GroupHandle> group, nb::dict types, nb::dict ops, nb::object refuse_op,
-         nb::object whole_number, nb::object future)
-      : group_(std::move(group)),
-        types_(std::move(types)),
-        ops_(std::move(ops)),
-        refuse_op_(std::move(refuse_op)),
-        whole_number_(std::move(whole_number)),
-        future_(std::move(future)) {}
+  Caller(nb::object rules, nb::object future) : rules_(rules), future_(future) {}
+
+  void aim(std::shared_ptr<GroupHandle> group) { group_ = std::move(group); }
 
   nb::object call(int collective, nb::handle dtype, nb::handle op, nb::handle root,
                   nb::handle input, nb::handle output, nb::handle result, nb::handle wait,
                   nb::handle tag, int flags) {
-    nb::object type = nb::borrow(PyDict_GetItem(types_.ptr(), dtype.ptr()));
-    if (!type) type = types_.attr("__missing__")(dtype);
-    const auto entry = nb::borrow<nb::tuple>(type);
-    const GroupHandle::Request request{collective,
-                                       nb::cast<int>(entry[0]),
-                                       code_of(op),
-                                       number("a rank", root),
-                                       input,
-                                       output,
-                                       number("the tag", tag),
-                                       flags,
-                                       nb::cast<std::string_view>(entry[1]),
-                                       0.0};
-    if (!nb::bool_(wait)) return future_(CallHandle{group_->start(request), group_}, result);
-    group_->run(request);
-    return nb::borrow(result);
+    const Type type = type_of(dtype);
+    return make({collective, type.code, code_of(op), number("a rank", root), input, output,
+                 number("the tag", tag), flags, type.name, 0.0},
+                result, wait);
+  }
+
+  // A null `op` or `root` stands for one that the collective does not take.
+  nb::object in_place(Collective collective, nb::handle x, nb::handle op, nb::handle root,
+                      nb::handle wait) {
+    if (!PyObject_TypeCheck(x.ptr(), reinterpret_cast<PyTypeObject*>(ndarray_.ptr()))) {
+      raise(rules_.attr("refuse_target")(name_of(collective), x));
+    }
+    const Type type = type_of(nb::getattr(x, dtype_));
+    return make({int(collective), type.code, op ? code_of(op) : 0,
+                 root ? number("a rank", root) : 0, x, x, 0, 0, type.name, 0.0},
+                x, wait);
+  }
+
+  nb::object barrier(nb::handle wait) {
+    return make({int(kBarrier), 0, 0, 0, nb::none(), nb::none(), 0, 0, {}, 0.0}, nb::none(), wait);
   }
 
  private:
-  int code_of(nb::handle op) const {
-    if (nb::handle code = PyDict_GetItem(ops_.ptr(), op.ptr())) return nb::cast<int>(code);
-    nb::object error = refuse_op_(op);
-    PyErr_SetObject(error.type().ptr(), error.ptr());
-    throw nb::python_error();
+  struct Type {
+    int code = 0;
+    std::string_view name;  // The table of types keeps it alive.
+  };
+
+  nb::object make(const GroupHandle::Request& request, nb::handle result, nb::handle wait) const {
+    const std::shared_ptr<GroupHandle> group = group_;  // Another thread may aim elsewhere.
+    if (!wait.is(Py_True) && !nb::bool_(wait)) {
+      return future_(CallHandle{group->start(request), group}, result);
+    }
+    group->run(request);
+    return nb::borrow(result);
+  }
+
+  Type type_of(nb::handle dtype) {
+    if (dtype.is(last_dtype_)) return last_type_;
+    const nb::object entry = types_[dtype];
+    const Type type{nb::cast<int>(entry[0]), nb::cast<std::string_view>(entry[1])};
+    last_type_ = type;
+    last_dtype_ = nb::borrow(dtype);
+    return type;
+  }
+
+  int code_of(nb::handle op) {
+    if (op.is(last_op_)) return last_code_;
+    const nb::handle found =
+        PyUnicode_Check(op.ptr()) ? PyDict_GetItem(ops_.ptr(), op.ptr()) : nullptr;
+    if (!found) raise(rules_.attr("refuse_op")(op));
+    const int code = last_code_ = nb::cast<int>(found);
+    last_op_ = nb::borrow(op);
+    return code;
   }
 
   std::int64_t number(const char* name, nb::handle value) const {
     std::int64_t found = 0;
     if (nb::try_cast(value, found, false)) return found;
-    return nb::cast<std::int64_t>(whole_number_(name, value));
+    return nb::cast<std::int64_t>(rules_.attr("whole_number")(name, value));
   }
 
   std::shared_ptr<GroupHandle> group_;
-  nb::dict types_, ops_;
-  nb::object refuse_op_, whole_number_, future_;
+  nb::object rules_, future_;
+  nb::object types_ = rules_.attr("TYPES"), ops_ = rules_.attr("OPS");
+  nb::object ndarray_ = nb::module_::import_("numpy").attr("ndarray");
+  nb::object dtype_ = nb::steal(PyUnicode_InternFromString("dtype"));
+  nb::object last_dtype_, last_op_;
+  Type last_type_;
+  int last_code_ = 0;
 };
 
 }  // namespace
 
 void bind_caller(nb::module_& module) {
+  using Any = nb::handle;
+  const auto x = "x"_a.none();
+  const auto op = "op"_a.none() = "sum", root = "root"_a.none() = 0, wait = "wait"_a.none() = true;
   nb::class_<Caller>(module, "Caller")
-      .def(nb::init<std::shared_ptr<GroupHandle>, nb::dict, nb::dict, nb::object, nb::object,
-                    nb::object>())
-      .def("call", &Caller::call, "collective"_a, "dtype"_a, "op"_a.none(), "root"_a.none(),
+      .def(nb::init<nb::object, nb::object>())
+      .def("_aim", &Caller::aim)
+      .def("_call", &Caller::call, "collective"_a, "dtype"_a, "op"_a.none(), "root"_a.none(),
            "input"_a.none(), "output"_a.none(), "result"_a.none(), "wait"_a.none(),
-           "tag"_a.none() = 0, "flags"_a = 0);
+           "tag"_a.none() = 0, "flags"_a = 0)
+      .def(
+          "all_reduce",
+          [](Caller& self, Any x, Any op, Any wait) {
+            return self.in_place(kAllReduce, x, op, {}, wait);
+          },
+          x, op, nb::kw_only(), wait,
+          "Replace `x` by the reduction of every rank's `x`, and return it.")
+      .def(
+          "broadcast",
+          [](Caller& self, Any x, Any root, Any wait) {
+            return self.in_place(kBroadcast, x, {}, root, wait);
+          },
+          x, root, nb::kw_only(), wait,
+          "Replace `x` by the root's, and return it. The root's may be read-only.")
+      .def(
+          "reduce",
+          [](Caller& self, Any x, Any root, Any op, Any wait) {
+            return self.in_place(kReduce, x, op, root, wait);
+          },
+          x, root, op, nb::kw_only(), wait,
+          "Replace the root's `x` by the reduction of every rank's. Return `x`.")
+      .def("barrier", &Caller::barrier, nb::kw_only(), wait,
+           "Return when every rank has called it.");
 }
 
 }  // namespace allsum

@@ -1,4 +1,5 @@
-// Makes a `Communicator`'s calls. In Python, this step would cost a third of a small call.
+// The base of `Communicator`. It makes all calls, and has the methods that take a single array:
+// in Python, those would cost a third more for a few bytes.
 #pragma once
 
 #include "python/handles.h"

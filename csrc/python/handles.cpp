@@ -76,7 +76,7 @@ void GroupHandle::fill(PinnedCall& pinned, const Request& request) const {
   }
   (call.is_message() ? call.peer : call.signature.root) = any ? kAnyMember : request.root;
   call.tag = request.tag;
-  call.type_name = request.type_name;
+  if (!request.type_name.empty()) call.type_name = request.type_name;
   call.timeout = from_seconds(request.timeout_s > 0 ? request.timeout_s : timeout_s);
 
   auto [inputs, outputs] =
@@ -119,7 +119,7 @@ std::shared_ptr<PinnedCall> GroupHandle::start(const Request& request) {
 }
 
 std::uint32_t GroupHandle::run(const Request& request) {
-  PinnedCall pinned;
+  PinnedCall pinned(spare_ ? std::move(spare_) : std::make_shared<Call>());
   fill(pinned, request);
   const bool unplanned =
       group_->needs_own_plan(*pinned.call) && !engine().look([&](const Switchboard&) {
@@ -127,7 +127,13 @@ std::uint32_t GroupHandle::run(const Request& request) {
       });
   if (unplanned) submit(pinned.call);
   wait(pinned, INFINITY, !unplanned);
-  return pinned.call->peer;
+  const std::uint32_t peer = pinned.call->peer;
+  if (pinned.call.use_count() == 1) {
+    std::atomic_thread_fence(std::memory_order_acquire);  // The engine's thread may have held it.
+    spare_ = pinned.call;
+    spare_->clear();
+  }
+  return peer;
 }
 
 bool GroupHandle::wait(const PinnedCall& pinned, double seconds, bool fresh) {

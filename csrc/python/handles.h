@@ -60,6 +60,7 @@ class GroupHandle {
   EngineHandle engine_;
   std::shared_ptr<Group> group_;
   nanobind::object hooks_;
+  std::shared_ptr<Call> spare_;  // A blank call, which saves the next one its allocations.
   std::vector<std::shared_ptr<PinnedCall>> pending_;  // Their callers may have let go of them.
 };
 

@@ -1,6 +1,6 @@
 """The native core. Ranks are the whole job's; `root` and `peer` count a group's members."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -139,20 +139,21 @@ class Group:
     def departed(self) -> list[int]: ...
     def fault(self) -> Fault | None: ...
 
-class Caller:
-    """Turns a user's arguments into a group's call. `types` has a `__missing__`."""
+class _Rules(Protocol):
+    @property
+    def TYPES(self) -> Mapping[np.dtype[Any], tuple[int, str]]: ...
+    @property
+    def OPS(self) -> dict[str, int]: ...
+    def refuse_op(self, op: object, /) -> BaseException: ...
+    def refuse_target(self, call: str, x: object, /) -> BaseException: ...
+    def whole_number(self, name: str, value: Any, /) -> int: ...
 
-    def __init__(
-        self,
-        group: Group,
-        types: dict[np.dtype[Any], tuple[int, str]],
-        ops: dict[str, int],
-        refuse_op: Callable[[object], BaseException],
-        whole_number: Callable[[str, Any], int],
-        future: Callable[[Call, Any], object],
-        /,
-    ) -> None: ...
-    def call(
+class Caller:
+    """Turns a user's arguments into the calls of the group that it is aimed at."""
+
+    def __init__(self, rules: _Rules, future: Callable[[Call, Any], object], /) -> None: ...
+    def _aim(self, group: Group, /) -> None: ...
+    def _call(
         self,
         collective: int,
         dtype: np.dtype[Any],
@@ -166,3 +167,15 @@ class Caller:
         flags: int = 0,
     ) -> Any:
         """Return `result` once the call is done, or unless `wait`, a future of it."""
+
+    def all_reduce(self, x: NDArray[Any], op: str = "sum", *, wait: bool = True) -> Any:
+        """Replace `x` by the reduction of every rank's `x`, and return it."""
+
+    def broadcast(self, x: NDArray[Any], root: int = 0, *, wait: bool = True) -> Any:
+        """Replace `x` by the root's, and return it. The root's may be read-only."""
+
+    def reduce(self, x: NDArray[Any], root: int = 0, op: str = "sum", *, wait: bool = True) -> Any:
+        """Replace the root's `x` by the reduction of every rank's. Return `x`."""
+
+    def barrier(self, *, wait: bool = True) -> Any:
+        """Return when every rank has called it."""

@@ -1,4 +1,7 @@
-"""The `Communicator`: collectives and messages on NumPy arrays."""
+"""The `Communicator`: collectives and messages on NumPy arrays.
+
+`all_reduce`, `broadcast`, `reduce` and `barrier` are inherited from the core.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,13 +19,10 @@ from allsum.runtime import arrays
 from allsum.runtime.arrays import Array
 from allsum.runtime.codes import (
     ALL_GATHER,
-    ALL_REDUCE,
     ALL_TO_ALL,
-    BARRIER,
     BROADCAST,
     GATHER,
     RECV,
-    REDUCE,
     REDUCE_SCATTER,
     SCATTER,
     SEND,
@@ -32,10 +32,8 @@ from allsum.runtime.group import Group
 from allsum.runtime.meter import LinkStats
 from allsum.runtime.recovery import Recovery
 
-_BYTES = np.dtype(np.uint8)
 
-
-class Communicator:
+class Communicator(_core.Caller):
     """A group of ranks. Get one from `allsum.init()`, `split`, `subgroup` or `recover`.
 
     Every rank must make the same collectives in the same order. With `wait=False` a call returns
@@ -45,6 +43,7 @@ class Communicator:
     """
 
     def __init__(self, group: Group, *, owns_job: bool) -> None:
+        super().__init__(arrays, Future)
         self._owns_job = owns_job
         self._successor: Communicator | None = None
         self._rank, self._size = group.members.index(group.job.rank), len(group.members)
@@ -98,24 +97,6 @@ class Communicator:
         On one machine, a collective whose inputs are all such arrays skips the staging copy.
         """
         return arrays.shared_empty(shape, dtype)
-
-    def all_reduce(self, x: Array, op: str = "sum", *, wait: bool = True) -> Any:
-        """Replace `x` by the reduction of every rank's `x`, and return it."""
-        if not isinstance(x, ndarray):
-            raise arrays.refuse_target("all_reduce", x)
-        return self._call(ALL_REDUCE, x.dtype, op, 0, x, x, x, wait)
-
-    def broadcast(self, x: Array, root: int = 0, *, wait: bool = True) -> Any:
-        """Replace `x` by the root's, and return it. The root's may be read-only."""
-        if not isinstance(x, ndarray):
-            raise arrays.refuse_target("broadcast", x)
-        return self._call(BROADCAST, x.dtype, "sum", root, x, x, x, wait)
-
-    def reduce(self, x: Array, root: int = 0, op: str = "sum", *, wait: bool = True) -> Any:
-        """Replace the root's `x` by the reduction of every rank's. Return `x`."""
-        if not isinstance(x, ndarray):
-            raise arrays.refuse_target("reduce", x)
-        return self._call(REDUCE, x.dtype, op, root, x, x, x, wait)
 
     def all_gather(self, x: ArrayLike, *, out: Array | None = None, wait: bool = True) -> Any:
         """Return every rank's `x`, in an array of shape `(size, *x.shape)`."""
@@ -185,10 +166,6 @@ class Communicator:
         x = arrays.parted("all_to_all", x, self._size)
         out = arrays.output("all_to_all", out, x.shape, x.dtype)
         return self._call(ALL_TO_ALL, x.dtype, "sum", 0, x, out, out, wait)
-
-    def barrier(self, *, wait: bool = True) -> Any:
-        """Return when every rank has called it."""
-        return self._call(BARRIER, _BYTES, "sum", 0, None, None, None, wait)
 
     def send(self, x: ArrayLike, dest: int, tag: int = 0, *, wait: bool = True) -> Any:
         """Send `x` to `dest`. Above 64 KiB, or with much unreceived, this waits for the `recv`."""
@@ -292,9 +269,7 @@ class Communicator:
 
     def _adopt(self, group: Group) -> None:
         self._group, self._native = group, group.native
-        self._call = _core.Caller(
-            group.native, arrays.TYPES, arrays.OPS, arrays.refuse_op, arrays.whole_number, Future
-        ).call
+        self._aim(group.native)
         if self._owns_job:
             group.job.world, group.job.fabric = group.native, group.fabric
 
