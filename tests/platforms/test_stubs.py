@@ -30,7 +30,8 @@ def declared(body):
     found = {}
     for node in body:
         if isinstance(node, ast.ClassDef):
-            found[node.name] = declared(node.body)
+            if not node.name.startswith("_"):  # Those are protocols.
+                found[node.name] = declared(node.body)
         elif isinstance(node, ast.FunctionDef):
             if "property" in map(ast.unparse, node.decorator_list):
                 found[node.name] = "value"
@@ -38,7 +39,7 @@ def declared(body):
                 found.setdefault(node.name, []).append(outline(node))
         elif isinstance(node, ast.AnnAssign | ast.Assign) and "TypeAlias" not in ast.dump(node):
             found[ast.unparse(getattr(node, "target", None) or node.targets[0])] = "value"
-    return {name: each for name, each in found.items() if not re.match("_[^_]", name)}
+    return found
 
 
 def parse(signature):
