@@ -9,6 +9,7 @@ using enum Collective;
 
 constexpr std::uint64_t kSlots = 4;
 constexpr std::size_t kShortestRound = 16 << 10;
+constexpr std::size_t kCachedBytes = 2 << 20;
 
 // Takes a cache line from the cores that have read it, without waiting for it.
 void prefetch_to_write(const std::byte* address) {
@@ -73,6 +74,9 @@ void Board::plan_rounds() {
   const bool whole_sum = call_->sums_whole();
   to_all_ = collective == kAllGather || collective == kGather || collective == kBroadcast;
   cell_bytes_ = slot_bytes_ / (to_all_ ? std::max(2u, members_ / 4) : members_) / 64 * 64;
+  // Two members have the longest cells. Shorter ones stay in a core's own cache, but mean more
+  // waits.
+  if (members_ == 2) cell_bytes_ /= call_->signature.bytes > kCachedBytes ? 2 : 4;
   const std::size_t owners = collective == kReduce && members_ == 2 ? 1 : members_;
   share_bytes_ = whole_sum ? divide_up(call_->signature.bytes, owners * 64) * 64 : 0;
   std::size_t longest = share_bytes_;
