@@ -17,7 +17,10 @@ void Lenders::introduce(Mesh& mesh, Rank self, Rank peer) {
   }
 }
 
-void Lenders::receive(std::uint64_t name, Fd file) { files_[name / 2 - 1] = std::move(file); }
+void Lenders::receive(std::uint64_t name, Fd file) {
+  missed_one_ |= !file;
+  files_[name / 2 - 1] = std::move(file);
+}
 
 void Lenders::forget(Rank peer) {
   if (files_.erase(peer)) unmap_all();

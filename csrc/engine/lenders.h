@@ -18,6 +18,7 @@ class Lenders {
   void receive(std::uint64_t name, Fd file);
   void forget(Rank peer);  // Holding on would keep its memory alive.
   void clear();
+  bool missed_one() const { return missed_one_; }  // There was no room for its descriptor.
 
   // Null until the peer's heap has come. Throws std::system_error.
   std::shared_ptr<const Pages> map(Rank peer, const Heap::Place& place);
@@ -31,6 +32,7 @@ class Lenders {
   std::map<Rank, Fd> files_;
   std::map<Key, std::shared_ptr<const Pages>> mapped_;
   std::uint64_t mapped_bytes_ = 0;
+  bool missed_one_ = false;
 };
 
 }  // namespace allsum

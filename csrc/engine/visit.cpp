@@ -46,6 +46,7 @@ Loan Visit::offer(const Call& call) {
   const std::size_t bytes = call.signature.bytes;
   if (bytes < Heap::kLeastBytes || members_ == 1 || (call.signature.flags & Signature::kUneven))
     return {};
+  if (context_.lenders.missed_one()) return {};  // A heap is sent only once.
   call_ = &call;
   phase_ = Phase::kMapping;
   at_ = 0;

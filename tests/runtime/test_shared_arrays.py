@@ -1,5 +1,6 @@
 import gc
 import os
+import resource
 import signal
 import threading
 import time
@@ -170,6 +171,25 @@ def survives(comm):
 def test_an_array_serves_on_after_a_death():
     *survivors, victim = run(survives, (3, None))
     assert survivors == [True, True] and isinstance(victim, Died)
+
+
+def short_of_files(comm):
+    x = comm.empty(5000)
+    comm.barrier()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if comm.rank == 1:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    comm.barrier()
+    error = caught(comm.all_reduce, x)
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert isinstance(error, allsum.PeerError) and "Too many open files" in str(error)
+    comm = comm.recover()
+    x[...] = 1
+    assert (comm.all_reduce(x) == 2).all()
+
+
+def test_an_array_serves_on_after_a_peer_had_no_file_to_spare():
+    run(short_of_files, (2, None))
 
 
 def differs(comm):

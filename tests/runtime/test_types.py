@@ -8,6 +8,7 @@ from runtime.checks import FOLDS, MOVING, REDUCING, Calls, check, same
 from runtime.ranks import caught, run
 
 import allsum
+from allsum.runtime.arrays import TYPES
 
 HALVES = [np.float16, ml_dtypes.bfloat16]
 FLOATS = [*HALVES, np.float32, np.float64, np.longdouble]
@@ -110,3 +111,8 @@ def rounding(comm, roundings):
 @pytest.mark.parametrize(("network", "roundings"), [(None, 1), ("ring:8", 7)])
 def test_the_documented_error_bound(network, roundings):
     run(rounding, (8, network), roundings)
+
+
+def test_threads_that_meet_a_new_type_together_get_one_name_for_it():
+    dtype = np.dtype([("first", "f4"), ("second", "u1")])
+    assert TYPES.__missing__(dtype) is TYPES.__missing__(dtype)

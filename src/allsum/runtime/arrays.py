@@ -29,8 +29,9 @@ class _Types(dict[np.dtype[Any], tuple[int, str]]):
         if dtype.hasobject:
             raise _refuse_objects(dtype)
         code = _NAMED.get(dtype.name, 0) if dtype.isnative else 0
-        self[dtype] = found = code, "" if code else str(dtype.descr if dtype.names else dtype)
-        return found
+        name = "" if code else str(dtype.descr if dtype.names else dtype)
+        # Another thread may have come first, and the core may be pointing at its name.
+        return self.setdefault(dtype, (code, name))
 
 
 TYPES = _Types()
