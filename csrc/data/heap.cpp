@@ -19,8 +19,11 @@ std::size_t whole_pages(std::size_t bytes) {
 
 }  // namespace
 
-Pages::Pages(const Fd& file, std::uint64_t start, std::size_t bytes) : bytes_(bytes) {
-  void* data = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(),
+// A page more is mapped and never touched. It keeps neighbouring arrays from lying a multiple of
+// 256 MiB apart, where AMD's first-level cache cannot hold a line of each and sums take twice as
+// long.
+Pages::Pages(const Fd& file, std::uint64_t start, std::size_t bytes) : bytes_(bytes + kPageBytes) {
+  void* data = ::mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(),
                       static_cast<off_t>(start));
   if (data == MAP_FAILED) {
     throw std::system_error(errno, std::generic_category(), "mapping a shared array");

@@ -48,10 +48,13 @@ void Engine::rouse() {
 }
 
 void Engine::submit(Group& group, std::shared_ptr<Call> call) {
-  act([&](Switchboard& core) {
-    group.submit(std::move(call));
-    core.enlist(group);
-  });
+  Lock lock = enter();
+  const bool quiet = !driving_ && !core_.busy() && !group.spec().pattern;
+  group.submit(std::move(call));
+  core_.enlist(group);
+  // On one machine, the last rank to make a short call can finish it without waking its thread.
+  if (quiet) core_.advance();
+  if (!quiet || core_.busy() || core_.context.mesh.has_unwritten()) rouse();
 }
 
 std::optional<Fault> Engine::wait(Group& group, const std::shared_ptr<Call>& call, bool fresh,
