@@ -1,5 +1,8 @@
 #include "data/heap.h"
 
+#include <fcntl.h>
+#include <poll.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -33,7 +36,35 @@ Pages::Pages(const Fd& file, std::uint64_t start, std::size_t bytes) : bytes_(by
 
 Pages::~Pages() { ::munmap(data_, bytes_); }
 
-Heap::Heap() : file_(std::make_shared<Fd>(create_shared_memory(0))) {}
+Heap::Heap() : file_(std::make_shared<Fd>(create_shared_memory(0))) {
+  static std::once_flag once;
+  std::call_once(once, watch_forks);
+}
+
+// Only the child keeps the writing end of its pipe. One for whom there is no pipe never ends.
+void Heap::watch_forks() {
+  static thread_local Heap* forking;
+  static thread_local int writing_end;
+  auto before = [] {
+    if (!(forking = existing())) return;
+    forking->mutex_.lock();
+    forking->release_unused();
+    int ends[2] = {-1, -1};
+    if (!forking->blocks_.empty()) {
+      const bool made = ::pipe(ends) == 0;
+      for (int end : ends) ::fcntl(end, F_SETFD, FD_CLOEXEC);
+      forking->heirs_.push_back({made ? Fd(ends[0]) : Fd(), forking->end_});
+    }
+    writing_end = ends[1];
+  };
+  auto in_parent = [] {
+    if (!forking) return;
+    if (writing_end >= 0) ::close(writing_end);
+    forking->mutex_.unlock();
+  };
+  // Handlers that are added later run earlier, so `before` may still make an `Fd`.
+  ::pthread_atfork(before, in_parent, nullptr);
+}
 
 Heap* Heap::existing() {
   Heap* heap = newest.load(std::memory_order_acquire);
@@ -61,6 +92,7 @@ std::shared_ptr<std::byte> Heap::allocate(std::size_t bytes) {
 
 std::shared_ptr<std::byte> Heap::add(std::size_t bytes) {
   std::unique_lock lock(mutex_);
+  release_unused();
   const std::uint64_t end = end_ + whole_pages(bytes);
   if (::ftruncate(file_->get(), static_cast<off_t>(end)) != 0) {
     throw std::system_error(errno, std::generic_category(), "sizing shared memory");
@@ -76,10 +108,22 @@ std::shared_ptr<std::byte> Heap::add(std::size_t bytes) {
 }
 
 void Heap::remove(std::byte* data) {
-  std::unique_lock lock(mutex_);
-  const Block block = blocks_.extract(data).mapped();
-  lock.unlock();
-  release_shared_pages(*file_, block.start, whole_pages(block.bytes));
+  std::lock_guard lock(mutex_);
+  freed_.push_back(blocks_.extract(data).mapped());
+  release_unused();
+}
+
+void Heap::release_unused() {
+  std::erase_if(heirs_, [](const Heir& heir) {
+    pollfd watched{heir.pipe.get(), POLLIN, 0};
+    return ::poll(&watched, 1, 0) > 0;
+  });
+  const std::uint64_t inherited = heirs_.empty() ? 0 : heirs_.back().end;
+  std::erase_if(freed_, [&](const Block& block) {
+    if (block.start < inherited) return false;
+    release_shared_pages(*file_, block.start, whole_pages(block.bytes));
+    return true;
+  });
 }
 
 std::optional<Heap::Place> Heap::find(const std::byte* data, std::size_t bytes,

@@ -9,6 +9,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <vector>
 
 #include "base/os.h"
 
@@ -59,16 +60,26 @@ class Heap {
     bool shared = true;  // None of it has been taken back.
   };
 
+  // A forked child, which maps the blocks before `end`. `pipe` ends when it and its children do.
+  struct Heir {
+    Fd pipe;
+    std::uint64_t end;
+  };
+
   Heap();
+  static void watch_forks();
   static Heap& own();
   std::shared_ptr<std::byte> add(std::size_t bytes);
   void remove(std::byte* data);
+  void release_unused();  // Under the mutex.
 
   const unsigned generation_ = fork_generation();
   const std::shared_ptr<Fd> file_;
   mutable std::mutex mutex_;
   std::uint64_t end_ = 0;
   std::map<const std::byte*, Block> blocks_;
+  std::vector<Block> freed_;  // Their pages are kept for an heir.
+  std::vector<Heir> heirs_;
 };
 
 }  // namespace allsum

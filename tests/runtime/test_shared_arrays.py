@@ -110,15 +110,27 @@ def frees(comm):
         del x
         os._exit(status)
     assert os.waitpid(child, 0)[1] == 0 and (x == 2).all()
+    parent_freed, freed = os.pipe()
+    child = os.fork()
+    if child == 0:
+        os.close(freed)
+        os.read(parent_freed, 1)
+        os._exit(int((x != 2).any()))
     del x
     gc.collect()
+    os.close(freed)
+    assert os.waitpid(child, 0)[1] == 0
+    comm.empty(4096)
     comm.barrier()
-    return psutil.Process().memory_info().shared
+    files = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
+    memory = [path for path in files if os.path.exists(path) and "memfd:" in os.readlink(path)]
+    assert len(memory) >= 2  # This rank's heap, and its peer's.
+    return sum(os.stat(path).st_blocks for path in memory) * 512
 
 
 @pytest.mark.unsanitized
-def test_their_memory_goes_with_them_and_not_with_a_forked_child():
-    assert max(run(frees, (2, None))) < 48 << 20
+def test_their_memory_goes_when_neither_the_rank_nor_a_forked_child_has_them():
+    assert max(run(frees, (2, None))) < 8 << 20
 
 
 def stopped_visitor(comm):

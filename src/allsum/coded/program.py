@@ -5,7 +5,7 @@ from collections import defaultdict
 from allsum._core import coded as native
 from allsum.coded.model import NO_PIECE, Schedule
 from allsum.coded.proof import Deduction, deductions
-from allsum.runtime.words import Words
+from allsum.runtime.codec import Words
 
 
 def compile_program(schedule: Schedule, node: int) -> native.Program:

@@ -117,9 +117,9 @@ class Group:
         self.wording = Wording(name, self.members, [names[host] for host in job.wiring.host_of])
         self.hooks = _Hooks(job, fabric, self.members, name, self.wording)
         pattern = encode_pattern(fabric, self.members, job.rank)
-        self.needed = sorted(fabric.ranks if pattern and fabric.can_relay else self.members)
+        needed = sorted(fabric.ranks if pattern and fabric.can_relay else self.members)
         self.native = _core.Group(
-            job.engine, id, self.members, self.needed, fabric.lost, pattern, self.hooks, timeout
+            job.engine, id, self.members, needed, fabric.lost, pattern, self.hooks, timeout
         )
         self._children: Counter[tuple[int, ...]] = Counter()
         self._lock = threading.Lock()

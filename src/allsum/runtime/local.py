@@ -114,8 +114,11 @@ async def share_memory(rank: int, connections: Mapping[int, socket.socket]) -> i
         return memory
     await sockets.readable(connections[first])
     with contextlib.suppress(ConnectionError):
-        if received := socket.recv_fds(connections[first], 1, 1)[1]:
+        message, received, *_ = socket.recv_fds(connections[first], 1, 1)
+        if received:
             os.set_inheritable(received[0], False)
             return received[0]
+        if message:
+            raise errors.Error(f"rank {rank} has too many open files to take its machine's memory")
     await asyncio.sleep(_DEATH_NOTICE_S)
     raise errors.PeerError(f"rank {first} died during start-up", [first])

@@ -11,8 +11,8 @@ from allsum._core import WHOLE
 from allsum.plans import COLLECTIVES, Plan, Tree
 from allsum.plans.chunking import ChunkRule
 from allsum.plans.forest import Edges
+from allsum.runtime.codec import Words
 from allsum.runtime.fabric import Fabric, Route
-from allsum.runtime.words import Words
 
 
 class Ride(IntEnum):

@@ -8,10 +8,10 @@ few, and hand the result back. csrc/engine/exchange.h runs it.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from allsum.runtime.codec import Words
 from allsum.runtime.components import representatives
 from allsum.runtime.fabric import Fabric
 from allsum.runtime.wiring import Wiring
-from allsum.runtime.words import Words
 
 _ALL_AT_ONCE = 4
 # A link is long if its latency is at least this, and this share of the longest link's.

@@ -9,7 +9,7 @@ from torch.autograd import profiler
 
 from allsum import _core, errors
 from allsum.runtime.codes import BARRIER, BROADCAST
-from allsum.runtime.communicator import Communicator
+from allsum.runtime.communicator import Communicator, group_of
 from allsum.runtime.job import crashed
 from allsum.torch.completer import Completer
 from allsum.torch.errors import InputError, translate
@@ -41,7 +41,7 @@ class Channel:
         completer: Completer | None = None,
     ) -> None:
         self.comm, self.admit = comm, admit
-        self._native, self._engine = comm._native, comm._group.job.engine
+        self._native, self._engine = group_of(comm).native, group_of(comm).job.engine
         self._owns_job, self._closed = completer is None, False
         self._completer = completer or Completer(self._engine)
         self._done = Done(self._native, self._completer)
