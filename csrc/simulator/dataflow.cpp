@@ -87,7 +87,8 @@ class Simulation {
     while (!events_.empty()) {
       Event event;
       std::tie(now_, event) = events_.pop();
-      (this->*kHandlers[event.kind])(event.subject);
+      const auto handler = kHandlers[event.kind];  // In one expression, GCC's UBSan misreads it.
+      (this->*handler)(event.subject);
     }
     return now_;
   }

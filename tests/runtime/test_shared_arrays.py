@@ -206,6 +206,7 @@ def short_of_files(comm):
     assert (comm.all_reduce(x) == 2).all()
 
 
+@pytest.mark.unsanitized
 def test_an_array_serves_on_after_a_peer_had_no_file_to_spare():
     run(short_of_files, (2, None))
 
