@@ -59,7 +59,8 @@ sanitize-address sanitize-thread: install
 		-C build-dir=build/$@/cmake -C cmake.define.ALLSUM_SANITIZE=$(CHECKS) -C install.strip=false
 	setarch -R env PYTHONPATH=$(abspath build/$@/site) OPENBLAS_NUM_THREADS=1 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=$(RUNTIME)) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 \
+		ASAN_OPTIONS=detect_leaks=0 \
+		TSAN_OPTIONS=halt_on_error=1:suppressions=$(abspath tests/thread-sanitizer.txt) \
 		$(BIN)/python -m pytest --numprocesses 2 -m "not unsanitized" \
 		--ignore tests/runtime/test_emulated.py tests/runtime tests/linalg
 
