@@ -74,7 +74,7 @@ def formula_row(network, gpus):
 
 
 def simulated_row(network, gpus):
-    from allsum.planning.compare import Contenders
+    from allsum.planning.analysis.compare import Contenders
 
     alpha, speed = NETWORKS[network]
     # A message crosses two links, to its switch and from it.

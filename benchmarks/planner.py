@@ -18,7 +18,7 @@ from pathlib import Path
 import allsum
 from allsum.network import parse_size
 from allsum.planning.classical import BUILDERS
-from allsum.planning.ladder import packings
+from allsum.planning.packing.tree_packing import packings
 from allsum.plans import COLLECTIVES, depth
 from allsum.plans.simulator import simulate
 

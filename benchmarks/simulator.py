@@ -20,8 +20,8 @@ import numpy as np
 
 import allsum
 from allsum.network import format_size
-from allsum.planning.choice import Chooser
 from allsum.planning.classical import BUILDERS
+from allsum.planning.selector import Selector
 
 KIB, MIB = 1 << 10, 1 << 20
 ALGORITHMS = ["trees", *BUILDERS]
@@ -95,7 +95,7 @@ def against_prediction(comm: allsum.Communicator, cases: list[tuple[str, str]]) 
             call()
             emulated = min(time_alone(comm, call) for _ in range(3 if size == MIB else 1))
             if comm.rank == 0:
-                predicted = Chooser(comm.network, collective).forced(name, size).seconds
+                predicted = Selector(comm.network, collective).forced(name, size).seconds
                 cells.append(f"{emulated * 1e3:.0f} ({predicted / emulated - 1:+.0%})")
         yield [format_size(size), *cells]
 
@@ -121,7 +121,7 @@ def long_links(comm: allsum.Communicator) -> Iterator[list]:
     times = [time_alone(comm, call) for _ in range(3)]
     if comm.rank == 0:
         ideal = 64 * MIB / allsum.plan(comm.network).tree_bound
-        times.append(Chooser(comm.network, "all-reduce").best(64 * MIB).seconds)
+        times.append(Selector(comm.network, "all-reduce").best(64 * MIB).seconds)
         yield [f"{ideal / seconds:.3f}" for seconds in times]
 
 

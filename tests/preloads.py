@@ -10,5 +10,6 @@ _LIBRARIES = ("numpy.random", "scipy.optimize", "scipy.sparse.csgraph", "highspy
 
 def modules():
     package = Path(allsum.__file__).parent
-    files = (file for folder in _FOLDERS for file in sorted(package.glob(f"{folder}/[!_]*.py")))
-    return [*_LIBRARIES, *(f"allsum.{file.parent.name}.{file.stem}" for file in files)]
+    files = (file for folder in _FOLDERS for file in sorted(package.glob(f"{folder}/**/[!_]*.py")))
+    names = (".".join(file.relative_to(package.parent).with_suffix("").parts) for file in files)
+    return [*_LIBRARIES, *names]

@@ -77,7 +77,7 @@ def parameters(function):
 
 
 def members(kind):
-    compiled = vars(_core.Caller) if issubclass(kind, _core.Caller) else ()
+    compiled = vars(_core.NativeCommunicator) if issubclass(kind, _core.NativeCommunicator) else ()
     names = (*vars(kind), *compiled, *getattr(kind, "__dataclass_fields__", ()))
     return {name for name in names if not name.startswith("_")}
 

@@ -12,7 +12,7 @@ import numpy as np
 import allsum
 from allsum.lab.job import Cluster
 from allsum.network import format_duration
-from allsum.runtime import pattern
+from allsum.runtime.programs import check_schedule
 
 from .races import MIB, emulated
 from .ranks import on_ranks
@@ -37,7 +37,7 @@ def cost() -> Section:
 def _time_calls(rounds: int) -> list[float]:
     with allsum.init() as comm:
         x = np.zeros(MIB // 4, np.float32)
-        with mock.patch.object(pattern, "steps_for", return_value=[]):
+        with mock.patch.object(check_schedule, "steps_for", return_value=[]):
             unchecked = comm.subgroup(range(comm.size))
         calls = {
             "checked": lambda: comm.all_reduce(x),

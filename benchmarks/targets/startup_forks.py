@@ -52,7 +52,7 @@ def _meet(way: str, rank: int, ranks: int, port: int) -> object:
 def _be_rank(meeting: tuple, imported: bool, gate: int, report: Connection) -> None:
     if imported:
         importlib.import_module(_MODULES[meeting[0]])
-        importlib.import_module("allsum.runtime.startup")
+        importlib.import_module("allsum.runtime.bootstrap.startup")
     report.send(None)
     os.read(gate, 1)
     _job = _meet(*meeting)

@@ -11,7 +11,7 @@
 #include <span>
 #include <vector>
 
-#include "base/codec.h"
+#include "base/serial.h"
 
 namespace allsum::coded {
 

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "base/codec.h"
+#include "base/serial.h"
 
 namespace allsum::coded {
 

@@ -10,7 +10,7 @@
 #include <span>
 #include <vector>
 
-#include "base/codec.h"
+#include "base/serial.h"
 #include "coded/datagram.h"
 #include "coded/rate_meter.h"
 

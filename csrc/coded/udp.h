@@ -4,7 +4,7 @@
 #include <optional>
 #include <span>
 
-#include "base/codec.h"
+#include "base/serial.h"
 #include "coded/datagram.h"
 
 namespace allsum::coded {

@@ -6,9 +6,9 @@
 #include <optional>
 
 #include "base/os.h"
-#include "data/kernels.h"
-#include "data/view.h"
-#include "engine/fault.h"
+#include "faults/fault.h"
+#include "kernels/reduce.h"
+#include "kernels/view.h"
 
 namespace allsum {
 

@@ -8,11 +8,11 @@ constexpr std::size_t kFrameCost = 256;  // What holding even an empty frame cos
 
 }  // namespace
 
-Context::Context(Rank rank, Rank size, std::size_t credit_bytes, Mesh::Listener& listener)
+Context::Context(Rank rank, Rank size, std::size_t credit_bytes, Router::Listener& listener)
     : rank(rank),
       size(size),
       pool(credit_bytes),
-      mesh(rank, size, pool, listener),
+      router(rank, size, pool, listener),
       routes(size),
       allowance_(std::clamp<std::size_t>(kAllowanceOfAll / size, 4 << 10, 1 << 20)),
       spent_(size),

@@ -3,28 +3,28 @@
 
 #include <condition_variable>
 
+#include "collectives/chunks.h"
+#include "collectives/shm/peer_mappings.h"
 #include "engine/call.h"
-#include "engine/chunks.h"
-#include "engine/lenders.h"
-#include "transport/mesh.h"
+#include "transport/router.h"
 
 namespace allsum {
 
 class Context {
  public:
-  Context(Rank rank, Rank size, std::size_t credit_bytes, Mesh::Listener& listener);
+  Context(Rank rank, Rank size, std::size_t credit_bytes, Router::Listener& listener);
 
   const Rank rank, size;
   Pool pool;
-  Mesh mesh;
-  Lenders lenders;
+  Router router;
+  PeerMappings peer_mappings;
   std::vector<Route> routes;  // For control frames, by rank.
 
   std::condition_variable changed;  // A call has finished, or other news has come.
   std::uint64_t finished = 0;
 
   void tell(Rank peer, const Header& header, Bytes payload = {}) {
-    mesh.send(routes[peer], make_frame(pool, header, payload));
+    router.send(routes[peer], make_frame(pool, header, payload));
   }
 
   void finish(Call& call, std::shared_ptr<const Fault> fault = nullptr);

@@ -15,7 +15,7 @@ constexpr Duration kTimeToSayBye = 2s;  // Only a stopped or unreachable peer ta
 
 Engine::Engine(const Options& options)
     : options_(options), core_(options.rank, options.size, options.credit_bytes) {
-  outer_.add(core_.context.mesh.poller().fd(), nullptr);
+  outer_.add(core_.context.router.poller().fd(), nullptr);
   outer_.add(stopper_.fd(), nullptr);
 }
 
@@ -44,7 +44,7 @@ void Engine::let_others_in(Lock& lock) {
 
 void Engine::rouse() {
   if (!driving_) unpark();
-  if (dozing_) core_.context.mesh.interrupt();
+  if (dozing_) core_.context.router.interrupt();
 }
 
 void Engine::submit(Group& group, std::shared_ptr<Call> call) {
@@ -54,7 +54,7 @@ void Engine::submit(Group& group, std::shared_ptr<Call> call) {
   core_.enlist(group);
   // On one machine, the last rank to make a short call can finish it without waking its thread.
   if (quiet) core_.advance();
-  if (!quiet || core_.busy() || core_.context.mesh.has_unwritten()) rouse();
+  if (!quiet || core_.busy() || core_.context.router.has_unwritten()) rouse();
 }
 
 std::optional<Fault> Engine::wait(Group& group, const std::shared_ptr<Call>& call, bool fresh,
@@ -87,7 +87,7 @@ std::optional<Fault> Engine::wait(Group& group, const std::shared_ptr<Call>& cal
 }
 
 bool Engine::work(bool poll) {
-  const bool worked = poll && core_.context.mesh.poll();
+  const bool worked = poll && core_.context.router.poll();
   return core_.advance() || worked;
 }
 
@@ -106,7 +106,7 @@ bool Engine::linger(Lock& lock, Duration idle) {
 }
 
 void Engine::doze(Lock& lock, Poller& poller, Duration limit) {
-  core_.context.mesh.set_asleep(true);
+  core_.context.router.set_asleep(true);
   core_.set_groups_asleep(true);
   store_load_fence();
   if (!core_.advance()) {
@@ -119,31 +119,31 @@ void Engine::doze(Lock& lock, Poller& poller, Duration limit) {
     // The flags belong to a driver that came while the background thread slept.
     if (driving_ && &poller == &outer_) return;
   }
-  core_.context.mesh.set_asleep(false);
+  core_.context.router.set_asleep(false);
   core_.set_groups_asleep(false);
 }
 
 void Engine::park() {
   if (std::exchange(parked_, true)) return;
-  outer_.change(core_.context.mesh.poller().fd(), nullptr, false, false);
-  core_.context.mesh.set_asleep(false);
+  outer_.change(core_.context.router.poller().fd(), nullptr, false, false);
+  core_.context.router.set_asleep(false);
 }
 
 void Engine::unpark() {
   if (!std::exchange(parked_, false)) return;
-  Mesh& mesh = core_.context.mesh;
-  outer_.change(mesh.poller().fd(), nullptr, true, false);
-  mesh.set_asleep(true);
+  Router& router = core_.context.router;
+  outer_.change(router.poller().fd(), nullptr, true, false);
+  router.set_asleep(true);
   store_load_fence();
-  if (mesh.has_ring_work()) mesh.interrupt();
+  if (router.has_ring_work()) router.interrupt();
 }
 
 void Engine::hand_back() {
   driving_ = false;
   core_.context.changed.notify_all();
-  const bool unfinished = core_.busy() || core_.context.mesh.has_unwritten();
+  const bool unfinished = core_.busy() || core_.context.router.has_unwritten();
   if (unfinished || !watchful_) unpark();
-  if (unfinished) core_.context.mesh.interrupt();
+  if (unfinished) core_.context.router.interrupt();
 }
 
 void Engine::tick(Time now) {
@@ -164,7 +164,7 @@ void Engine::drive(Lock& lock, const Call& call, bool needs_descriptors, Duratio
         let_others_in(lock);
       } else if (!linger(lock, now - active)) {
         park();
-        doze(lock, core_.context.mesh.poller(), std::min(until, next_tick_) - now);
+        doze(lock, core_.context.router.poller(), std::min(until, next_tick_) - now);
       }
       if (stopping_) break;
       worked = work(parked_);
@@ -194,7 +194,7 @@ void Engine::serve() {
   Lock lock = enter();
   Time active = Clock::now();
   while (!stopping_) {
-    const bool in_use = std::exchange(just_used_, false) && !core_.watch.relaying && !closing_;
+    const bool in_use = std::exchange(just_used_, false) && !core_.detector.relaying && !closing_;
     if (driving_) {
       stand_by(lock, in_use);
       continue;
@@ -202,7 +202,7 @@ void Engine::serve() {
     const bool worked = work(true);
     const Time now = Clock::now();
     tick(now);
-    if (in_use && !core_.busy() && !core_.context.mesh.has_unwritten()) {
+    if (in_use && !core_.busy() && !core_.context.router.has_unwritten()) {
       stand_by(lock, true);
       continue;
     }
@@ -220,26 +220,26 @@ void Engine::serve() {
 void Engine::close(bool say_bye) {
   Lock lock = enter();
   if (std::exchange(closing_, true)) return;
-  Mesh& mesh = core_.context.mesh;
+  Router& router = core_.context.router;
   core_.close_all();
-  if (say_bye) mesh.say_bye();
+  if (say_bye) router.say_bye();
   rouse();
   // Closing a socket with bytes unread would reset it, and lose what the peer has yet to get.
   const Time until = Clock::now() + kTimeToSayBye;
-  while (thread_.joinable() && (say_bye ? mesh.connected() : !mesh.drained()) &&
+  while (thread_.joinable() && (say_bye ? router.connected() : !router.drained()) &&
          Clock::now() < until) {
     sleep(lock, until);
   }
   stopping_ = true;
   stopper_.wake();
-  mesh.interrupt();
+  router.interrupt();
   while (driving_) sleep(lock, Clock::now() + kTick);
   lock.unlock();
   if (thread_.joinable()) thread_.join();
   lock.lock();
   core_.close_all();
-  mesh.close();
-  core_.context.lenders.clear();
+  router.close();
+  core_.context.peer_mappings.clear();
   core_.context.pool.trim();
 }
 

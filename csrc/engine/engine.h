@@ -2,7 +2,7 @@
 //
 // One lock guards all state. A caller that waits for its call becomes the driver, and does the
 // work on its own thread; further callers sleep. With no driver, the background thread does it.
-// The background thread sleeps on an outer poller that watches the mesh's own. To take the
+// The background thread sleeps on an outer poller that watches the router's own. To take the
 // descriptors over, a driver "parks" it by switching that watch off. A quick call on one machine
 // touches no descriptor, and so makes no system call. While calls follow each other closely, and no
 // peer needs us as a relay, the thread stays parked between them and only looks in now and then.
@@ -11,7 +11,7 @@
 #include <mutex>
 #include <thread>
 
-#include "engine/switchboard.h"
+#include "engine/dispatcher.h"
 
 namespace allsum {
 
@@ -89,7 +89,7 @@ class Engine {
   unsigned generation_ = fork_generation();
   std::mutex mutex_;
   std::atomic<int> contenders_ = 0;  // Threads waiting for the lock. Publishes nothing.
-  Switchboard core_;
+  Dispatcher core_;
   Poller outer_;
   Waker stopper_;
   std::thread thread_;

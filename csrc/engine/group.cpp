@@ -11,16 +11,17 @@ constexpr const char* kMisfit = "its program does not fit its call";
 
 }  // namespace
 
-Group::Group(Context& context, Watch& watch, GroupSpec spec)
-    : context_(context), watch_(watch), spec_(std::move(spec)) {
+Group::Group(Context& context, FailureDetector& detector, GroupSpec spec)
+    : context_(context), detector_(detector), spec_(std::move(spec)) {
   for (std::uint32_t member = 0; member < size(); ++member)
     member_of_[spec_.members[member]] = member;
   member_ = member_of_.at(context.rank);
   mailbox_.emplace(context, spec_.id, spec_.members);
   if (spec_.pattern || member_ != 0) return;
-  auto memory = std::make_shared<Fd>(create_shared_memory(Board::bytes_for(size())));
+  auto memory = std::make_shared<Fd>(create_shared_memory(ShmCollective::bytes_for(size())));
   board_.emplace(context, *memory, spec_.members, member_);
-  for (Rank rank : std::span(spec_.members).subspan(1)) context.mesh.share(rank, spec_.id, memory);
+  for (Rank rank : std::span(spec_.members).subspan(1))
+    context.router.share(rank, spec_.id, memory);
 }
 
 void Group::receive_memory(const Fd& memory) {
@@ -37,7 +38,7 @@ void Group::receive_memory(const Fd& memory) {
 bool Group::needs_own_plan(const Call& call) const {
   if (!spec_.pattern || call.collective() == Collective::kRecv) return false;
   if (call.is_message()) return call.signature.bytes > kEagerBytes && call.peer != member_;
-  return member_ == 0 && !Exchange::always_carries(call, size());
+  return member_ == 0 && !ConsistencyCheck::always_carries(call, size());
 }
 
 void Group::submit(std::shared_ptr<Call> call) {
@@ -71,11 +72,11 @@ void Group::start() {
   if (board_) board_->begin(call);
   if (!spec_.pattern) return;
   Ride ride = Ride::kNone;
-  if (Exchange::always_carries(call, size())) {
+  if (ConsistencyCheck::always_carries(call, size())) {
     ride = Ride::kFolded;
   } else if (auto known = rides_.find(program_key(call)); known != rides_.end()) {
     ride = known->second;
-    if (!Exchange::can_carry(call, size(), ride)) return abort(kMisfit);
+    if (!ConsistencyCheck::can_carry(call, size(), ride)) return abort(kMisfit);
   }
   exchange_.emplace(context_, *spec_.pattern, call, stamp(), member_, size(), ride);
   start_program();
@@ -85,15 +86,15 @@ void Group::start() {
 void Group::start_program() {
   if (!exchange_) return;
   const Call& call = *current();
-  const bool started = forest_ || rider_ || exchange_->carries_data();
+  const bool started = executor_ || rider_ || exchange_->carries_data();
   if (auto found = started ? programs_.end() : programs_.find(program_key(call));
       found != programs_.end()) {
     const Program& program = found->second;
     if (program.ride == Ride::kNone) {
       if (!program.fits(call)) return abort(kMisfit);
-      forest_.emplace(context_, program, call, stamp());
+      executor_.emplace(context_, program, call, stamp());
     } else {
-      if (!Exchange::can_carry(call, size(), program.ride)) return abort(kMisfit);
+      if (!ConsistencyCheck::can_carry(call, size(), program.ride)) return abort(kMisfit);
       Header header = stamp();
       header.stream = kRiderStream;
       rider_.emplace(context_, *spec_.pattern, call, header, member_, size(), program.ride);
@@ -104,7 +105,7 @@ void Group::start_program() {
 }
 
 void Group::stop() {
-  forest_.reset();
+  executor_.reset();
   rider_.reset();
   exchange_.reset();
   if (board_) board_->stop();
@@ -147,8 +148,8 @@ bool Group::advance() {
     done = progress == Progress::kDone;
     mismatched |= progress == Progress::kMismatched;
   } else if (exchange_) {
-    worked |= forest_ && forest_->advance();
-    done = exchange_->done() && (exchange_->carries_data() || (forest_ && forest_->done()) ||
+    worked |= executor_ && executor_->advance();
+    done = exchange_->done() && (exchange_->carries_data() || (executor_ && executor_->done()) ||
                                  (rider_ && rider_->done()));
     mismatched |= exchange_->mismatched() || (rider_ && rider_->mismatched());
   }
@@ -169,7 +170,7 @@ Placement Group::place(const Header& header) {
     auto sender = member_of_.find(header.source);
     return sender == member_of_.end() ? Placement{} : mailbox_->place(sender->second, header);
   }
-  return forest_ && header.call == current()->number ? forest_->place(header) : Placement{};
+  return executor_ && header.call == current()->number ? executor_->place(header) : Placement{};
 }
 
 void Group::receive(Frame frame) {
@@ -195,11 +196,11 @@ void Group::receive(Frame frame) {
 void Group::receive_for_call(Frame frame) {
   const Header header = frame.header;
   const bool is_current = exchange_ && header.call == current()->number;
-  std::optional<Exchange>& exchange = header.stream == kRiderStream ? rider_ : exchange_;
+  std::optional<ConsistencyCheck>& exchange = header.stream == kRiderStream ? rider_ : exchange_;
   if (is_current && header.kind == Kind::kVerdict && exchange) {
     exchange->receive(std::move(frame));
-  } else if (is_current && forest_) {
-    forest_->receive(std::move(frame));
+  } else if (is_current && executor_) {
+    executor_->receive(std::move(frame));
   } else if (header.call > finished_ && (!fault_ || is_current)) {
     return early_.push_back(std::move(frame));
   }

@@ -2,10 +2,10 @@
 // beside them. The first fault ends all of them, and every later one.
 #pragma once
 
-#include "engine/board.h"
-#include "engine/exchange.h"
-#include "engine/mailbox.h"
-#include "engine/watch.h"
+#include "collectives/consistency_check.h"
+#include "collectives/point_to_point.h"
+#include "collectives/shm/shm_collective.h"
+#include "faults/failure_detector.h"
 
 namespace allsum {
 
@@ -19,7 +19,7 @@ struct GroupSpec {
 
 class Group {
  public:
-  Group(Context& context, Watch& watch, GroupSpec spec);
+  Group(Context& context, FailureDetector& detector, GroupSpec spec);
 
   // These never change, and need no lock.
   const GroupSpec& spec() const { return spec_; }
@@ -76,7 +76,7 @@ class Group {
   void end_calls();
 
   Context& context_;
-  Watch& watch_;
+  FailureDetector& detector_;
   const GroupSpec spec_;
   std::unordered_map<Rank, std::uint32_t> member_of_;
   std::uint32_t member_;
@@ -84,13 +84,13 @@ class Group {
   std::deque<std::shared_ptr<Call>> calls_;
   bool running_ = false;  // The first of them.
   std::uint64_t made_ = 0, finished_ = 0, counted_ = 0;
-  std::optional<Board> board_;
-  std::optional<Exchange> exchange_;
+  std::optional<ShmCollective> board_;
+  std::optional<ConsistencyCheck> exchange_;
   // A program comes too late for the exchange of its first call. If it says to ride, that call
   // makes a second one. After that, every member is known to have it.
-  std::optional<Exchange> rider_;
-  std::optional<Forest> forest_;
-  std::optional<Mailbox> mailbox_;
+  std::optional<ConsistencyCheck> rider_;
+  std::optional<Executor> executor_;
+  std::optional<PointToPoint> mailbox_;
   std::vector<Frame> early_;  // Frames that came before their call, or its program.
 
   std::set<std::uint32_t> claimed_;

@@ -25,12 +25,12 @@ void Group::raise(Fault fault, const Call* call) {
   if (fault_) return;
   if (call && fault.during.empty()) fault.during = name(*call);
   fault.call = finished_ + 1;
-  watch_.report_failure(spec_.id, fault);
+  detector_.report_failure(spec_.id, fault);
 }
 
 void Group::abort(const std::string& reason) {
   // Not every fault is announced by the group's name, and the relays need to hear that.
-  if (fault_ && fault_->cause != Cause::kClosed) watch_.report_failure(spec_.id, *fault_);
+  if (fault_ && fault_->cause != Cause::kClosed) detector_.report_failure(spec_.id, *fault_);
   raise({.cause = Cause::kAborted, .ranks = {context_.rank}, .reason = reason}, current());
   end_calls();  // With no grace: the caller is about to take its memory back.
 }
@@ -156,9 +156,9 @@ void Group::tick(Time now) {
     return;
   }
   judge(now);
-  for (Rank rank : watch_.closing()) {
+  for (Rank rank : detector_.closing()) {
     auto found = member_of_.find(rank);
-    if (found == member_of_.end() || !watch_.closed_without(rank, spec_.id)) continue;
+    if (found == member_of_.end() || !detector_.closed_without(rank, spec_.id)) continue;
     left_after_.try_emplace(found->second, 0);
     left_messages_.try_emplace(found->second, 0);
   }
@@ -178,7 +178,7 @@ void Group::watch_time(Call& call, Time now) {
   auto ask = [&](Patience next) {
     call.patience = next;
     call.asked = now;
-    watch_.inquire();
+    detector_.inquire();
   };
   if (call.patience != Patience::kAskedToFail && waited >= call.timeout) {
     return ask(Patience::kAskedToFail);
@@ -188,9 +188,9 @@ void Group::watch_time(Call& call, Time now) {
     return;
   }
   if (call.patience == Patience::kWarned) return;
-  if (!watch_.answered(call.asked) && now < call.asked + kTimeToAnswer) return;
+  if (!detector_.answered(call.asked) && now < call.asked + kTimeToAnswer) return;
 
-  Fault fault = watch_.blame(status_of(call), spec_.needed, call.asked);
+  Fault fault = detector_.blame(status_of(call), spec_.needed, call.asked);
   fault.during = name(call);
   const bool final = call.patience == Patience::kAskedToFail;
   const Duration shown = final ? call.timeout : waited;

@@ -1,7 +1,7 @@
 // allsum._core.classical. Its interface is described in src/allsum/_core/classical.pyi.
 #include <nanobind/stl/vector.h>
 
-#include "classical/router.h"
+#include "planning/hop_routing.h"
 #include "python/arrays.h"
 #include "python/submodule.h"
 

@@ -31,12 +31,12 @@ Engine& EngineHandle::get() const {
 
 GroupHandle::GroupHandle(EngineHandle engine, GroupSpec spec, nb::object hooks, double timeout_s)
     : timeout_s(timeout_s), engine_(std::move(engine)), hooks_(std::move(hooks)) {
-  group_ = engine_.get().act([&](Switchboard& core) { return core.open(std::move(spec)); });
+  group_ = engine_.get().act([&](Dispatcher& core) { return core.open(std::move(spec)); });
 }
 
 GroupHandle::~GroupHandle() {
   if (engine_.inherited()) return;  // The engine's own reference keeps the group untouched.
-  engine().act([&](Switchboard& core) {
+  engine().act([&](Dispatcher& core) {
     core.close(*group_);
     group_.reset();
   });
@@ -44,12 +44,12 @@ GroupHandle::~GroupHandle() {
 
 void GroupHandle::close() {
   if (engine_.inherited()) return;
-  engine().act([&](Switchboard& core) { core.close(*group_); });
+  engine().act([&](Dispatcher& core) { core.close(*group_); });
   release_finished();
 }
 
 void GroupHandle::abort(const std::string& reason) {
-  engine().act([&](Switchboard&) { group_->abort(reason); });
+  engine().act([&](Dispatcher&) { group_->abort(reason); });
 }
 
 void GroupHandle::release_finished() {
@@ -92,7 +92,7 @@ void GroupHandle::fill(PinnedCall& pinned, const Request& request) const {
 
 void GroupHandle::plan(const Call& call) {
   const std::uint32_t key = program_key(call);
-  if (!engine().look([&](const Switchboard&) { return group_->claim_program(key); })) return;
+  if (!engine().look([&](const Dispatcher&) { return group_->claim_program(key); })) return;
   try {
     hooks_.attr("plan")(nb::find(*this), name_of(call.collective()), key >> 8, key);
   } catch (const nb::python_error& error) {
@@ -122,7 +122,7 @@ std::uint32_t GroupHandle::run(const Request& request) {
   PinnedCall pinned(spare_ ? std::move(spare_) : std::make_shared<Call>());
   fill(pinned, request);
   const bool unplanned =
-      group_->needs_own_plan(*pinned.call) && !engine().look([&](const Switchboard&) {
+      group_->needs_own_plan(*pinned.call) && !engine().look([&](const Dispatcher&) {
         return group_->has_claimed(program_key(*pinned.call));
       });
   if (unplanned) submit(pinned.call);

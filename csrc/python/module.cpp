@@ -11,7 +11,7 @@
 #include <cmath>
 #include <system_error>
 
-#include "python/caller.h"
+#include "python/communicator.h"
 #include "python/gil.h"
 #include "python/handles.h"
 #include "python/submodule.h"
@@ -116,7 +116,7 @@ void bind_group(nb::module_& module) {
   });
   auto look = [](auto get) {
     return [get](const GroupHandle& self) {
-      return self.engine().look([&](const Switchboard&) { return get(self.group()); });
+      return self.engine().look([&](const Dispatcher&) { return get(self.group()); });
     };
   };
   type.def(
@@ -125,8 +125,7 @@ void bind_group(nb::module_& module) {
              std::vector<Rank> members, std::vector<Rank> needed, std::set<LaneId> avoided,
              std::optional<nb::bytes> pattern, nb::object hooks, double timeout) {
             GroupSpec spec{id, std::move(members), std::move(needed), std::move(avoided), {}};
-            Rank size =
-                engine.get().look([](const Switchboard& core) { return core.context.size; });
+            Rank size = engine.get().look([](const Dispatcher& core) { return core.context.size; });
             if (pattern) spec.pattern = Pattern::read(view_of(*pattern), size);
             new (self) GroupHandle(engine, std::move(spec), std::move(hooks), timeout);
           },
@@ -138,7 +137,7 @@ void bind_group(nb::module_& module) {
           "hand_out",
           [](GroupHandle& self, std::uint32_t member, std::uint32_t key, const nb::bytes& program) {
             self.engine().act(
-                [&](Switchboard&) { self.group().hand_out(member, key, view_of(program)); });
+                [&](Dispatcher&) { self.group().hand_out(member, key, view_of(program)); });
           })
       .def("abort", &GroupHandle::abort)
       .def("close", &GroupHandle::close)
@@ -160,26 +159,26 @@ void bind_set_up(nb::class_<EngineHandle>& type) {
            })
       .def("join_machine",
            [](const EngineHandle& self, int memory, std::size_t ranks, std::size_t place) {
-             self.get().act([&](Switchboard& core) {
-               core.context.mesh.join_machine(Fd(memory), ranks, place);
+             self.get().act([&](Dispatcher& core) {
+               core.context.router.join_machine(Fd(memory), ranks, place);
              });
            })
       .def("add_ring",
            [](const EngineHandle& self, Spec spec, int socket, std::size_t place) {
-             self.get().act([&](Switchboard& core) {
-               core.context.mesh.add_ring(lane(spec), Fd(socket), place);
+             self.get().act([&](Dispatcher& core) {
+               core.context.router.add_ring(lane(spec), Fd(socket), place);
              });
            })
       .def("add_socket",
            [](const EngineHandle& self, Spec spec, int socket) {
              self.get().act(
-                 [&](Switchboard& core) { core.context.mesh.add_socket(lane(spec), Fd(socket)); });
+                 [&](Dispatcher& core) { core.context.router.add_socket(lane(spec), Fd(socket)); });
            })
-      .def("set_routes",
-           [](const EngineHandle& self, std::vector<Route> routes, bool relaying) {
-             self.get().act(
-                 [&](Switchboard& core) { core.set_routes(std::move(routes), relaying); });
-           })
+      .def(
+          "set_routes",
+          [](const EngineHandle& self, std::vector<Route> routes, bool relaying) {
+            self.get().act([&](Dispatcher& core) { core.set_routes(std::move(routes), relaying); });
+          })
       .def("start", [](const EngineHandle& self) { self.get().start(); });
 }
 
@@ -190,16 +189,15 @@ bool await(const EngineHandle& handle, double timeout, Ready ready) {
 }
 
 nb::tuple news(const EngineHandle& self, std::uint64_t recovery) {
-  auto [version, gone, unwitnessed, lost, proposals] =
-      self.get().look([&](const Switchboard& core) {
-        const Watch& watch = core.watch;
-        std::set<LaneId> lanes;
-        for (const auto& [lane, fault] : watch.lost()) lanes.insert(lane);
-        std::set<Rank> ended = watch.closing();
-        ended.insert(watch.dead().begin(), watch.dead().end());
-        return std::tuple(watch.version(), ended, watch.unwitnessed(), lanes,
-                          watch.proposals(recovery));
-      });
+  auto [version, gone, unwitnessed, lost, proposals] = self.get().look([&](const Dispatcher& core) {
+    const FailureDetector& detector = core.detector;
+    std::set<LaneId> lanes;
+    for (const auto& [lane, fault] : detector.lost()) lanes.insert(lane);
+    std::set<Rank> ended = detector.closing();
+    ended.insert(detector.dead().begin(), detector.dead().end());
+    return std::tuple(detector.version(), ended, detector.unwitnessed(), lanes,
+                      detector.proposals(recovery));
+  });
   nb::dict by_rank;
   for (const auto& [rank, text] : proposals)
     by_rank[nb::int_(rank)] = nb::bytes(text.data(), text.size());
@@ -208,7 +206,7 @@ nb::tuple news(const EngineHandle& self, std::uint64_t recovery) {
 
 nb::dict tcp_infos(const EngineHandle& self) {
   auto infos =
-      self.get().look([](const Switchboard& core) { return core.context.mesh.tcp_infos(); });
+      self.get().look([](const Dispatcher& core) { return core.context.router.tcp_infos(); });
   nb::dict by_lane;
   for (const auto& [lane, info] : infos)
     by_lane[nb::make_tuple(lane.first, lane.second)] = nb::bytes(info.data(), info.size());
@@ -217,15 +215,17 @@ nb::dict tcp_infos(const EngineHandle& self) {
 
 bool leave(const EngineHandle& self, std::uint64_t world, const std::vector<Rank>& served,
            double timeout) {
-  auto losses = [](const Watch& watch) { return watch.dead().size() + watch.lost().size(); };
-  const std::size_t known = self.get().act([&](Switchboard& core) {
+  auto losses = [](const FailureDetector& detector) {
+    return detector.dead().size() + detector.lost().size();
+  };
+  const std::size_t known = self.get().act([&](Dispatcher& core) {
     core.announce_closing();
-    return losses(core.watch);
+    return losses(core.detector);
   });
   bool unneeded = false;
-  await(self, timeout, [&](const Switchboard& core) {
-    unneeded = std::ranges::all_of(served, [&](Rank rank) { return core.watch.gone(rank); });
-    return unneeded || losses(core.watch) != known || core.watch.failure_of(world);
+  await(self, timeout, [&](const Dispatcher& core) {
+    unneeded = std::ranges::all_of(served, [&](Rank rank) { return core.detector.gone(rank); });
+    return unneeded || losses(core.detector) != known || core.detector.failure_of(world);
   });
   return unneeded;
 }
@@ -239,12 +239,12 @@ void bind_engine(nb::module_& module) {
       .def("await_news",
            [](const EngineHandle& self, std::uint64_t seen, double timeout) {
              await(self, timeout,
-                   [&](const Switchboard& core) { return core.watch.version() != seen; });
+                   [&](const Dispatcher& core) { return core.detector.version() != seen; });
            })
       .def("await_finished",
            [](const EngineHandle& self, std::uint64_t seen, double timeout) {
              std::uint64_t finished = seen;
-             await(self, timeout, [&](const Switchboard& core) {
+             await(self, timeout, [&](const Dispatcher& core) {
                return (finished = core.context.finished) != seen;
              });
              return finished;
@@ -252,7 +252,7 @@ void bind_engine(nb::module_& module) {
       .def(
           "settle",
           [](const EngineHandle& self, const GroupHandle* group, double timeout) {
-            return await(self, timeout, [&](const Switchboard& core) {
+            return await(self, timeout, [&](const Dispatcher& core) {
               return group ? group->group().settled() : core.settled();
             });
           },
@@ -260,7 +260,7 @@ void bind_engine(nb::module_& module) {
       .def("propose",
            [](const EngineHandle& self, std::uint64_t recovery, const nb::bytes& proposal) {
              self.get().act(
-                 [&](Switchboard& core) { core.watch.propose(recovery, view_of(proposal)); });
+                 [&](Dispatcher& core) { core.detector.propose(recovery, view_of(proposal)); });
            })
       .def("leave", &leave)
       .def("close", [](const EngineHandle& self, bool say_bye) {
@@ -291,7 +291,7 @@ NB_MODULE(_core, module) {
   bind_engine(module);
   bind_group(module);
   bind_call(module);
-  bind_caller(module);
+  bind_communicator(module);
   for (const Submodule* each : Submodule::all()) {
     nb::module_ submodule = module.def_submodule(each->name);
     each->bind(submodule);

@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "engine/chunks.h"
+#include "collectives/chunks.h"
 #include "python/gil.h"
 #include "python/submodule.h"
 #include "simulator/dataflow.h"

@@ -8,7 +8,7 @@
 #include <tuple>
 #include <utility>
 
-#include "engine/chunks.h"
+#include "collectives/chunks.h"
 
 namespace allsum::simulator {
 namespace {

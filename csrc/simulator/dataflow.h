@@ -32,7 +32,7 @@ struct Dataflow {
     ++gates[to].inputs;
   }
 
-  // Returns when the last frame arrives. `lead` is in laps, as engine/forest.h uses them.
+  // Returns when the last frame arrives. `lead` is in laps, as collectives/executor.h uses them.
   // Control frames, unlike data, need no credit.
   double run(const Wires& wires, double chunk, std::uint32_t lead, bool needs_credit) const;
 

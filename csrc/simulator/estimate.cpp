@@ -12,8 +12,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/codec.h"
-#include "engine/chunks.h"
+#include "base/serial.h"
+#include "collectives/chunks.h"
 #include "simulator/model.h"
 
 namespace allsum::simulator {

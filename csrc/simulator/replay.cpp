@@ -1,8 +1,8 @@
-// Builds the dataflow that csrc/engine/forest.h would run.
+// Builds the dataflow that csrc/collectives/executor.h would run.
 #include <cmath>
 #include <map>
 
-#include "engine/chunks.h"
+#include "collectives/chunks.h"
 #include "simulator/dataflow.h"
 
 namespace allsum::simulator {

@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <vector>
 
-#include "base/codec.h"
 #include "base/pool.h"
-#include "data/view.h"
+#include "base/serial.h"
+#include "kernels/view.h"
 
 namespace allsum {
 
@@ -66,8 +66,8 @@ static_assert(sizeof(Header) == 48);
 inline constexpr std::size_t kMaxPayload = 1 << 20;
 inline constexpr std::size_t kMaxHops = 4096;
 
-// Whoever lends memory to frames, or waits for them to leave. It must call Mesh::forget before
-// that memory or it goes away. These two may queue frames, and must do nothing else to the mesh.
+// Whoever lends memory to frames, or waits for them to leave. It must call Router::forget before
+// that memory or it goes away. These two may queue frames, and must do nothing else to the router.
 class Client {
  public:
   virtual void frame_picked(std::uint32_t /*token*/) {}

@@ -22,7 +22,7 @@ constexpr std::size_t kBatchFrames = 32;
 
 }  // namespace
 
-Lane::Lane(const Spec& spec, std::unique_ptr<Pipe> pipe, Pool& pool, Handler& handler)
+Lane::Lane(const Spec& spec, std::unique_ptr<Connection> pipe, Pool& pool, Handler& handler)
     : spec_(spec), pipe_(std::move(pipe)), pool_(pool), handler_(handler) {
   expect(Phase::kHeader, &reading_.header, sizeof(Header));
 }

@@ -5,8 +5,8 @@
 #include <memory>
 #include <optional>
 
+#include "transport/connection.h"
 #include "transport/frame.h"
-#include "transport/pipe.h"
 
 namespace allsum {
 
@@ -37,10 +37,10 @@ class Lane {
     std::size_t relay_window;  // For each count of hops to go; the same at both ends.
   };
 
-  Lane(const Spec& spec, std::unique_ptr<Pipe> pipe, Pool& pool, Handler& handler);
+  Lane(const Spec& spec, std::unique_ptr<Connection> pipe, Pool& pool, Handler& handler);
 
   const Spec& spec() const { return spec_; }
-  Pipe& pipe() const { return *pipe_; }
+  Connection& pipe() const { return *pipe_; }
 
   // Reads a bounded amount. Throws Malformed.
   Moved read();
@@ -75,7 +75,7 @@ class Lane {
   void retire(std::size_t bytes);
 
   Spec spec_;
-  std::unique_ptr<Pipe> pipe_;
+  std::unique_ptr<Connection> pipe_;
   Pool& pool_;
   Handler& handler_;
 

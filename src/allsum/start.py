@@ -7,9 +7,9 @@ import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from allsum.runtime.bootstrap.launchers import Address, Store, find_launch_info
 from allsum.runtime.communicator import Communicator
 from allsum.runtime.join import join
-from allsum.runtime.launchers import Address, Store, find_invitation
 from allsum.settings import Settings
 
 if TYPE_CHECKING:
@@ -36,14 +36,14 @@ def init(
     Raises `InputError` for bad settings, `PeerError` if a rank dies or cannot be reached, and
     `TimeoutError` if one does not come.
     """
-    return join(find_invitation(rank, size, address, _borrow_store), timeout, network, plan)
+    return join(find_launch_info(rank, size, address, _borrow_store), timeout, network, plan)
 
 
 def probe(timeout: float) -> tuple[int, Network]:
     """Join the job only to measure its network. Return this rank's number, and the network."""
     settings = replace(Settings.read(), network=None, plan=None, measure_afresh=True)
-    invitation = find_invitation(None, None, None, _borrow_store)
-    with join(invitation, timeout, settings=settings) as comm:
+    launch = find_launch_info(None, None, None, _borrow_store)
+    with join(launch, timeout, settings=settings) as comm:
         return comm.rank, comm.network
 
 

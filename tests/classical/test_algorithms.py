@@ -13,7 +13,7 @@ from allsum.network.graph import Graph
 from allsum.planning import plan as best_plan
 from allsum.planning.classical import BUILDERS, sketch, supports, two_way_packings
 from allsum.planning.classical.layout import layout_of
-from allsum.planning.ring import find_ring
+from allsum.planning.classical.ring import find_ring
 from allsum.plans import COLLECTIVES, depth, verify
 from allsum.plans.traffic import arc_loads
 

@@ -5,8 +5,8 @@ from classical.support import build
 
 from allsum.cli import main
 from allsum.planning import limits, plan
+from allsum.planning.analysis.compare import Contenders
 from allsum.planning.classical import BUILDERS
-from allsum.planning.compare import Contenders
 from allsum.plans.simulator import simulate
 
 

@@ -7,9 +7,9 @@ import networkx as nx
 import pytest
 
 import allsum
-from allsum.runtime.discovery.campaign import measure_all, still_hold
-from allsum.runtime.discovery.chart import chart
+from allsum.runtime.discovery.schedule import measure_all, still_hold
 from allsum.runtime.discovery.segments import Reach
+from allsum.runtime.discovery.to_network import chart
 
 MBIT = 125_000
 

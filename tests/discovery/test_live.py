@@ -138,13 +138,13 @@ def test_a_cable_with_link_local_addresses_only():
 
 
 def loses_large_packets(rank, lossy):
-    from allsum.runtime.discovery import scout
+    from allsum.runtime.discovery import path_probe
 
     # As a switch does whose MTU is less than that of the machines on it.
     if rank in lossy:
         shell("tc qdisc replace dev link1 root tbf rate 20mbit burst 2kb limit 100kb")
     os.environ["ALLSUM_INTERFACES"] = "link*"
-    scout._RETRY_S = scout.PATIENCE_S = 0.3
+    path_probe._RETRY_S = path_probe.PATIENCE_S = 0.3
     warnings = heard(logging.WARNING)
     with allsum.init(timeout=60) as comm:
         assert devices(comm.network) == CABLES[:1]
@@ -171,10 +171,10 @@ def is_firewalled(rank):
             with allsum.init(network, timeout=60) as comm:
                 check(comm, EVERY, (10_000,))
 
-    from allsum.runtime import dialler
-    from allsum.runtime.discovery import scout
+    from allsum.runtime.discovery import path_probe
+    from allsum.runtime.transport import connector
 
-    dialler.PATIENCE_S = scout.PATIENCE_S = 0.3
+    connector.PATIENCE_S = path_probe.PATIENCE_S = 0.3
     os.environ["ALLSUM_PORTS"] = str(30000 + rank)
     for network in (None, "line:2"):
         error = caught(allsum.init, network, timeout=60)

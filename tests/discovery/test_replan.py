@@ -6,7 +6,7 @@ import pytest
 from runtime.ranks import caught, run
 
 import allsum
-from allsum.runtime import startup
+from allsum.runtime.bootstrap import startup
 
 
 def gets_stuck(comm, late):

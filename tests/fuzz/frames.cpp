@@ -5,7 +5,7 @@
 
 #include <array>
 
-#include "engine/switchboard.h"
+#include "engine/dispatcher.h"
 
 namespace {
 
@@ -69,12 +69,12 @@ void bend(std::vector<std::byte>& stream, std::uint32_t key, std::uint32_t call_
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   if (size == 0) return 0;
   std::vector<std::byte> summed(512), sent(128), first(128), second(128);
-  Switchboard core(0, 3, 256);
+  Dispatcher core(0, 3, 256);
   std::array<Fd, 2> far_ends;
   for (Hop hop : {kPeer, kOther}) {
     int pair[2];
     if (::socketpair(AF_UNIX, SOCK_STREAM, 0, pair) != 0) std::abort();
-    core.context.mesh.add_socket({hop, 0, 1024, 1024}, Fd(pair[0]));
+    core.context.router.add_socket({hop, 0, 1024, 1024}, Fd(pair[0]));
     far_ends[rank_of(hop) - 1] = Fd(pair[1]);
   }
   core.set_routes({{}, {kPeer}, {kOther}}, true);
@@ -94,7 +94,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   std::vector<std::byte> stream(bytes + 1, bytes + size);
   bend(stream, program_key(*sum), sum->signature.hash(), message->signature.hash());
   auto settle = [&] {
-    while (core.advance() || core.context.mesh.poll()) continue;
+    while (core.advance() || core.context.router.poll()) continue;
   };
   const std::size_t piece = 16u << (data[0] >> 2 & 7);
   for (std::size_t at = 0; at < stream.size(); at += piece) {
@@ -108,6 +108,6 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     settle();
   }
   core.close_all();
-  core.context.mesh.close();
+  core.context.router.close();
   return 0;
 }

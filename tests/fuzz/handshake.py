@@ -4,8 +4,8 @@ import sys
 
 import atheris
 
-with atheris.instrument_imports(include=["allsum.runtime.handshake"]):
-    from allsum.runtime import handshake
+with atheris.instrument_imports(include=["allsum.runtime.transport.handshake"]):
+    from allsum.runtime.transport import handshake
 
 SECRET = b"the job's secret"
 GREETING = handshake.greet()

@@ -6,8 +6,8 @@ import pytest
 from lab.support import allsum, emulate, needs_namespaces
 from pyroute2.netlink.rtnl.tcmsg import sched_netem
 
-from allsum.lab.emulation import Impairment
-from allsum.lab.splices import netem_options
+from allsum.lab.emulator.emulation import Impairment
+from allsum.lab.emulator.impairments import netem_options
 
 # Every rank sends COUNT numbered datagrams and lists what it hears from each other rank.
 DATAGRAMS = """

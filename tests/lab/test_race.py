@@ -14,7 +14,7 @@ from allsum.lab.bench.race import Contender, race
 from allsum.lab.bench.ring_order import best_routed_ring
 from allsum.lab.bench.sampler import Sample
 from allsum.lab.bench.settings import usable_size
-from allsum.lab.wiring import routed_paths
+from allsum.lab.emulator.layout import routed_paths
 from allsum.network import load_network
 
 RANKS = 3

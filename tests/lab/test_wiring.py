@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import pytest
 
+from allsum.lab.emulator.layout import wire
 from allsum.lab.job import Cluster, Emulation
-from allsum.lab.wiring import wire
 from allsum.network import Link, Machine, Network, load_network
 
 

@@ -6,7 +6,7 @@ import pytest
 from launchers.hosts import FIRST, JOB
 
 from allsum import InputError
-from allsum.runtime.launchers import JOB_PORTS, find_invitation
+from allsum.runtime.bootstrap.launchers import JOB_PORTS, find_launch_info
 
 TORCH = {"RANK": "1", "WORLD_SIZE": "4", "MASTER_ADDR": "head", "MASTER_PORT": "1234"}
 TORCHRUN = TORCH | {"LOCAL_WORLD_SIZE": "2", "TORCHELASTIC_USE_AGENT_STORE": "True"}
@@ -37,7 +37,7 @@ def invite(monkeypatch):
     def invite(variables, rank=None, size=None, address=None):
         with monkeypatch.context() as patch:
             patch.setattr(os, "environ", variables)
-            return find_invitation(rank, size, address, lambda _: None)
+            return find_launch_info(rank, size, address, lambda _: None)
 
     return invite
 
@@ -58,21 +58,21 @@ def invite(monkeypatch):
     ],
 )
 def test_the_innermost_launcher_is_believed(invite, variables, rank, hosts, ports):
-    invitation = invite(variables)
-    assert (invitation.rank, invitation.size) == (rank, 4)
-    assert [host for host, _ in invitation.place] == hosts
-    assert all(port in ports for _, port in invitation.place)
+    launch = invite(variables)
+    assert (launch.rank, launch.size) == (rank, 4)
+    assert [host for host, _ in launch.place] == hosts
+    assert all(port in ports for _, port in launch.place)
 
 
 def test_arguments_win(invite):
-    invitation = invite(TORCHRUN | OPEN_MPI_4 | SRUN, 5, 6, "[::1]:7")
-    assert (invitation.rank, invitation.size, invitation.place) == (5, 6, (("::1", 7),))
+    launch = invite(TORCHRUN | OPEN_MPI_4 | SRUN, 5, 6, "[::1]:7")
+    assert (launch.rank, launch.size, launch.place) == (5, 6, (("::1", 7),))
 
 
 def test_a_job_inside_a_task_keeps_its_own_ranks(invite):
     parent = {"SLURM_TASK_PID": str(os.getppid()), "SLURM_STEP_NUM_NODES": "1"}
-    invitation = invite(SRUN | parent | TORCH | {"RANK": "0"})
-    assert (invitation.rank, invitation.place) == (0, (("head", 1234),))
+    launch = invite(SRUN | parent | TORCH | {"RANK": "0"})
+    assert (launch.rank, launch.place) == (0, (("head", 1234),))
 
 
 @pytest.mark.parametrize(

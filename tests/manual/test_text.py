@@ -56,7 +56,7 @@ def test_the_reference_has_every_command_and_flag_and_no_others():
 
 def test_the_reference_has_every_setting_and_no_others(monkeypatch):
     python = "".join(path.read_text() for path in ROOT.glob("src/**/*.py"))
-    native = "".join(path.read_text() for path in ROOT.glob("csrc/*/*"))
+    native = "".join(path.read_text() for path in ROOT.glob("csrc/**/*.*"))
     actual = set(re.findall(r"\bALLSUM_[A-Z_]+\b", python))
     actual |= set(re.findall(r'getenv\("(ALLSUM_\w+)', native))
     with monkeypatch.context() as patch:

@@ -11,14 +11,14 @@ from planning.reference import flow_rate, random_network
 
 from allsum.network import Link, Network, load_network
 from allsum.network.graph import Graph
-from allsum.planning.ceiling import Ceiling
-from allsum.planning.cuts import tightest_cut
-from allsum.planning.fitting import finish
-from allsum.planning.ladder import Task
-from allsum.planning.lifting import lift
-from allsum.planning.packing import fit
-from allsum.planning.problems import TreeProblem
-from allsum.planning.watch import Watch
+from allsum.planning.packing.cuts import tightest_cut
+from allsum.planning.packing.dual_bound import Ceiling
+from allsum.planning.packing.expansion import lift
+from allsum.planning.packing.least_squares import finish
+from allsum.planning.packing.problems import TreeProblem
+from allsum.planning.packing.solution import fit
+from allsum.planning.packing.tree_packing import Task
+from allsum.planning.progress import Watch
 from allsum.plans import verify
 from allsum.plans.bounds import cut_bound
 from allsum.plans.cheapest import cheapest_paths, cheapest_trees

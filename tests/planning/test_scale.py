@@ -16,10 +16,11 @@ from planning.reference import flow_rate, random_network
 
 from allsum.errors import InputError
 from allsum.network import load_network
-from allsum.planning import ALGORITHMS, balancing, fitting, limits, plan, search
-from allsum.planning.choice import Chooser
-from allsum.planning.ladder import packings
+from allsum.planning import ALGORITHMS, limits, plan
+from allsum.planning.packing import column_generation, least_squares, local_search
+from allsum.planning.packing.tree_packing import packings
 from allsum.planning.planner import best_rate
+from allsum.planning.selector import Selector
 from allsum.plans import COLLECTIVES, depth, verify
 from allsum.plans.simulator import simulate
 
@@ -82,9 +83,9 @@ def test_the_search_itself_comes_near_the_bound(shape, collective):
 
 @pytest.mark.parametrize("collective", ["all-reduce", "all-gather", "broadcast"])
 def test_a_search_that_falls_short_gives_way_to_a_classical_plan(collective, monkeypatch):
-    monkeypatch.setattr(balancing, "MOST_WORK", 1)
-    monkeypatch.setattr(search, "RATE_WORK", -1)
-    monkeypatch.setattr(fitting, "WORK", 0)
+    monkeypatch.setattr(local_search, "MOST_WORK", 1)
+    monkeypatch.setattr(column_generation, "RATE_WORK", -1)
+    monkeypatch.setattr(least_squares, "WORK", 0)
     shape = "servers:5x4,ports=2,inner=150GB/s"
     rival = max(plan(shape, collective, algorithm=name).rate for name in ("ring", "2d-hra"))
     found = plan(shape, collective)
@@ -96,7 +97,7 @@ def test_a_search_that_falls_short_gives_way_to_a_classical_plan(collective, mon
 @pytest.mark.parametrize("collective", ["all-gather", "reduce-scatter"])
 def test_past_the_limit_for_packings_a_job_gets_a_classical_plan(collective, monkeypatch):
     monkeypatch.setitem(limits._NARROWER, collective, (4, 4))
-    chooser = Chooser(load_network("torus:3x3"), collective)
+    chooser = Selector(load_network("torus:3x3"), collective)
     with pytest.raises(InputError, match="too large"):
         chooser.best_packing(1 << 20)
     for size in (64, 1 << 26):

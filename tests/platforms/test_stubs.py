@@ -69,4 +69,4 @@ def test_a_stub_says_what_is_bound(name):
 
 def test_type_checkers_are_told_of_the_stubs_and_none_is_spare():
     assert (Path(allsum.__file__).parent / "py.typed").is_file()
-    assert STUBS.keys() - MODULES.keys() == {"__init__", *["lab"] * (sys.platform != "linux")}
+    assert STUBS.keys() - MODULES.keys() == {"__init__", *["emulator"] * (sys.platform != "linux")}

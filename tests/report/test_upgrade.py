@@ -7,8 +7,8 @@ from planning import reference
 import allsum
 from allsum.cli import main
 from allsum.network import Link, Machine, Network, load_network
-from allsum.planning.outage import without
-from allsum.planning.upgrade import Connection, advise
+from allsum.planning.analysis.outage import without
+from allsum.planning.analysis.upgrade import Connection, advise
 
 
 def true_gain(network, collective, links):
@@ -49,7 +49,7 @@ def test_a_set_is_named_when_no_single_link_helps(replans):
 
 def test_a_large_network_is_not_planned_again(monkeypatch):
     plan = allsum.plan("ring:100")
-    monkeypatch.setattr("allsum.planning.upgrade.best_rate", None)
+    monkeypatch.setattr("allsum.planning.analysis.upgrade.best_rate", None)
     upgrades = advise(plan).upgrades
     assert len(upgrades) == 100
     assert (upgrades[0].gain, upgrades[0].most) == (None, pytest.approx(0.01, rel=1e-3))

@@ -11,10 +11,10 @@ from runtime.ranks import caught, run
 
 import allsum
 from allsum.planning import ALGORITHMS
-from allsum.runtime.fabric import Fabric
-from allsum.runtime.riding import ExchangeSimulator
-from allsum.runtime.tcp import TcpInfo
-from allsum.runtime.wiring import Wiring
+from allsum.runtime.programs.inline import ExchangeSimulator
+from allsum.runtime.routing.paths import Paths
+from allsum.runtime.routing.table import RoutingTable
+from allsum.runtime.transport.tcp import TcpInfo
 
 TREES = [*REDUCING, "broadcast", "all_gather"]
 
@@ -109,8 +109,8 @@ def test_halving_doubling_sends_one_frame_a_step():
 def test_the_exchange_crosses_a_long_link_once():
     network = allsum.load_network("sites:2x3,uplink-latency=50ms")
     members = [0, 3, 1, 4, 2, 5]
-    fabric = Fabric(Wiring(network), members)
-    exchange = ExchangeSimulator(fabric, members, fabric.network_for(members)[0])
+    routing = RoutingTable(Paths(network), members)
+    exchange = ExchangeSimulator(routing, members, routing.network_for(members)[0])
     assert exchange.seconds(8) == pytest.approx(0.05, rel=0.02)
 
 

@@ -4,27 +4,27 @@ import pytest
 
 import allsum
 from allsum.plans import COLLECTIVES
-from allsum.runtime.addresses import match_links
-from allsum.runtime.fabric import Fabric
-from allsum.runtime.interfaces import Interface
-from allsum.runtime.pattern import steps_for
-from allsum.runtime.wiring import Wiring, fit_to_job
+from allsum.runtime.programs.check_schedule import steps_for
+from allsum.runtime.routing.paths import Paths, fit_to_job
+from allsum.runtime.routing.table import RoutingTable
+from allsum.runtime.transport.addresses import match_links
+from allsum.runtime.transport.interfaces import Interface
 
 
 def fabric_of(network, size):
-    return Fabric(Wiring(fit_to_job(allsum.load_network(network), size)), range(size))
+    return RoutingTable(Paths(fit_to_job(allsum.load_network(network), size)), range(size))
 
 
 @pytest.mark.parametrize(("network", "size"), [("star:2", 4), ("line:2", 6), ("star:4", 12)])
 @pytest.mark.parametrize("collective", COLLECTIVES)
 def test_no_route_needs_a_relay_where_closing_ranks_do_not_stay(network, size, collective):
-    fabric = fabric_of(network, size)
-    assert not fabric.can_relay
+    routing = fabric_of(network, size)
+    assert not routing.can_relay
     for members in (list(range(size)), [size - 1, 0, 1]):
-        planned_on, meaning = fabric.network_for(members)
+        planned_on, meaning = routing.network_for(members)
         for route in allsum.plan(planned_on, collective).routes:
             source, target = members[route[0]], members[route[-1]]
-            hops = fabric.follow(source, target, [meaning[node] for node in route])
+            hops = routing.follow(source, target, [meaning[node] for node in route])
             assert [hop >> 8 for hop in hops] == [target]
 
 
@@ -51,12 +51,12 @@ def test_the_pattern_counts_every_rank_once_everywhere(machines):
 def test_links_match_the_tightest_subnet_and_never_a_container_bridge():
     links = [{"between": [rank, "s"], "bandwidth": "1 Gbit/s"} for rank in "abc"]
     links.append({"between": ["a", "b"], "bandwidth": "1 Gbit/s"})
-    wiring = fabric_of({"ranks": list("abc"), "switches": ["s"], "links": links}, 3).wiring
+    paths = fabric_of({"ranks": list("abc"), "switches": ["s"], "links": links}, 3).paths
     interfaces = {
         m: [Interface("docker0", "192.0.2.1", 24), Interface("eno1", f"198.51.100.{m + 1}", 24)]
         for m in range(3)
     }
     for m in range(2):
         interfaces[m].append(Interface("direct", f"2001:db8::{m + 1}", 64))
-    matched = {end: each.device for end, each in match_links(wiring, range(3), interfaces).items()}
+    matched = {end: each.device for end, each in match_links(paths, range(3), interfaces).items()}
     assert matched == {(i, i): "eno1" for i in range(3)} | {(3, m): "direct" for m in range(2)}

@@ -10,8 +10,9 @@ from runtime.checks import EVERY, check
 from runtime.ranks import Processes, run_emulated
 
 import allsum
-from allsum.runtime import sockets, system
-from allsum.runtime.tcp import TcpInfo
+from allsum.runtime import system
+from allsum.runtime.transport import sockets
+from allsum.runtime.transport.tcp import TcpInfo
 
 
 def leave_linux(folder):

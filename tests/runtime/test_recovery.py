@@ -11,7 +11,7 @@ from runtime.checks import EVERY, check
 from runtime.ranks import Died, Processes, caught, die, run, start_job
 
 import allsum
-from allsum.runtime.recovery import View
+from allsum.runtime.faults.recovery import View
 
 
 def survives(comm, fates, steps=30):

@@ -16,8 +16,9 @@ from runtime.checks import EVERY, check
 from runtime.ranks import Processes, caught, free_address
 
 import allsum
-from allsum.runtime import handshake, remote, startup
-from allsum.runtime.launchers import find_invitation
+from allsum.runtime.bootstrap import remote, startup
+from allsum.runtime.bootstrap.launchers import find_launch_info
+from allsum.runtime.transport import handshake
 
 
 def joins(rank, size, address, delay=0.0, **options):
@@ -164,7 +165,7 @@ def visited_by_strangers(rank, address):
         for words in (
             b"",
             os.urandom(1000),
-            handshake.answer(b"", handshake.greet(), handshake.Claim(1))[0],
+            handshake.answer(b"", handshake.greet(), handshake.Hello(1))[0],
         ):
             strangers.append(socket.create_connection(door))
             strangers[-1].sendall(words)
@@ -257,10 +258,10 @@ def test_bad_settings_are_named(variables, values, options, cause):
 def test_slurms_first_node_is_the_meeting_place(variables, nodes, first):
     variables({"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NODELIST": nodes})
     variables({"SLURM_JOB_ID": "17", "SLURM_STEP_ID": "0"})
-    invitation = find_invitation(None, None, None, lambda _: None)
-    assert (invitation.rank, invitation.size, invitation.place[0][0]) == (3, 4, first)
+    launch = find_launch_info(None, None, None, lambda _: None)
+    assert (launch.rank, launch.size, launch.place[0][0]) == (3, 4, first)
     variables({"SLURM_STEP_ID": "1"})
-    assert find_invitation(None, None, None, lambda _: None).place != invitation.place
+    assert find_launch_info(None, None, None, lambda _: None).place != launch.place
 
 
 def fails_then_starts(rank, address):

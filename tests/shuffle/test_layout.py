@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import allsum
-from allsum.runtime.fabric import Fabric
-from allsum.runtime.wiring import Wiring
+from allsum.runtime.routing.paths import Paths
+from allsum.runtime.routing.table import RoutingTable
 from allsum.shuffle.placement import place
 from allsum.shuffle.schedule import make_schedule
 from allsum.shuffle.sharing import SharedFabric, claim_links, shares_of
@@ -96,13 +96,13 @@ def test_ranks_keep_their_order_where_all_links_are_alike():
 def rates_together(shape, partition):
     """Plan each group on its share, check that the shares fit, and return the groups' rates."""
     network = allsum.load_network(shape)
-    fabric = Fabric(Wiring(network), range(len(network.ranks)))
+    routing = RoutingTable(Paths(network), range(len(network.ranks)))
     claims = claim_links(network, partition)
     shares = [shares_of(network, partition, claims, number) for number in range(len(partition))]
     for ends in network.arcs:
         assert sum(share.get(tuple(sorted(ends)), 0) for share in shares) < 1 + 1e-9
     return [
-        allsum.plan(SharedFabric(fabric, share).network_for(group)[0]).rate / 1e6
+        allsum.plan(SharedFabric(routing, share).network_for(group)[0]).rate / 1e6
         for group, share in zip(partition, shares, strict=True)
         if len(group) > 1
     ]

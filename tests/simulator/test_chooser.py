@@ -4,7 +4,7 @@ import pytest
 
 from allsum.network import load_network
 from allsum.planning import ALGORITHMS, ordered
-from allsum.planning.choice import Chooser
+from allsum.planning.selector import Selector
 from allsum.plans import COLLECTIVES, verify
 
 SIZES = [64, 1 << 14, 1 << 20, 1 << 26]
@@ -13,7 +13,7 @@ SIZES = [64, 1 << 14, 1 << 20, 1 << 26]
 @pytest.mark.parametrize("collective", ["all-reduce", "reduce-scatter", "broadcast", "gather"])
 @pytest.mark.parametrize("network", ["torus:3x3,latency=50us", "servers:3x2"])
 def test_no_algorithm_is_predicted_to_beat_the_choice(network, collective):
-    chooser, fresh = (Chooser(load_network(network), collective, 1) for _ in range(2))
+    chooser, fresh = (Selector(load_network(network), collective, 1) for _ in range(2))
     chosen = [chooser.best(size) for size in SIZES]
     for size, (plan, seconds) in reversed(list(zip(SIZES, chosen, strict=True))):
         assert seconds <= 1.01 * min(fresh.forced(name, size).seconds for name in ALGORITHMS)
@@ -22,12 +22,12 @@ def test_no_algorithm_is_predicted_to_beat_the_choice(network, collective):
 
 @pytest.mark.parametrize("size", [8 << 20, 64 << 20, 1 << 30])
 def test_large_calls_go_round_a_ring_on_a_plain_switch(size):
-    plan, _ = Chooser(load_network("star:8@100Mbit/s"), "all-reduce").best(size)
+    plan, _ = Selector(load_network("star:8@100Mbit/s"), "all-reduce").best(size)
     assert plan.algorithm == "ring"
 
 
 def test_small_calls_get_fewer_trees_and_every_packing_has_its_bound():
-    chooser = Chooser(load_network("torus:4x4"), "all-reduce")
+    chooser = Selector(load_network("torus:4x4"), "all-reduce")
     small, *_, large = plans = [chooser.best_packing(size).plan for size in SIZES]
     assert len(small.trees) < len(large.trees)
     for plan in plans:

@@ -7,7 +7,7 @@ import pytest
 
 import allsum
 from allsum.planning import ALGORITHMS
-from allsum.planning.choice import Chooser
+from allsum.planning.selector import Selector
 from allsum.plans import COLLECTIVES
 from allsum.plans.simulator import Simulator, simulate
 
@@ -66,7 +66,7 @@ def test_adding_frames_up_agrees_with_following_them(network, algorithm):
 
 def test_a_sample_of_a_large_rings_trees_gives_the_textbooks_time():
     network = allsum.load_network("cycle:2048@8Mbit/s,latency=10ms")
-    plan, _ = Chooser(network, "all-reduce").forced("ring", 0)
+    plan, _ = Selector(network, "all-reduce").forced("ring", 0)
     step_s = 0.01 + (1024 + 180) / 1e6 / GOODPUT
     assert simulate(plan, 2048 * 1024) == pytest.approx(2 * 2047 * step_s, rel=0.02)
 

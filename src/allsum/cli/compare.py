@@ -7,9 +7,9 @@ import sys
 
 from allsum.cli import progress, request
 from allsum.network.units import counted, format_bandwidth, format_duration, format_size
+from allsum.planning.analysis.compare import Contenders, Result
 from allsum.planning.classical import BUILDERS
-from allsum.planning.compare import Contenders, Result
-from allsum.planning.watch import Watch
+from allsum.planning.progress import Watch
 from allsum.plans.model import finite_or_none
 
 

@@ -11,7 +11,7 @@ from allsum.cli import progress, request
 from allsum.cli.outputs import check_outputs
 from allsum.errors import InputError
 from allsum.network.documents import place, write_text
-from allsum.planning.watch import Watch
+from allsum.planning.progress import Watch
 
 if TYPE_CHECKING:
     from allsum.report.summary import Summary
@@ -75,7 +75,7 @@ def _write_page(args: argparse.Namespace, summary: "Summary", watch: Watch) -> N
 
 
 def _plan(args: argparse.Namespace, searches: int) -> "Summary":
-    from allsum.planning.outage import without
+    from allsum.planning.analysis.outage import without
     from allsum.report.summary import Outage, Summary
 
     asked = request.read(args)

@@ -8,8 +8,8 @@ from allsum.network import Network
 from allsum.network.documents import format_json, write_text
 from allsum.network.units import counted, format_bandwidth
 from allsum.planning import plan
+from allsum.runtime.fault_messages import name_ranks
 from allsum.runtime.log import describe_link
-from allsum.runtime.wording import name_ranks
 from allsum.start import probe
 
 

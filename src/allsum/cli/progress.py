@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 
 from allsum.network import format_bandwidth, parse_duration
 from allsum.network.documents import place
-from allsum.planning.watch import Callback, Progress
+from allsum.planning.progress import Callback, Progress
 
 QUIET_SECONDS = 0.5  # A search shorter than this draws no bar.
 

@@ -63,4 +63,4 @@ class Control:
     def raise_fault(self) -> None:
         """Raise if the communicator has failed or been closed."""
         if fault := self.group.native.fault():
-            raise self.group.wording.error(fault)
+            raise self.group.messages.error(fault)

@@ -22,9 +22,9 @@ from allsum._core import coded as native
 from allsum.coded.control import Control
 from allsum.coded.model import Medium
 from allsum.errors import Error
-from allsum.runtime.interfaces import Interface
+from allsum.runtime.fault_messages import name_ranks
 from allsum.runtime.system import LOOPBACK_DEVICE
-from allsum.runtime.wording import name_ranks
+from allsum.runtime.transport.interfaces import Interface
 
 _WINDOW_BYTES = 4 << 20  # For each stream,
 _WINDOWS_BYTES = 32 << 20  # and for all of a rank's together.
@@ -87,7 +87,7 @@ def _agree_on_interfaces(control: Control) -> tuple[int, list[Interface], int]:
     import psutil
 
     job, states = control.group.job, psutil.net_if_stats()
-    spread_out = len({job.wiring.host_of[rank] for rank in control.group.members}) > 1
+    spread_out = len({job.paths.host_of[rank] for rank in control.group.members}) > 1
     own: dict[int, dict[str, Interface]] = {version: {} for version in _GROUPS}
     for each in job.devices if spread_out and job.devices else [_LOOPBACK]:
         if each.device in states:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from allsum._core import coded as native
 from allsum.coded.model import NO_PIECE, Schedule
 from allsum.coded.proof import Deduction, deductions
-from allsum.runtime.codec import Words
+from allsum.runtime.programs.writer import Writer
 
 
 def compile_program(schedule: Schedule, node: int) -> native.Program:
@@ -17,7 +17,7 @@ def compile_program(schedule: Schedule, node: int) -> native.Program:
     free: list[int] = []
     freed_after: dict[int, list[int]] = defaultdict(list)
     decoded_by: dict[int, int] = {}
-    scratch, body = 0, Words(len(packets))
+    scratch, body = 0, Writer(len(packets))
     for number, terms in enumerate(packets):
         body.add_list([slots[piece] for piece in terms])
         body.add(max(decoded_by.get(piece, 0) for piece in terms), len(steps[number]))
@@ -32,7 +32,7 @@ def compile_program(schedule: Schedule, node: int) -> native.Program:
             body.add(step.neighbour, slots[step.piece])
             body.add_list([slots[key] for key in step.terms if key not in (step.piece, NO_PIECE)])
         free += freed_after.pop(number, [])
-    head = Words(len(schedule.medium.neighbours()), given, wanted, scratch)
+    head = Writer(len(schedule.medium.neighbours()), given, wanted, scratch)
     return native.Program(bytes(head) + bytes(body))
 
 

@@ -11,8 +11,8 @@ from pyroute2 import IPRoute
 
 from allsum.errors import InputError
 from allsum.lab import linux
+from allsum.lab.emulator.layout import interface_name
 from allsum.lab.job import HOSTS_VARIABLE, SWITCHES_VARIABLE
-from allsum.lab.wiring import interface_name
 
 __all__ = ["drop_everything", "drop_multicast", "pull_cable"]
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from allsum.errors import InputError
-from allsum.lab.emulation import Emulation as Emulation
-from allsum.lab.emulation import Impairment as Impairment
-from allsum.lab.wiring import ROUTED_INTERFACE
+from allsum.lab.emulator.emulation import Emulation as Emulation
+from allsum.lab.emulator.emulation import Impairment as Impairment
+from allsum.lab.emulator.layout import ROUTED_INTERFACE
 from allsum.runtime.system import LOOPBACK_DEVICE, usable_cores
 
 MAX_RANKS = 1024

@@ -16,7 +16,7 @@ import numpy as np
 
 from allsum.network import Network
 from allsum.network.graph import Graph, Route
-from allsum.planning.ladder import packings
+from allsum.planning.packing.tree_packing import packings
 from allsum.planning.shortest import PathsFrom
 from allsum.plans import Plan, Tree
 from allsum.plans.collectives import Collective

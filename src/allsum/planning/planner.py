@@ -3,10 +3,10 @@
 from allsum.errors import InputError
 from allsum.network import NetworkSource, load_network, parse_size
 from allsum.network.documents import place, show
-from allsum.planning.choice import Chooser
 from allsum.planning.classical import BUILDERS
-from allsum.planning.ladder import Task, certify, pack, rate_alone
-from allsum.planning.watch import Callback, Watch
+from allsum.planning.packing.tree_packing import Task, certify, pack, rate_alone
+from allsum.planning.progress import Callback, Watch
+from allsum.planning.selector import Selector
 from allsum.plans import Plan
 
 ALGORITHMS = ("trees", *BUILDERS)
@@ -46,7 +46,7 @@ def plan(
         return certify(task, _build(name, task, size_bytes), watch)
     if size_bytes is None:
         return pack(task, watch)[0]
-    chooser = Chooser(task.network, task.collective.name, task.root or 0, watch)
+    chooser = Selector(task.network, task.collective.name, task.root or 0, watch)
     return chooser.best_packing(size_bytes).plan
 
 

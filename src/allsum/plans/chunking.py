@@ -26,7 +26,7 @@ class ChunkRule(NamedTuple):
     """Chunks of about sqrt(scale * size) balance the pipeline's fill against the cost of frames.
 
     Inputs leave at most `lead_bytes` and `lead_chunks` ahead of the slowest tree, unless both are
-    zero. csrc/engine/chunks.h applies the rule.
+    zero. csrc/collectives/chunks.h applies the rule.
     """
 
     scale: int = _PLAIN_CHUNK_BYTES

@@ -9,7 +9,7 @@ import numpy as np
 from allsum.network import Network, format_bandwidth
 from allsum.network.graph import Floats, Graph
 from allsum.network.units import counted
-from allsum.planning.upgrade import limiting_links
+from allsum.planning.analysis.upgrade import limiting_links
 from allsum.plans import Plan
 from allsum.plans.traffic import arc_loads
 from allsum.report.placement import gaps_round, neighbours_of, place

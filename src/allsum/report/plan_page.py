@@ -6,8 +6,8 @@ from xml.etree.ElementTree import Element
 
 from allsum.network import format_duration, format_size
 from allsum.network.units import counted
-from allsum.planning.compare import Contenders
-from allsum.planning.watch import Watch
+from allsum.planning.analysis.compare import Contenders
+from allsum.planning.progress import Watch
 from allsum.plans import Plan
 from allsum.report.charts import Series
 from allsum.report.curves import size_plots

@@ -7,7 +7,7 @@ from typing import Any
 from allsum.network import Network, format_bandwidth, format_duration, format_size
 from allsum.network.units import counted
 from allsum.planning import ring_rate
-from allsum.planning.upgrade import Advice, Connection, Upgrade, advise
+from allsum.planning.analysis.upgrade import Advice, Connection, Upgrade, advise
 from allsum.plans import COLLECTIVES, Plan, Verdict, depth
 from allsum.plans.model import OPTIMAL_GAP, finite_or_none
 from allsum.plans.simulator import simulate

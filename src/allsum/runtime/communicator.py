@@ -27,13 +27,13 @@ from allsum.runtime.codes import (
     SCATTER,
     SEND,
 )
+from allsum.runtime.faults.recovery import Recovery
 from allsum.runtime.future import Future
 from allsum.runtime.group import Group
-from allsum.runtime.meter import LinkStats
-from allsum.runtime.recovery import Recovery
+from allsum.runtime.transport.link_monitor import LinkStats
 
 
-class Communicator(_core.Caller):
+class Communicator(_core.NativeCommunicator):
     """A group of ranks. Get one from `allsum.init()`, `split`, `subgroup` or `recover`.
 
     Every rank must make the same collectives in the same order. With `wait=False` a call returns
@@ -80,7 +80,7 @@ class Communicator(_core.Caller):
 
         `recover()` starts the new communicator at the number that every survivor had completed.
         """
-        return self._group.lineage.calls + self._native.completed()
+        return self._group.epoch.calls + self._native.completed()
 
     @property
     def timeout(self) -> float:
@@ -209,7 +209,7 @@ class Communicator(_core.Caller):
 
     def stats(self) -> list[LinkStats]:
         """Return this rank's traffic on each link of its machine, in all groups together."""
-        return self._group.job.meter.stats()
+        return self._group.job.link_monitor.stats()
 
     def replan(self) -> Self:
         """Find and measure the network again, and plan later calls on the result. Return `self`.
@@ -218,7 +218,7 @@ class Communicator(_core.Caller):
         """
         if not self._owns_job:
             raise InputError("replan: call it on the communicator from init(), not on a subgroup")
-        from allsum.runtime.replan import replan
+        from allsum.runtime.faults.replan import replan
 
         self._adopt(replan(self._group))
         return self
@@ -271,11 +271,11 @@ class Communicator(_core.Caller):
         self._group, self._native = group, group.native
         self._aim(group.native)
         if self._owns_job:
-            group.job.world, group.job.fabric = group.native, group.fabric
+            group.job.world, group.job.routing = group.native, group.routing
 
     def _check_open(self) -> None:
         if (fault := self._native.fault()) and fault.cause == "closed":
-            raise self._group.wording.error(fault)
+            raise self._group.messages.error(fault)
 
     def _close(self, *, finish: bool) -> None:
         job = self._group.job

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 
 from allsum import _core
 from allsum.errors import Error
-from allsum.runtime.fabric import Fabric
+from allsum.runtime.fault_messages import FaultMessages
 from allsum.runtime.job import Job
-from allsum.runtime.pattern import encode_pattern
-from allsum.runtime.wording import Wording
+from allsum.runtime.programs.check_schedule import encode_pattern
+from allsum.runtime.routing.table import RoutingTable
 
 if TYPE_CHECKING:  # A group on one machine plans nothing, and starts sooner without the planner.
-    from allsum.runtime.lowering import Lowering
-    from allsum.runtime.programs import Programs
+    from allsum.runtime.programs.lowering import Lowering
+    from allsum.runtime.programs.selection import Programs
 
 _log = logging.getLogger("allsum")
 
@@ -30,7 +30,7 @@ def make_id(*parts: object) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Lineage:
+class Epoch:
     """What a group inherits from the one whose recovery made it."""
 
     id: int
@@ -42,18 +42,23 @@ class _Hooks:
     """What the core calls back. The garbage collector cannot see the core's reference to it."""
 
     def __init__(
-        self, job: Job, fabric: Fabric, members: Sequence[int], name: str, wording: Wording
+        self,
+        job: Job,
+        routing: RoutingTable,
+        members: Sequence[int],
+        name: str,
+        messages: FaultMessages,
     ) -> None:
-        self._fabric, self._members, self._name = fabric, members, name
+        self._routing, self._members, self._name = routing, members, name
         self._settings, self._saved = job.settings, job.plan
-        self._member, self._wording = members.index(job.rank), wording
+        self._member, self._messages = members.index(job.rank), messages
 
     @cached_property
     def _programs(self) -> "Programs":
-        from allsum.runtime.programs import Programs
+        from allsum.runtime.programs.selection import Programs
 
         return Programs(
-            self._fabric,
+            self._routing,
             self._members,
             self._name,
             algorithm=self._settings.algorithm,
@@ -67,7 +72,7 @@ class _Hooks:
 
     def plan(self, group: _core.Group, collective: str, peer: int, key: int) -> None:
         from allsum import planning
-        from allsum.runtime.programs import Request
+        from allsum.runtime.programs.selection import Request
 
         if collective == "send":
             routes = planning.plan_send(self.lowering.network, self._member, peer)
@@ -91,10 +96,10 @@ class _Hooks:
             plan_and_hand_out()
 
     def error(self, fault: _core.Fault) -> Error:
-        return self._wording.error(fault)
+        return self._messages.error(fault)
 
     def warn(self, fault: _core.Fault) -> None:
-        _log.warning("%s", self._wording.warning(fault))
+        _log.warning("%s", self._messages.warning(fault))
 
 
 class Group:
@@ -103,23 +108,25 @@ class Group:
     def __init__(
         self,
         job: Job,
-        fabric: Fabric,
+        routing: RoutingTable,
         members: Sequence[int],
         *,
         id: int,
         name: str,
         timeout: float,
-        lineage: Lineage | None = None,
+        epoch: Epoch | None = None,
     ) -> None:
-        self.job, self.fabric, self.members = job, fabric, tuple(members)
-        self.id, self.name, self.lineage = id, name, lineage or Lineage(id)
-        names = job.wiring.network.names
-        self.wording = Wording(name, self.members, [names[host] for host in job.wiring.host_of])
-        self.hooks = _Hooks(job, fabric, self.members, name, self.wording)
-        pattern = encode_pattern(fabric, self.members, job.rank)
-        needed = sorted(fabric.ranks if pattern and fabric.can_relay else self.members)
+        self.job, self.routing, self.members = job, routing, tuple(members)
+        self.id, self.name, self.epoch = id, name, epoch or Epoch(id)
+        names = job.paths.network.names
+        self.messages = FaultMessages(
+            name, self.members, [names[host] for host in job.paths.host_of]
+        )
+        self.hooks = _Hooks(job, routing, self.members, name, self.messages)
+        pattern = encode_pattern(routing, self.members, job.rank)
+        needed = sorted(routing.ranks if pattern and routing.can_relay else self.members)
         self.native = _core.Group(
-            job.engine, id, self.members, needed, fabric.lost, pattern, self.hooks, timeout
+            job.engine, id, self.members, needed, routing.lost, pattern, self.hooks, timeout
         )
         self._children: Counter[tuple[int, ...]] = Counter()
         self._lock = threading.Lock()
@@ -132,7 +139,7 @@ class Group:
         return bool(self._descendants)
 
     def child(
-        self, ranks: Sequence[int], name: str | None = None, fabric: Fabric | None = None
+        self, ranks: Sequence[int], name: str | None = None, routing: RoutingTable | None = None
     ) -> "Group":
         """Return a group of these members. Each of them must make its groups in the same order."""
         members = tuple(self.members[rank] for rank in ranks)
@@ -140,8 +147,8 @@ class Group:
             self._children[members] += 1
             id = make_id(self.id, members, self._children[members])
         name = name or f"{self.name}/{id % 0x10000:04x}"
-        fabric = fabric or self.fabric
-        child = Group(self.job, fabric, members, id=id, name=name, timeout=self.native.timeout)
+        routing = routing or self.routing
+        child = Group(self.job, routing, members, id=id, name=name, timeout=self.native.timeout)
         child._ancestors = [*self._ancestors, self._descendants]
         for descendants in child._ancestors:
             descendants.add(child)

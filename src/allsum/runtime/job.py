@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from allsum import _core
-from allsum.runtime.fabric import Fabric
-from allsum.runtime.interfaces import Interface
-from allsum.runtime.meter import Meter
-from allsum.runtime.wiring import Wiring
+from allsum.runtime.routing.paths import Paths
+from allsum.runtime.routing.table import RoutingTable
+from allsum.runtime.transport.interfaces import Interface
+from allsum.runtime.transport.link_monitor import LinkMonitor
 from allsum.settings import Settings
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Connections:
     """What start-up leaves. `lanes` is by (peer, number); `crowded` means more ranks than cores."""
 
     rank: int
-    wiring: Wiring
+    paths: Paths
     network_given: bool
     lanes: dict[tuple[int, int], socket.socket] = field(default_factory=dict)
     machine_memory: int | None = None
@@ -52,30 +52,32 @@ class Job:
     """Owns the engine. `world` is the newest group of all the ranks that go on."""
 
     def __init__(self, connections: Connections, settings: Settings, plan: "Plan | None") -> None:
-        self.rank, self.wiring = connections.rank, connections.wiring
+        self.rank, self.paths = connections.rank, connections.paths
         self.network_given = connections.network_given
         self.plan, self.ports = plan, settings.ports
         self.settings, self.address = settings, connections.address
-        self.first_ranks: Sequence[int] = range(len(self.wiring.host_of))  # Those of `init()`.
-        self.forerunners: list[Job] = []  # Jobs that this one replaced, kept for their subgroups.
+        self.first_ranks: Sequence[int] = range(len(self.paths.host_of))  # Those of `init()`.
+        self.retired_jobs: list[Job] = []  # Jobs that this one replaced, kept for their subgroups.
         self.devices, self._secret = connections.devices, connections.secret
         self.engine = _start_engine(connections)
-        self.fabric = Fabric(self.wiring, range(len(self.wiring.host_of)))
+        self.routing = RoutingTable(self.paths, range(len(self.paths.host_of)))
         self.world: _core.Group | None = None
-        self._routes: list[tuple[int, ...]] = [() for _ in self.wiring.host_of]
+        self._routes: list[tuple[int, ...]] = [() for _ in self.paths.host_of]
         self._closing = threading.Lock()
-        self.reroute(self.fabric)
+        self.reroute(self.routing)
         self.engine.start()
-        self.meter = Meter(self.engine, self.wiring, self.rank, self.devices)
+        self.link_monitor = LinkMonitor(self.engine, self.paths, self.rank, self.devices)
         _close_at_exit(self)
 
     def derive_key(self, label: bytes) -> bytes:
         """Return a secret for one purpose, the same on every rank of this job and of no other."""
         return hmac.digest(self._secret, b"key " + label, "sha256")
 
-    def reroute(self, fabric: Fabric) -> None:
+    def reroute(self, routing: RoutingTable) -> None:
         """Send control frames over what is left."""
-        left = Fabric(self.wiring, fabric.ranks & self.fabric.ranks, fabric.lost | self.fabric.lost)
+        left = RoutingTable(
+            self.paths, routing.ranks & self.routing.ranks, routing.lost | self.routing.lost
+        )
         for rank in left.ranks:
             self._routes[rank] = left.route(self.rank, rank, data=False) or self._routes[rank]
         self.engine.set_routes(self._routes, left.can_relay)
@@ -86,49 +88,49 @@ class Job:
             return
         unneeded = False
         try:
-            for job in self.forerunners:
+            for job in self.retired_jobs:
                 job.close(finish=finish)
             if world := self.world:
                 if finish:
                     self.engine.settle(None, world.timeout)
-                served = sorted(self.fabric.ranks) if self.fabric.can_relay else []
+                served = sorted(self.routing.ranks) if self.routing.can_relay else []
                 patience_s = world.timeout if finish and not world.fault() else 0.0
                 unneeded = self.engine.leave(world.id, served, patience_s)
         finally:
-            self.meter.stop()
+            self.link_monitor.stop()
             # Leaving unannounced makes whoever still relies on us as a relay raise, not hang.
             self.engine.close(unneeded)
             _open_jobs.pop(self, None)
 
 
 def _start_engine(connections: Connections) -> _core.Engine:
-    rank, wiring = connections.rank, connections.wiring
-    here = wiring.host_of[rank]
-    local = wiring.ranks_on[here]
-    own_links = [link for link in wiring.network.links if here in wiring.ends(link)]
-    longest_s = max((link.latency for link in wiring.network.links), default=0.0)
+    rank, paths = connections.rank, connections.paths
+    here = paths.host_of[rank]
+    local = paths.ranks_on[here]
+    own_links = [link for link in paths.network.links if here in paths.ends(link)]
+    longest_s = max((link.latency for link in paths.network.links), default=0.0)
     in_flight = sum(link.bandwidth for link in own_links) * 4 * longest_s
     engine = _core.Engine(
         rank,
-        len(wiring.host_of),
+        len(paths.host_of),
         _CREDIT_BYTES + int(min(2 * in_flight, 1 << 40)),
         0.0 if connections.crowded else _SPIN_S,
         # Offering the core is quicker than sleeping only when the wait is for a peer's memory.
-        0.0 if connections.crowded and len(wiring.ranks_on) > 1 else _YIELD_S,
+        0.0 if connections.crowded and len(paths.ranks_on) > 1 else _YIELD_S,
     )
     if connections.machine_memory is not None:
         engine.join_machine(connections.machine_memory, len(local), local.index(rank))
     for (peer, number), connection in sorted(connections.lanes.items()):
         if peer in local:
-            spec = wiring.hop(rank, peer, None), number, _BATCH_BYTES[0], _RELAY_WINDOW_BYTES
+            spec = paths.hop(rank, peer, None), number, _BATCH_BYTES[0], _RELAY_WINDOW_BYTES
             engine.add_ring(spec, connection.detach(), local.index(peer))
             continue
-        path = wiring.paths(here, wiring.host_of[peer])[number]
+        path = paths.between(here, paths.host_of[peer])[number]
         batch = int(
             min(max(path.bandwidth / path.streams * _BATCH_S, _BATCH_BYTES[0]), _BATCH_BYTES[1])
         )
         product = int(min(path.bandwidth * (2 * path.latency + _QUEUEING_S), 1 << 40))
-        spec = wiring.hop(rank, peer, path.way), number, batch, _RELAY_WINDOW_BYTES + product
+        spec = paths.hop(rank, peer, path.way), number, batch, _RELAY_WINDOW_BYTES + product
         engine.add_socket(spec, connection.detach())
     # A rank's messages to itself go in at one end of this pair, and come out at the other.
     for end, connection in enumerate(socket.socketpair()):

@@ -1,4 +1,4 @@
-"""From an invitation to the job's first communicator."""
+"""From an launch to the job's first communicator."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import allsum.network
 from allsum.errors import InputError
+from allsum.runtime.bootstrap.launchers import LaunchInfo
 from allsum.runtime.communicator import Communicator, check_timeout
-from allsum.runtime.discovery.chart import chart
+from allsum.runtime.discovery.to_network import chart
 from allsum.runtime.group import Group, make_id
 from allsum.runtime.job import Connections, Job
-from allsum.runtime.launchers import Invitation
 from allsum.runtime.log import show_log, tell_links
-from allsum.runtime.wiring import Wiring, fit_to_job
+from allsum.runtime.routing.paths import Paths, fit_to_job
 from allsum.settings import Settings
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def join(
-    invitation: Invitation,
+    launch: LaunchInfo,
     timeout: float,
     network: NetworkSource | None = None,
     plan: PlanSource | None = None,
@@ -36,16 +36,16 @@ def join(
     if settings.algorithm:
         _check_algorithm(settings.algorithm)
     show_log(settings.log_level)
-    given, saved = _load(invitation.size, network, plan or settings.plan, settings)
-    if invitation.size == 1:
-        connections = Connections(0, Wiring(given or chart([0])), bool(given))
+    given, saved = _load(launch.size, network, plan or settings.plan, settings)
+    if launch.size == 1:
+        connections = Connections(0, Paths(given or chart([0])), bool(given))
     else:
-        from allsum.runtime.startup import connect
+        from allsum.runtime.bootstrap.startup import connect
 
-        connections = connect(invitation, given, settings, timeout)
+        connections = connect(launch, given, settings, timeout)
     job = Job(connections, settings, saved)
     tell_links(job)
-    group = Group(job, job.fabric, range(invitation.size), id=make_id(), name=name, timeout=timeout)
+    group = Group(job, job.routing, range(launch.size), id=make_id(), name=name, timeout=timeout)
     return Communicator(group, owns_job=True)
 
 

@@ -31,7 +31,7 @@ def tell_links(job: Job) -> None:
     """Say, on rank 0, what the job's calls will be planned on."""
     if job.rank or not _log.isEnabledFor(logging.INFO):
         return
-    network, machines = job.wiring.network, len(job.wiring.ranks_on)
+    network, machines = job.paths.network, len(job.paths.ranks_on)
     origin = "given" if job.network_given else "measured"
     if machines == 1:
         return _log.info("%d ranks share one machine's memory", len(network.ranks))

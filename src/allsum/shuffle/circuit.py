@@ -19,7 +19,7 @@ from allsum.errors import LeftEarlyError
 from allsum.runtime import codes
 from allsum.runtime.arrays import OPS, TYPES, Array
 from allsum.runtime.communicator import Communicator, group_of
-from allsum.runtime.wording import name_ranks
+from allsum.runtime.fault_messages import name_ranks
 from allsum.shuffle.placement import place
 from allsum.shuffle.schedule import Partition, make_schedule
 from allsum.shuffle.sharing import Claim, SharedFabric, claim_links, shares_of
@@ -52,7 +52,7 @@ class Circuit:
         drawn = f" with seed {seed}" if schedule == "random" else ""
         self.agree(f"{schedule} groups of {group_size}{drawn}, for {subject}")
         whole = group_of(comm)
-        network, meaning = whole.fabric.network_for(whole.members)
+        network, meaning = whole.routing.network_for(whole.members)
         layout = None
         if comm.rank == 0:  # Two solvers might break ties differently.
             partitions = place(network, workers, size_bytes)
@@ -117,8 +117,8 @@ class Circuit:
         if len(members) == 1:
             return None
         parent = group_of(self._all)
-        fabric = SharedFabric(parent.fabric, shares)
-        child = parent.child(members, f"shuffle exchange of {name_ranks(members)}", fabric)
+        routing = SharedFabric(parent.routing, shares)
+        child = parent.child(members, f"shuffle exchange of {name_ranks(members)}", routing)
         return Communicator(child, owns_job=False)
 
     def _from_first(self, value: Any) -> Any:
@@ -140,7 +140,7 @@ class Circuit:
         groups = [self._all, *filter(None, self._groups)]
         fault = next(filter(None, (group_of(group).native.fault() for group in groups)))
         if fault.cause == "closed":
-            return group_of(self._all).wording.error(fault)
+            return group_of(self._all).messages.error(fault)
         error = self._word(fault)
         told = json.dumps([type(error).__name__, str(error), getattr(error, "ranks", [])])
         for group in groups:
@@ -148,26 +148,26 @@ class Circuit:
         return error
 
     def _word(self, fault: _core.Fault) -> errors.Error:
-        wording = group_of(self._all).wording
+        messages = group_of(self._all).messages
         if fault.cause == "aborted" and fault.reason.startswith(_LABEL):
             kind, message, ranks = json.loads(fault.reason.removeprefix(_LABEL))
             blaming = _BLAMING.get(kind)
             return blaming(message, ranks) if blaming else errors.MismatchError(message)
         if fault.cause == "left":
             return LeftEarlyError(
-                f"{wording.who(fault.ranks)} left a shuffle exchange that others went on with: "
+                f"{messages.who(fault.ranks)} left a shuffle exchange that others went on with: "
                 f"it failed, or took fewer steps. {_ADVICE}",
-                wording.members(fault.ranks),
+                messages.members(fault.ranks),
             )
         if fault.cause != "mismatch":
-            return wording.error(fault)
+            return messages.error(fault)
         sides: dict[str, list[int]] = {}
         for rank, side in zip(fault.ranks, fault.sides, strict=True):
             sides.setdefault(side, []).append(rank)
         parts = {side: side.partition(f" of {_LABEL}") for side in sides}
         labels_differ = len({label for _, _, label in parts.values()}) > 1
         table = "".join(
-            f"  {wording.who(sides[side])}: {label if labels_differ else f'{label}, {call}'}\n"
+            f"  {messages.who(sides[side])}: {label if labels_differ else f'{label}, {call}'}\n"
             for side, (call, _, label) in parts.items()
         )
         return errors.MismatchError(

@@ -14,7 +14,7 @@ import numpy as np
 
 from allsum.network import Network
 from allsum.network.graph import Floats, Graph, Ints
-from allsum.runtime.fabric import Fabric
+from allsum.runtime.routing.table import RoutingTable
 from allsum.shuffle.schedule import Partition
 
 Ends = tuple[int, int]  # Two hosts or switches, the lower first.
@@ -71,11 +71,11 @@ def shares_of(
     return shares
 
 
-class SharedFabric(Fabric):
-    """A fabric on which plans see only a share of each link, by the job's hosts and switches."""
+class SharedFabric(RoutingTable):
+    """A routing on which plans see only a share of each link, by the job's hosts and switches."""
 
-    def __init__(self, whole: Fabric, shares: dict[Ends, float]) -> None:
-        super().__init__(whole.wiring, whole.ranks, whole.lost)
+    def __init__(self, whole: RoutingTable, shares: dict[Ends, float]) -> None:
+        super().__init__(whole.paths, whole.ranks, whole.lost)
         self._shares = shares
 
     def network_for(self, members: Sequence[int]) -> tuple[Network, Sequence[int]]:

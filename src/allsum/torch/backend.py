@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from _allsum_torch import NAME
 from allsum import errors
+from allsum.runtime.bootstrap.launchers import LaunchInfo
 from allsum.runtime.join import join
-from allsum.runtime.launchers import Invitation
 from allsum.settings import Settings
 from allsum.torch.channel import Channel
 from allsum.torch.errors import InputError, translate
@@ -36,8 +36,8 @@ def create_group(options: Any) -> ProcessGroup:
             channel.comm.timeout = timeout_s
         else:
             with closing(TorchStore(options.store)) as store:
-                invitation = Invitation(options.group_rank, options.group_size, store)
-                comm = join(invitation, timeout_s, name=name, settings=_settings(ranks))
+                launch = LaunchInfo(options.group_rank, options.group_size, store)
+                comm = join(launch, timeout_s, name=name, settings=_settings(ranks))
             channel = Channel(comm, _admit if backends else _admit_unless_mixed)
     except errors.Error as error:
         raise translate(error) from None

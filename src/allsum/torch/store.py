@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 
 from allsum.errors import PeerError
-from allsum.runtime.launchers import Address
+from allsum.runtime.bootstrap.launchers import Address
 
 _LINGER_S = 10.0
 

@@ -74,7 +74,7 @@ def _shaped_network(cluster: Cluster) -> Network | None:
     if cluster.emulation is None:
         return None
     linux.require()
-    from allsum.lab.emulator import MAX_SHAPED_BANDWIDTH
+    from allsum.lab.emulator.builder import MAX_SHAPED_BANDWIDTH
 
     network = cluster.emulation.network
     shaped = any(link.bandwidth <= MAX_SHAPED_BANDWIDTH for link in network.links)

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, permutations
 
-from allsum.lab.wiring import routed_paths
+from allsum.lab.emulator.layout import routed_paths
 from allsum.network import Network
 
 _EXHAUSTIVE_HOSTS = 8

@@ -10,8 +10,8 @@ import numpy as np
 
 from allsum.network.graph import Floats, Ints
 from allsum.planning.classical.layout import Layout
+from allsum.planning.classical.routing import Routing, routings
 from allsum.planning.classical.sketch import CHILD, FIRST, PARENT, STEP, STOP, Sketch
-from allsum.planning.routing import Routing, routings
 from allsum.plans import Plan
 from allsum.plans.collectives import Collective
 from allsum.plans.forest import Edges, Forest, Runs

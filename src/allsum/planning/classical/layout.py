@@ -11,8 +11,8 @@ import numpy as np
 from allsum.network import Network
 from allsum.network.graph import Floats, Graph, Ints
 from allsum.planning.classical.formulas import Model
-from allsum.planning.ring import Ring, find_ring
-from allsum.planning.torus import find_torus, flatten_to_two
+from allsum.planning.classical.ring import Ring, find_ring
+from allsum.planning.classical.torus import find_torus, flatten_to_two
 
 # What a message costs beyond the links' latency. It only weighs one grid against another.
 MESSAGE_S = 10e-6

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from allsum.network import Network, format_bandwidth, load_network
-from allsum.runtime.council import Decide
-from allsum.runtime.dialler import Dialler, Key
-from allsum.runtime.discovery.atlas import Atlas
 from allsum.runtime.discovery.cache import Cache
-from allsum.runtime.discovery.campaign import measure_all, still_hold
-from allsum.runtime.discovery.chart import chart
-from allsum.runtime.discovery.pump import Pump
+from allsum.runtime.discovery.path_table import PathTable
 from allsum.runtime.discovery.rounds import Experiment, Flow
+from allsum.runtime.discovery.schedule import measure_all, still_hold
 from allsum.runtime.discovery.segments import Reach
+from allsum.runtime.discovery.to_network import chart
+from allsum.runtime.discovery.traffic import Pump
+from allsum.runtime.transport.connector import Connector, Key
+from allsum.runtime.transport.out_of_band import Decide
 from allsum.settings import Settings
 
 # After this long, rounds that only add detail are left out.
@@ -24,25 +24,25 @@ _BUDGET_S, _BUDGET_S_PER_MACHINE, _LONGEST_BUDGET_S = 2.0, 0.1, 20.0
 _log = logging.getLogger("allsum")
 
 
-async def measure(dialler: Dialler, atlas: Atlas, settings: Settings) -> Network:
+async def measure(connector: Connector, atlas: PathTable, settings: Settings) -> Network:
     """Return the same network on every rank. Rank 0 keeps the cache."""
-    council = dialler.council
+    oob = connector.oob
     decide: Decide = list  # Only rank 0's is called.
-    if council.rank == 0:
+    if oob.rank == 0:
         decide = _Conductor(atlas, settings.cache, settings.measure_afresh).next_orders
     pump, rates = Pump(), None
     try:
-        while "network" not in (order := await council.consult(rates, decide)):
-            rates = await _carry_out(order, dialler, atlas, pump)
+        while "network" not in (order := await oob.gather_scatter(rates, decide)):
+            rates = await _carry_out(order, connector, atlas, pump)
         pump.send(())
         await pump.drain(to_the_end=True)
-        await council.gather(None)
+        await oob.gather(None)
     finally:
         pump.close()
     return load_network(order["network"])
 
 
-async def _carry_out(order: Any, dialler: Dialler, atlas: Atlas, pump: Pump) -> list[float]:
+async def _carry_out(order: Any, connector: Connector, atlas: PathTable, pump: Pump) -> list[float]:
     """Time our incoming flows while everybody's run. They go on until the next order."""
     wishes = {}
 
@@ -58,20 +58,20 @@ async def _carry_out(order: Any, dialler: Dialler, atlas: Atlas, pump: Pump) -> 
     if order["connect"]:
         pump.send(())  # A handshake in a full queue would be slow, and might be lost.
         await pump.drain()
-        await dialler.establish(wishes, proved=True)
-    flows = [[dialler.connections[key] for key in own] for own in incoming]
+        await connector.establish(wishes, proved=True)
+    flows = [[connector.connections[key] for key in own] for own in incoming]
     pump.receive(connection for flow in flows for connection in flow)
-    pump.send(dialler.connections[key] for key in outgoing)
+    pump.send(connector.connections[key] for key in outgoing)
     await pump.drain()
     await pump.warm_up(flows)
-    await dialler.council.gather(None)
+    await connector.oob.gather(None)
     return await pump.clock(flows, [flow[-1] for flow in order["receive"]])
 
 
 class _Conductor:
     """Rank 0's part. Ports are numbered by their addresses, so ranks may change places."""
 
-    def __init__(self, atlas: Atlas, cache: Path | None, afresh: bool) -> None:
+    def __init__(self, atlas: PathTable, cache: Path | None, afresh: bool) -> None:
         self._machine_of, self._folder, self._afresh = atlas.machine_of, cache, afresh
         names = {
             port: [sorted(each.address for each in atlas.offers[port[0]].routable), port[1]]

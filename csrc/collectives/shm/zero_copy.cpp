@@ -1,0 +1,173 @@
+#include "collectives/shm/zero_copy.h"
+
+#include <algorithm>
+
+namespace allsum {
+namespace {
+
+using enum Collective;
+
+constexpr std::size_t kStepBytes = 512 << 10;  // Between two looks at the clock and the peers.
+constexpr std::size_t kTileBytes = 16 << 10;   // A sum is handed out from the first-level cache.
+
+// The address of parts that follow each other in memory, else null.
+std::byte* contiguous(const std::vector<View>& parts) {
+  std::byte* first = parts[0].direct(0);
+  for (std::size_t i = 1; first && i < parts.size(); ++i) {
+    if (parts[i].direct(0) != first + i * parts[0].bytes()) return nullptr;
+  }
+  return first;
+}
+
+}  // namespace
+
+ZeroCopy::ZeroCopy(Context& context, std::span<ControlBlock> seats, std::span<const Rank> ranks,
+                   std::uint32_t member)
+    : context_(context),
+      seats_(seats),
+      ranks_(ranks),
+      self_(member),
+      members_(ranks.size()),
+      parts_(members_),
+      operands_(members_) {}
+
+bool ZeroCopy::writes_to(std::uint32_t member) const {
+  return call_->collective() == kAllReduce ||
+         (call_->collective() == kReduce && member == call_->signature.root);
+}
+
+bool ZeroCopy::reads_from(std::uint32_t member) const {
+  if (call_->outputs.empty() && !call_->sums_whole()) return false;
+  const bool only_root = call_->collective() == kBroadcast || call_->collective() == kScatter;
+  return !only_root || member == call_->signature.root;
+}
+
+Loan ZeroCopy::offer(const Call& call) {
+  const std::size_t bytes = call.signature.bytes;
+  if (bytes < Heap::kLeastBytes || members_ == 1 || (call.signature.flags & Signature::kUneven))
+    return {};
+  if (context_.peer_mappings.missed_one()) return {};  // A heap is sent only once.
+  call_ = &call;
+  phase_ = Phase::kMapping;
+  at_ = 0;
+  end_ = bytes;
+  if (call.sums_whole()) {
+    const std::size_t share = divide_up(bytes, members_ * 128) * 128;
+    at_ = std::min(self_ * share, bytes);
+    end_ = std::min(at_ + share, bytes);
+  }
+  if (call.inputs.empty()) return {Loan::Kind::kNoInput, {}};
+
+  const Heap* heap = Heap::existing();
+  const bool lendable = writes_to(self_)                      ? call.inputs[0] == call.outputs[0]
+                        : call.collective() == kReduceScatter ? call.outputs[0].direct(0) != nullptr
+                                                              : true;
+  const std::byte* input = heap && lendable ? contiguous(call.inputs) : nullptr;
+  const auto place =
+      input ? heap->find(input, bytes * call.inputs.size(), writes_to(self_)) : std::nullopt;
+  if (!place) {
+    end();
+    return {};
+  }
+  if (!std::exchange(introduced_, true)) {
+    for (Rank rank : ranks_) {
+      if (rank != context_.rank)
+        context_.peer_mappings.introduce(context_.router, context_.rank, rank);
+    }
+  }
+  return {Loan::Kind::kOffered, *place};
+}
+
+bool ZeroCopy::map_loans() {
+  const bool cut = part_counts(call_->collective(), true, members_).inputs > 1;
+  pages_.clear();
+  for (std::uint32_t member = 0; member < members_; ++member) {
+    parts_[member] = nullptr;
+    if (!reads_from(member)) continue;
+    if (member == self_) {
+      parts_[member] = call_->inputs[cut ? self_ : 0].direct(0);
+      continue;
+    }
+    const Heap::Place& place = seats_[member].notice(call_->number).large.loan.place;
+    if (!pages_.emplace_back(context_.peer_mappings.map(ranks_[member], place))) return false;
+    parts_[member] = pages_.back()->data() + place.offset + (cut ? self_ * end_ : 0);
+  }
+  return true;
+}
+
+bool ZeroCopy::any_withdrawn() const {
+  store_load_fence();
+  return std::ranges::any_of(seats_, [&](const ControlBlock& seat) {
+    return seat.withdrawn.load(std::memory_order_relaxed) == call_->number;
+  });
+}
+
+void ZeroCopy::add_up(std::size_t at, std::size_t bytes) {
+  for (std::uint32_t member = 0; member < members_; ++member)
+    operands_[member] = parts_[member] + at;
+  auto nth = [&](std::uint32_t step) { return parts_[(self_ + step) % members_] + at; };
+  const bool to_all = call_->collective() == kAllReduce;
+  std::byte* sum = to_all                           ? nth(0)
+                   : call_->collective() == kReduce ? parts_[call_->signature.root] + at
+                                                    : call_->outputs[0].direct(at);
+  call_->kernel(
+      {operands_.data(), members_, sum, to_all ? nth(1) : nullptr, bytes, call_->divisor});
+  for (std::uint32_t step = 2; to_all && step < members_; ++step) copy_bytes(nth(step), sum, bytes);
+}
+
+void ZeroCopy::fetch(std::size_t at, std::size_t bytes) {
+  for (std::uint32_t step = 0; step < members_; ++step) {
+    const std::uint32_t member = (self_ + step) % members_;
+    if (!parts_[member]) continue;
+    const View& output = call_->outputs[call_->outputs.size() > 1 ? member : 0];
+    if (output.direct(0) != parts_[member]) output.write(at, bytes, parts_[member] + at);
+  }
+}
+
+Progress ZeroCopy::advance() {
+  const std::uint64_t inside = 2 * call_->number;
+  const Phase before = phase_;
+  if (phase_ == Phase::kMapping && map_loans()) {
+    seats_[self_].visit.store(inside, std::memory_order_relaxed);
+    phase_ = any_withdrawn() ? Phase::kStalled : Phase::kWorking;
+  }
+  if (phase_ == Phase::kWorking) {
+    const std::size_t stop = std::min(at_ + kStepBytes, end_);
+    if (!call_->kernel) fetch(at_, stop - at_);
+    for (; call_->kernel && at_ < stop; at_ += kTileBytes)
+      add_up(at_, std::min(kTileBytes, stop - at_));
+    at_ = stop;
+    if (at_ < end_) return Progress::kWorked;
+    phase_ = any_withdrawn() ? Phase::kStalled : Phase::kLeft;
+    if (phase_ == Phase::kLeft) seats_[self_].visit.store(inside + 1, std::memory_order_release);
+  }
+  auto has_left = [&](const ControlBlock& seat) {
+    return seat.visit.load(std::memory_order_acquire) > inside;
+  };
+  if (phase_ == Phase::kLeft && (call_->inputs.empty() || std::ranges::all_of(seats_, has_left))) {
+    end();
+    return Progress::kDone;
+  }
+  return phase_ == before ? Progress::kWaiting : Progress::kWorked;
+}
+
+void ZeroCopy::end() {
+  call_ = nullptr;
+  pages_.clear();
+}
+
+void ZeroCopy::withdraw() {
+  if (!call_) return;
+  seats_[self_].withdrawn.store(call_->number, std::memory_order_relaxed);
+  store_load_fence();
+  auto visits = [&](const ControlBlock& seat) {
+    return &seat != &seats_[self_] &&
+           seat.visit.load(std::memory_order_acquire) == 2 * call_->number;
+  };
+  if (writes_to(self_) && std::ranges::any_of(seats_, visits)) {
+    Heap::existing()->take_back(call_->outputs[0].direct(0), call_->signature.bytes);
+  }
+  end();
+}
+
+}  // namespace allsum

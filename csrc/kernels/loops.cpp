@@ -1,0 +1,280 @@
+// The reduce loops, written for the compiler to vectorise. This file is compiled once per
+// instruction set, into the namespace ALLSUM_ISA. It must use no inline function from a header:
+// the linker would keep one copy of it, perhaps one that this processor cannot run.
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include <type_traits>
+
+#include "kernels/reduce.h"
+
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed"  // No processor has vectors of long double.
+#define ALLSUM_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define ALLSUM_INDEPENDENT _Pragma("GCC ivdep") _Pragma("GCC unroll 4")
+#endif
+
+namespace allsum::ALLSUM_ISA {
+namespace {
+
+using std::byte;
+using std::size_t;
+using std::uint16_t;
+using std::uint32_t;
+
+constexpr size_t kTileBytes = 4096;  // Partial results stay in the first-level cache.
+
+template <class T>
+T load(const byte* data, size_t index) {
+  T value;
+  __builtin_memcpy(&value, data + index * sizeof(T), sizeof(T));
+  return value;
+}
+
+template <class T>
+void store(byte* data, size_t index, T value) {
+  __builtin_memcpy(data + index * sizeof(T), &value, sizeof(T));
+}
+
+template <class T>
+struct Complex {
+  T re, im;
+  Complex operator*(Complex b) const { return {re * b.re - im * b.im, re * b.im + im * b.re}; }
+};
+
+// Integers wrap: signed ones are added and multiplied as unsigned, and never promoted to int.
+template <class T>
+using Wrapping = std::conditional_t<std::is_integral_v<T> && sizeof(T) < 4, unsigned, T>;
+
+// clang-format off
+struct Add { template <class T> static T of(T a, T b) { return T(a + b); } };
+struct Multiply { template <class T> static T of(T a, T b) { return T(Wrapping<T>(a) * b); } };
+struct Min { template <class T> static T of(T a, T b) { return ((b < a) | (b != b)) ? b : a; } };
+struct Max { template <class T> static T of(T a, T b) { return ((b > a) | (b != b)) ? b : a; } };
+struct And { template <class T> static T of(T a, T b) { return T(a & b); } };
+struct Or { template <class T> static T of(T a, T b) { return T(a | b); } };
+struct Xor { template <class T> static T of(T a, T b) { return T(a ^ b); } };
+template <class F>
+struct Logical { template <class T> static T of(T a, T b) { return F::of(T(a != 0), T(b != 0)); } };
+// clang-format on
+
+template <class T, class F>
+void combine(const byte* a, const byte* b, byte* out, byte* second, size_t count) {
+  if (second) {
+    ALLSUM_INDEPENDENT
+    for (size_t i = 0; i < count; ++i) {
+      T value = F::of(load<T>(a, i), load<T>(b, i));
+      store(out, i, value);
+      store(second, i, value);
+    }
+  } else {
+    ALLSUM_INDEPENDENT
+    for (size_t i = 0; i < count; ++i) store(out, i, F::of(load<T>(a, i), load<T>(b, i)));
+  }
+}
+
+template <class T>
+void divide(const byte* in, byte* out, size_t count, uint32_t divisor) {
+  if constexpr (std::is_floating_point_v<T>) {
+    ALLSUM_INDEPENDENT
+    for (size_t i = 0; i < count; ++i) store(out, i, load<T>(in, i) / T(divisor));
+  }
+}
+
+void deliver(const Reduction& job, const byte* result, size_t at, size_t bytes) {
+  if (job.output + at != result) __builtin_memcpy(job.output + at, result, bytes);
+  if (job.second_output && job.second_output + at != result) {
+    __builtin_memcpy(job.second_output + at, result, bytes);
+  }
+}
+
+template <class T, class F>
+void reduce(const Reduction& job) {
+  const size_t last = job.input_count - 1;
+  if (last == 1 && job.divisor == 1) {
+    return combine<T, F>(job.inputs[0], job.inputs[1], job.output, job.second_output,
+                         job.bytes / sizeof(T));
+  }
+  alignas(64) byte tile[kTileBytes];
+  for (size_t at = 0; at < job.bytes; at += kTileBytes) {
+    const size_t bytes = job.bytes - at < kTileBytes ? job.bytes - at : kTileBytes;
+    const byte* so_far = job.inputs[0] + at;
+    for (size_t k = 1; k <= last; ++k) {
+      byte* out = k == last ? job.output + at : tile;
+      combine<T, F>(so_far, job.inputs[k] + at, out, nullptr, bytes / sizeof(T));
+      so_far = out;
+    }
+    if (job.divisor != 1) {
+      divide<T>(so_far, job.output + at, bytes / sizeof(T), job.divisor);
+      so_far = job.output + at;
+    }
+    deliver(job, so_far, at, bytes);
+  }
+}
+
+uint32_t bits_of(float value) { return __builtin_bit_cast(uint32_t, value); }
+float float_of(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+
+// Both 16-bit formats round to nearest, ties to even, and keep a NaN a NaN.
+struct BFloat16 {
+  static void widen(const byte* in, byte* out, size_t count) {
+    for (size_t i = 0; i < count; ++i) store(out, i, uint32_t{load<uint16_t>(in, i)} << 16);
+  }
+  static void narrow(const byte* in, byte* out, size_t count) {
+    for (size_t i = 0; i < count; ++i) {
+      uint32_t bits = load<uint32_t>(in, i);
+      bool nan = (bits & 0x7fffffff) > 0x7f800000;
+      store(out, i, uint16_t((nan ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16));
+    }
+  }
+};
+
+struct Float16 {
+  static float widen(uint16_t half) {
+    uint32_t sign = uint32_t{half & 0x8000u} << 16, magnitude = half & 0x7fffu;
+    if (magnitude < 0x400) return float_of(sign | bits_of(float(magnitude) * 0x1p-24f));
+    if (magnitude < 0x7c00) return float_of(sign | ((magnitude << 13) + (112u << 23)));
+    return float_of(sign | 0x7f800000 | magnitude << 13);
+  }
+  static uint16_t narrow(float value) {
+    uint32_t sign = bits_of(value) >> 16 & 0x8000, magnitude = bits_of(value) & 0x7fffffff;
+    if (magnitude > 0x7f800000) return uint16_t(sign | 0x7e00 | (magnitude >> 13 & 0x3ff));
+    if (magnitude >= bits_of(65520.0f)) return uint16_t(sign | 0x7c00);
+    if (magnitude < bits_of(0x1p-14f)) {
+      // Floats near one half are 2^-24 apart, as subnormal halves are: the addition rounds.
+      return uint16_t(sign | (bits_of(float_of(magnitude) + 0.5f) - bits_of(0.5f)));
+    }
+    return uint16_t(sign | (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13);
+  }
+  static void widen(const byte* in, byte* out, size_t count) {
+    size_t i = 0;
+#ifdef __AVX2__
+    for (; i + 8 <= count; i += 8) store(out, i / 8, _mm256_cvtph_ps(load<__m128i>(in, i / 8)));
+#endif
+    for (; i < count; ++i) store(out, i, widen(load<uint16_t>(in, i)));
+  }
+  static void narrow(const byte* in, byte* out, size_t count) {
+    size_t i = 0;
+#ifdef __AVX2__
+    for (; i + 8 <= count; i += 8) {
+      store(out, i / 8, _mm256_cvtps_ph(load<__m256>(in, i / 8), _MM_FROUND_TO_NEAREST_INT));
+    }
+#endif
+    for (; i < count; ++i) store(out, i, narrow(load<float>(in, i)));
+  }
+};
+
+// All inputs are combined in 32 bits, and the result is rounded once.
+template <class Format, class F>
+void reduce_16(const Reduction& job) {
+  alignas(64) byte total[kTileBytes], next[kTileBytes];
+  for (size_t at = 0; at < job.bytes; at += kTileBytes / 2) {
+    const size_t count = (job.bytes - at < kTileBytes / 2 ? job.bytes - at : kTileBytes / 2) / 2;
+    Format::widen(job.inputs[0] + at, total, count);
+    for (size_t k = 1; k < job.input_count; ++k) {
+      Format::widen(job.inputs[k] + at, next, count);
+      combine<float, F>(total, next, total, nullptr, count);
+    }
+    if (job.divisor != 1) divide<float>(total, total, count, job.divisor);
+    Format::narrow(total, job.output + at, count);
+    deliver(job, job.output + at, at, count * 2);
+  }
+}
+
+template <class T>
+Kernel for_integer(Op op) {
+  using U = std::make_unsigned_t<T>;
+  constexpr Kernel row[kOps] = {reduce<U, Add>, nullptr,        reduce<U, Multiply>,
+                                reduce<T, Min>, reduce<T, Max>, reduce<U, And>,
+                                reduce<U, Or>,  reduce<U, Xor>};
+  return row[static_cast<int>(op)];
+}
+
+Kernel for_bool(Op op) {
+  constexpr Kernel any = reduce<std::uint8_t, Logical<Or>>,
+                   all = reduce<std::uint8_t, Logical<And>>;
+  constexpr Kernel row[kOps] = {any, nullptr, all, all,
+                                any, all,     any, reduce<std::uint8_t, Logical<Xor>>};
+  return row[static_cast<int>(op)];
+}
+
+template <class T>
+Kernel for_float(Op op) {
+  constexpr Kernel row[kOps] = {reduce<T, Add>, reduce<T, Add>, reduce<T, Multiply>, reduce<T, Min>,
+                                reduce<T, Max>};
+  return row[static_cast<int>(op)];
+}
+
+template <class T>
+Kernel for_16(Op op) {
+  constexpr Kernel row[kOps] = {reduce_16<T, Add>, reduce_16<T, Add>, reduce_16<T, Multiply>,
+                                reduce_16<T, Min>, reduce_16<T, Max>};
+  return row[static_cast<int>(op)];
+}
+
+template <class T>
+Kernel for_complex(Op op) {
+  constexpr Kernel row[kOps] = {reduce<T, Add>, reduce<T, Add>, reduce<Complex<T>, Multiply>};
+  return row[static_cast<int>(op)];
+}
+
+}  // namespace
+
+Kernel find_kernel(DType dtype, Op op) {
+  // clang-format off
+  switch (dtype) {
+    case DType::kBytes: return nullptr;
+    case DType::kBool: return for_bool(op);
+    case DType::kInt8: return for_integer<std::int8_t>(op);
+    case DType::kInt16: return for_integer<std::int16_t>(op);
+    case DType::kInt32: return for_integer<std::int32_t>(op);
+    case DType::kInt64: return for_integer<std::int64_t>(op);
+    case DType::kUInt8: return for_integer<std::uint8_t>(op);
+    case DType::kUInt16: return for_integer<std::uint16_t>(op);
+    case DType::kUInt32: return for_integer<std::uint32_t>(op);
+    case DType::kUInt64: return for_integer<std::uint64_t>(op);
+    case DType::kFloat16: return for_16<Float16>(op);
+    case DType::kBFloat16: return for_16<BFloat16>(op);
+    case DType::kFloat32: return for_float<float>(op);
+    case DType::kFloat64: return for_float<double>(op);
+    case DType::kLongDouble: return for_float<long double>(op);
+    case DType::kComplex64: return for_complex<float>(op);
+    case DType::kComplex128: return for_complex<double>(op);
+    case DType::kCLongDouble: return for_complex<long double>(op);
+  }
+  // clang-format on
+  return nullptr;
+}
+
+#ifdef __AVX2__
+namespace {
+
+// For at least 128 bytes.
+template <class Store>
+void copy_with(Store put, byte* to, const byte* from, size_t bytes) {
+  size_t at = -reinterpret_cast<std::uintptr_t>(to) % 64;
+  __builtin_memcpy(to, from, 64);
+  for (; at + 128 <= bytes; at += 128) {
+    for (size_t i = 0; i < 4; ++i)
+      put(reinterpret_cast<__m256i*>(to + at) + i, load<__m256i>(from + at, i));
+  }
+  __builtin_memcpy(to + bytes - 128, from + bytes - 128, 128);
+}
+
+}  // namespace
+
+// glibc copies these sizes with `rep movsb`, which is slow on lines that another core holds.
+void copy_bytes(byte* to, const byte* from, size_t bytes) {
+  copy_with([](__m256i* at, __m256i value) { _mm256_store_si256(at, value); }, to, from, bytes);
+}
+
+void stream_bytes(byte* to, const byte* from, size_t bytes) {
+  copy_with([](__m256i* at, __m256i value) { _mm256_stream_si256(at, value); }, to, from, bytes);
+  _mm_sfence();  // A later release does not order these stores.
+}
+#endif
+
+}  // namespace allsum::ALLSUM_ISA

@@ -1,0 +1,1 @@
+"""Builds a network in the kernel, from namespaces, bridges and shaped links."""

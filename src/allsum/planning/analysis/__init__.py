@@ -1,0 +1,1 @@
+"""Questions about a network: which algorithm wins, what to upgrade, what a failure costs."""

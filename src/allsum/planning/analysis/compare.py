@@ -1,0 +1,71 @@
+"""Every algorithm on one network, ranked by its simulated time."""
+
+from typing import NamedTuple
+
+from allsum.network import NetworkSource, load_network
+from allsum.network.graph import Graph
+from allsum.planning import classical
+from allsum.planning.limits import can_pack, check_packable, check_plannable
+from allsum.planning.progress import Watch
+from allsum.planning.selector import Choice, Selector
+from allsum.plans import Plan
+from allsum.plans.collectives import find_collective
+from allsum.plans.simulator import Simulator
+
+
+class Result(NamedTuple):
+    """An algorithm's plan for one size: its rate in buffer bytes per second, and its seconds."""
+
+    plan: Plan
+    rate: float
+    time: float
+
+
+class Contenders:
+    """Builds each plan once, and times it at any number of sizes."""
+
+    def __init__(
+        self,
+        network: NetworkSource,
+        collective: str = "all-reduce",
+        root: int | str = 0,
+        watch: Watch | None = None,
+    ) -> None:
+        loaded, kind = load_network(network), find_collective(collective)
+        graph = Graph.of(loaded)
+        self.names = [name for name in classical.BUILDERS if classical.supports(name, kind)]
+        if self.names and not can_pack(graph, kind):
+            check_plannable(graph)
+        else:
+            check_packable(graph, kind)
+            self.names.insert(0, "trees")
+        self._chooser = Selector(loaded, kind.name, loaded.rank_of(root), watch)
+        self._given: dict[str, Simulator] = {}
+
+    @classmethod
+    def around(cls, plan: Plan, watch: Watch | None = None) -> "Contenders":
+        """Return the contenders of a plan, which itself stands for its algorithm at every size."""
+        contenders = cls(plan.network, plan.collective, plan.root or 0, watch)
+        contenders._given[plan.algorithm] = Simulator(plan)
+        if plan.algorithm not in contenders.names:
+            contenders.names.append(plan.algorithm)
+        return contenders
+
+    def results(self, size_bytes: int) -> dict[str, Result]:
+        """Return the algorithms that have a form for the collective, the fastest first.
+
+        "trees" is the packing that is fastest at this size, which need not have the best rate.
+        It is left out if the network is too large for a packing of this collective.
+        """
+        choices = {name: self._time(name, size_bytes) for name in self.names}
+        ranked = sorted(choices.items(), key=lambda item: item[1].seconds)
+        return {name: Result(plan, plan.rate, seconds) for name, (plan, seconds) in ranked}
+
+    def times(self, size_bytes: int) -> dict[str, float]:
+        """Return the seconds of each of `results`."""
+        return {name: result.time for name, result in self.results(size_bytes).items()}
+
+    def _time(self, name: str, size_bytes: int) -> Choice:
+        if given := self._given.get(name):
+            return Choice(given.plan, given.seconds(size_bytes))
+        return self._chooser.forced(name, size_bytes)

@@ -1,0 +1,332 @@
+"""Who this process is, and where to meet the others, from arguments or a launcher's variables.
+
+Launchers nest, and each leaves its variables to the next: srun starts torchrun and mpirun's
+daemons. So the innermost launcher is found first, and only its variables are believed. All ranks
+must choose the same place, or they would wait for each other until the time-out.
+"""
+
+import contextlib
+import hashlib
+import operator
+import os
+import re
+import socket
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol
+
+from allsum.errors import InputError
+
+MAX_RANKS = 4096
+DEFAULT_PORT = 29500
+# Below torch's default, Kubernetes' node ports and the ports that Linux gives to connections.
+JOB_PORTS = range(20000, 29000)
+
+_LOOKUPS = 4
+_LOOKUP_PAUSE_S = 0.25
+
+Address = tuple[str, int]
+_Variables = Mapping[str, str]
+
+
+class Store(Protocol):
+    """A key-value store that all ranks reach. A key may still hold an earlier job's value."""
+
+    def set(self, key: str, value: bytes) -> None: ...
+    def poll(self, key: str) -> bytes | None: ...
+
+
+class LaunchInfo(NamedTuple):
+    """`place` is rank 0's addresses, the name of a socket on this machine, or a store.
+
+    `job` is the launcher's name for the job. It keeps apart two jobs that meet on one port.
+    """
+
+    rank: int
+    size: int
+    place: tuple[Address, ...] | str | Store = ()
+    job: str = ""
+
+
+class _Launcher(NamedTuple):
+    """An mpirun or srun that started this process. `rank` and `size` are names of variables.
+
+    `job` is the same on all ranks, differs from job to job, and is empty if there is no such name.
+    `several_machines` is None if unknown. `first_hosts` returns the addresses of rank 0's machine.
+    """
+
+    rank: str
+    size: str
+    job: tuple[str, ...] = ()
+    several_machines: bool | None = None
+    first_hosts: Callable[[_Variables], list[str]] = lambda _: []
+
+
+def find_launch_info(
+    rank: int | None,
+    size: int | None,
+    address: str | Address | None,
+    borrowed_store: Callable[[Address], Store | None],
+) -> LaunchInfo:
+    """Arguments win over variables. `borrowed_store` gives the store that holds a port, if any."""
+    env = {name: value.strip() for name, value in os.environ.items() if value.strip()}
+    launcher = _find_launcher(env)
+    has_rank, has_size = rank is not None or "RANK" in env, size is not None or "WORLD_SIZE" in env
+    if _hides_its_size(env) and not (has_rank and has_size):
+        raise InputError(
+            "mpiexec -pmi-port does not tell the job's size: leave that option out, "
+            "or set RANK and WORLD_SIZE in each process"
+        )
+    if not (has_rank or has_size or launcher) and address is None:
+        return LaunchInfo(0, 1)
+    rank_variable, size_variable = "RANK", "WORLD_SIZE"
+    if launcher and (not (has_rank and has_size) or _rank_is_the_batch_scripts(env)):
+        _check_agreement(rank, size, launcher, env)
+        rank_variable, size_variable = launcher.rank, launcher.size
+    rank = _number("rank", rank, rank_variable, env)
+    size = _number("size", size, size_variable, env)
+    if not 1 <= size <= MAX_RANKS:
+        raise InputError(f"a job has 1 to {MAX_RANKS} ranks, not {size}")
+    if not 0 <= rank < size:
+        raise InputError(f"rank {rank} is not in a job of {size}, whose ranks are 0 to {size - 1}")
+    if size == 1:
+        return LaunchInfo(0, 1)
+    if address is not None:
+        return LaunchInfo(rank, size, (parse_address(address),))
+    # Whoever sets all three may have made jobs of its own inside the launcher's.
+    complete = has_rank and has_size and "MASTER_ADDR" in env
+    if launcher and env[launcher.size] == str(size) and not complete:
+        place = _launchers_place(launcher, env, borrowed_store)
+        return LaunchInfo(rank, size, place, "/".join(launcher.job))
+    return LaunchInfo(rank, size, _masters_place(size, env, borrowed_store))
+
+
+def parse_address(address: str | tuple[str, int | str]) -> Address:
+    """Read "host:port", "[::1]:port", "tcp://host:port" or a pair."""
+    if isinstance(address, str):
+        host, _, port = address.strip().removeprefix("tcp://").rpartition(":")
+    elif isinstance(address, tuple | list) and len(address) == 2:
+        host, port = str(address[0]), str(address[1])
+    else:
+        host = port = ""
+    if not host or not (
+        port.isascii() and port.isdecimal() and len(port) < 6 and 0 < int(port) < 65536
+    ):
+        raise InputError(f"{address!r} is not a host and a port, such as 'node1:{DEFAULT_PORT}'")
+    try:
+        if not is_numeric(host):
+            host.encode("idna")
+    except UnicodeError:
+        raise InputError(f"{host!r} is not a valid host name") from None
+    return host.strip("[]"), int(port)
+
+
+def is_numeric(host: str) -> bool:
+    """Whether it is an IPv4 address, and so can do without the resolver, which is slow to load."""
+    try:
+        return bool(socket.inet_pton(socket.AF_INET, host))
+    except (OSError, ValueError):
+        return False
+
+
+def _check_agreement(
+    rank: int | None, size: int | None, launcher: _Launcher, env: _Variables
+) -> None:
+    """Refuse a RANK or WORLD_SIZE that is about to be ignored, and says something else."""
+    if size is None and env.get("WORLD_SIZE", env[launcher.size]) != env[launcher.size]:
+        raise InputError(
+            f"WORLD_SIZE is {env['WORLD_SIZE']} but {launcher.size} is {env[launcher.size]}: "
+            "unset WORLD_SIZE, or set RANK in each process"
+        )
+    if rank is None and env.get("RANK", "0") not in ("0", env.get(launcher.rank)):
+        raise InputError(
+            f"RANK is {env['RANK']} but {launcher.rank} is {env.get(launcher.rank)}: "
+            "unset RANK, or set WORLD_SIZE too"
+        )
+
+
+def _hides_its_size(env: _Variables) -> bool:
+    """Each process would be a job of one, and take its own data for the sum."""
+    return "MPI_LOCALNRANKS" in env and "PMI_ID" in env and "PMI_SIZE" not in env
+
+
+def _rank_is_the_batch_scripts(env: _Variables) -> bool:
+    """`export RANK=$SLURM_PROCID` in a batch script gives 0 to every task that srun starts."""
+    return (
+        env.get("RANK") == "0"
+        and env.get("SLURM_TASK_PID") == str(os.getpid())
+        and env.get("SLURM_PROCID", "0") != "0"
+        and env.get("WORLD_SIZE") == env.get("SLURM_STEP_NUM_TASKS")
+    )
+
+
+def _number(name: str, given: int | None, variable: str, env: _Variables) -> int:
+    if given is None and variable not in env:
+        raise InputError(f"the {name} is unknown: pass {name}= to init(), or set {variable}")
+    try:
+        return int(env[variable]) if given is None else operator.index(given)
+    except (TypeError, ValueError):
+        source, value = (variable, env[variable]) if given is None else (name, given)
+        raise InputError(f"{source} must be a whole number, not {value!r}") from None
+
+
+def _masters_place(
+    size: int, env: _Variables, borrowed_store: Callable[[Address], Store | None]
+) -> tuple[Address, ...] | str | Store:
+    if "MASTER_ADDR" not in env:
+        raise _no_address("no launcher names it")
+    master = _with_port(env["MASTER_ADDR"], DEFAULT_PORT, env)
+    # torchrun's agent holds that port. On one machine we can do without importing torch.
+    one_machine = env.get("LOCAL_WORLD_SIZE") == str(size)
+    if one_machine and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return _socket_name(str(master[1]), env.get("TORCHELASTIC_RUN_ID", ""))
+    return borrowed_store(master) or (master,)
+
+
+def _launchers_place(
+    launcher: _Launcher, env: _Variables, borrowed_store: Callable[[Address], Store | None]
+) -> tuple[Address, ...] | str | Store:
+    if launcher.several_machines is False:
+        return _socket_name(*launcher.job, env.get("MASTER_PORT", ""))
+    port = JOB_PORTS[_digest(launcher.job) % len(JOB_PORTS)] if launcher.job else DEFAULT_PORT
+    if host := env.get("MASTER_ADDR"):
+        if launcher.several_machines and re.fullmatch(r"localhost|127\.[0-9.]+|\[?::1]?", host):
+            raise _no_address(f"MASTER_ADDR is {host}, but the job spans several machines")
+        master = _with_port(host, port, env)
+        return borrowed_store(master) or (master,)
+    if hosts := launcher.first_hosts(env):
+        return tuple(_with_port(host, port, env) for host in hosts)
+    raise _no_address("this launcher does not name it")
+
+
+def _with_port(host: str, default: int, env: _Variables) -> Address:
+    try:
+        return parse_address((host, env.get("MASTER_PORT", default)))
+    except InputError as error:
+        raise InputError(f"MASTER_ADDR and MASTER_PORT: {error}") from None
+
+
+def _no_address(cause: str) -> InputError:
+    return InputError(
+        f"rank 0's address is unknown: {cause}. Set MASTER_ADDR on every rank to an address of "
+        "rank 0's machine, or pass address= to init()"
+    )
+
+
+def _digest(job: tuple[str, ...]) -> int:
+    return int.from_bytes(hashlib.sha256(repr(job).encode()).digest()[:8])
+
+
+def _socket_name(*job: str) -> str:
+    return f"allsum-{os.getuid()}-{_digest(job):016x}"
+
+
+def _find_launcher(env: _Variables) -> _Launcher | None:
+    if "OMPI_COMM_WORLD_SIZE" in env:
+        return _open_mpi(env)
+    if "PMI_SIZE" in env and "MPI_LOCALNRANKS" in env:
+        return _hydra(env)
+    # A batch script has SLURM_PROCID and SLURM_NTASKS too. srun --mpi=pmi2 adds PMI's variables.
+    if "SLURM_STEP_NUM_TASKS" in env:
+        return None if _is_outside_the_step(env) else _slurm(env)
+    return _Launcher("PMI_RANK", "PMI_SIZE") if "PMI_SIZE" in env else None
+
+
+def _open_mpi(env: _Variables) -> _Launcher:
+    # Version 4's namespace has 16 bits to tell jobs apart, but that version adds a random key.
+    names = ("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports")
+    return _Launcher(
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        tuple(env[name] for name in names if name in env),
+        env.get("OMPI_COMM_WORLD_LOCAL_SIZE") != env["OMPI_COMM_WORLD_SIZE"],
+        _mpiruns_hosts,
+    )
+
+
+def _mpiruns_hosts(env: _Variables) -> list[str]:
+    """Only mpirun's own machine is named. If rank 0 fails for being elsewhere, the job is ended."""
+    uri = env.get("OMPI_MCA_orte_hnp_uri", "")
+    if found := re.search(r"tcp://([0-9.,]+):", uri):
+        hosts = [host for host in found[1].split(",") if not host.startswith("127.")]
+        here = env.get("OMPI_MCA_orte_local_daemon_uri", uri) == uri
+    elif found := re.fullmatch(r"[a-z]+-(.+)-\d+@\d+", env.get("PMIX_NAMESPACE", "")):
+        hosts = [found[1]]  # Version 5 names a job "prterun-HOST-PID@1".
+        here = env.get("PMIX_HOSTNAME", found[1]) == found[1]
+        if not here:
+            _require_known(found[1], "mpirun's machine")
+    else:
+        return []
+    if env.get("OMPI_COMM_WORLD_RANK") == "0" and not here:
+        raise _no_address(f"rank 0 runs on {socket.gethostname()}, not on mpirun's machine")
+    return hosts
+
+
+def _hydra(env: _Variables) -> _Launcher:
+    """MPICH's mpiexec names no job, but the ranks of one machine descend from one proxy."""
+    if env["MPI_LOCALNRANKS"] != env["PMI_SIZE"]:
+        return _Launcher("PMI_RANK", "PMI_SIZE", several_machines=True)
+    import psutil
+
+    proxy = psutil.Process()
+    with contextlib.suppress(psutil.Error):
+        while "MPI_LOCALNRANKS" in proxy.environ() and (parent := proxy.parent()):
+            proxy = parent
+    return _Launcher("PMI_RANK", "PMI_SIZE", (str(proxy.pid),), several_machines=False)
+
+
+def _slurm(env: _Variables) -> _Launcher:
+    return _Launcher(
+        "SLURM_PROCID",
+        "SLURM_STEP_NUM_TASKS",
+        tuple(env[name] for name in ("SLURM_JOB_ID", "SLURM_STEP_ID") if name in env),
+        env.get("SLURM_STEP_NUM_NODES") != "1",
+        _first_node,
+    )
+
+
+def _is_outside_the_step(env: _Variables) -> bool:
+    """Return whether this process has only inherited the variables of a step's first task."""
+    task = env.get("SLURM_TASK_PID", "")
+    if env.get("SLURM_PROCID") != "0" or not task.isdecimal():
+        return False
+    # With srun --pty the task leads a session, and a shell gives each command a process group.
+    if "SLURM_PTY_PORT" in env and os.getsid(0) == int(task) != os.getpgid(0):
+        return True
+    import psutil
+
+    # A job that was submitted from a step has its variables. Only the daemon's title tells.
+    with contextlib.suppress(psutil.Error):
+        daemon = psutil.Process(int(task)).parent()
+        return daemon is not None and ".batch]" in " ".join(daemon.cmdline())
+    return False
+
+
+def _first_node(env: _Variables) -> list[str]:
+    if env.get("SLURM_DISTRIBUTION", "").startswith("arbitrary"):
+        raise _no_address("srun's arbitrary distribution may put rank 0 on any node")
+    if "SLURM_STEP_NODELIST" not in env:
+        return []
+    # "gpu[07-09,12]-ib,cpu1" begins with gpu07-ib.
+    first = re.sub(r"\[(\d+)[^]]*\]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0]
+    if node := env.get("SLURMD_NODENAME"):
+        # The list is sorted, but a heterogeneous step numbers its tasks component by component.
+        tasks = env.get("SLURM_GTIDS", "")
+        if node != first and env.get("SLURM_PROCID") == "0":
+            raise _no_address(f"rank 0 runs on {node}, not on the step's first node, {first}")
+        if node == first and tasks and "0" not in tasks.split(","):
+            raise _no_address(f"rank 0 does not run on the step's first node, {first}")
+        _require_known(first, "the step's first node")
+    return [first]
+
+
+def _require_known(host: str, role: str) -> None:
+    """A name that we have only inferred is not worth waiting for, as MASTER_ADDR is."""
+    for left in reversed(range(_LOOKUPS)):
+        try:
+            socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+            return
+        except socket.gaierror as error:
+            if error.errno != socket.EAI_AGAIN or not left:
+                raise _no_address(f"{role}, {host}, does not resolve ({error.strerror})") from None
+        time.sleep(_LOOKUP_PAUSE_S)

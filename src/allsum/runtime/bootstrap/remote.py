@@ -1,0 +1,90 @@
+"""The part of start-up that joins a job's hosts by TCP. A job on one host never imports it."""
+
+import contextlib
+import socket
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from allsum.network import Network
+from allsum.runtime.bootstrap.endpoints import LaneFinder
+from allsum.runtime.discovery.path_table import PathTable
+from allsum.runtime.routing.paths import Paths
+from allsum.runtime.transport import sockets
+from allsum.runtime.transport.connector import Connector
+from allsum.runtime.transport.interfaces import Interface, list_interfaces
+from allsum.runtime.transport.listen_info import ListenInfo
+from allsum.runtime.transport.out_of_band import OutOfBand
+from allsum.settings import Settings
+
+# A live path connects within this, and a few of the job's longest round trips.
+_GRACE_S, _GRACE_TRIPS = 0.15, 4
+
+
+class Remote:
+    """`machine_of` gives each rank's machine, as its first rank. `lanes` is by (peer, number)."""
+
+    def __init__(self, oob: OutOfBand, settings: Settings, machine_of: Sequence[int]) -> None:
+        self._oob, self._settings, self._rank = oob, settings, oob.rank
+        self._machine_of, self._apart = machine_of, len(set(machine_of)) > 1
+        self.lanes: dict[tuple[int, int], socket.socket] = {}
+        self.address = oob.own_address() if self._apart else None
+
+    async def connect(
+        self, network: Network | None, secret: bytes, on_failure: contextlib.ExitStack
+    ) -> Paths:
+        """Make the lanes that the network calls for. With no `network`, find it first."""
+        with self._listen() as server:
+            own = asdict(self._offer(server.getsockname()[1]))
+            offers = [ListenInfo.read(offer) for offer in await self._oob.gather(own)]
+            grace_s = _GRACE_S + _GRACE_TRIPS * max(offer.round_trip_s for offer in offers)
+            connector = Connector(self._oob, secret, grace_s, self._settings.keep_bbr)
+            async with connector.serving(server):
+                agreed, atlas = await self._explore(connector, network, offers)
+                paths = Paths(agreed)
+                lanes = LaneFinder(self._rank, paths, self._machine_of, offers, atlas).lanes()
+                await connector.establish(dict(lanes.values()), proved=network is None)
+                for lane, (key, _) in lanes.items():
+                    self.lanes[lane] = on_failure.enter_context(connector.take(key))
+        return paths
+
+    def devices(self) -> tuple[Interface, ...]:
+        """Return what the lanes to other machines leave by."""
+        used = {
+            connection.getsockname()[0].removeprefix("::ffff:")
+            for (peer, _), connection in self.lanes.items()
+            if self._machine_of[peer] != self._machine_of[self._rank]
+        }
+        return tuple(each for each in list_interfaces() if each.address in used) if used else ()
+
+    def _listen(self) -> socket.socket:
+        """Listen as narrowly as will do."""
+        machine = self._machine_of[self._rank]
+        needed = self._machine_of.count(machine) + (machine == 0)
+        listen_at = sockets.listen_everywhere if self._apart else _on_loopback
+        return sockets.listen_in_range(listen_at, self._settings.ports, needed)
+
+    def _offer(self, port: int) -> ListenInfo:
+        if not self._apart:
+            return ListenInfo(port)
+        trip_s = self._oob.round_trip_s()
+        if self._machine_of[self._rank] != self._rank:
+            return ListenInfo(port, self.address, trip_s)
+        usable = list_interfaces(self._settings.interfaces)
+        aliases = [each.address for each in list_interfaces()]
+        return ListenInfo(port, self.address, trip_s, usable, self._settings.advertised, aliases)
+
+    async def _explore(
+        self, connector: Connector, network: Network | None, offers: Sequence[ListenInfo]
+    ) -> tuple[Network, PathTable | None]:
+        """Look for paths if the network is unknown or names interfaces; measure if unknown."""
+        if network and not (self._apart and any(any(link.interfaces) for link in network.links)):
+            return network, None
+        from allsum.runtime.discovery.measure import measure
+        from allsum.runtime.discovery.path_probe import scout
+
+        atlas = await scout(connector, self._machine_of, offers)
+        return network or await measure(connector, atlas, self._settings), atlas
+
+
+def _on_loopback(port: int) -> socket.socket:
+    return sockets.listen(socket.AF_INET, ("127.0.0.1", port))

@@ -1,0 +1,176 @@
+"""How rank 0 opens the rendezvous, and how the others find it."""
+
+import asyncio
+import errno
+import json
+import os
+import socket
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from allsum.errors import InputError, PeerError
+from allsum.runtime import system
+from allsum.runtime.bootstrap.launchers import Address, LaunchInfo, Store, is_numeric
+from allsum.runtime.transport import sockets
+from allsum.runtime.transport.handshake import AuthError, Hello
+from allsum.runtime.transport.interfaces import list_interfaces
+from allsum.settings import Settings
+
+_ATTEMPT_S = 25.0
+_FIRST_PAUSE_S_PER_RANK, _LONGEST_PAUSE_S = 0.0005, 0.1
+_KEY = "allsum/rendezvous"
+
+Admit = Callable[[Hello, socket.socket], None]
+
+
+class TakenError(InputError):
+    """Something else listens where rank 0 should."""
+
+
+class Venue:
+    """One launch's meeting place. `trouble` says why the last attempt to enter failed."""
+
+    def __init__(self, launch: LaunchInfo, settings: Settings) -> None:
+        self._launch, self._place, self._settings = launch, launch.place, settings
+        self._secret = settings.token + launch.job.encode()
+        self._asked_for = ""
+        self.trouble = "it has not answered"
+
+    def __str__(self) -> str:
+        if isinstance(self._place, tuple):
+            return " or ".join(f"{host}:{port}" for host, port in self._place)
+        return "a socket on this machine" if isinstance(self._place, str) else "the job's store"
+
+    async def host(self, admit: Admit) -> None:
+        """Admit ranks until cancelled."""
+        if not isinstance(self._place, tuple | str):
+            return await self._host_through(self._place, admit)
+        try:
+            if isinstance(self._place, str):
+                server = sockets.listen_locally(self._place)
+            else:
+                server = await _listen_at(self._place)
+        except OSError as error:
+            kind = TakenError if error.errno == errno.EADDRINUSE else InputError
+            raise kind(f"rank 0 cannot listen at {self}: {error.strerror}") from None
+        await self._admit_at(server, admit)
+
+    async def enter(self, patient: bool = True) -> socket.socket:
+        """Return a connection to rank 0, trying until it is there. Else try once."""
+        # Every try of every early rank takes a core that rank 0 may be waiting for.
+        pause = min(_FIRST_PAUSE_S_PER_RANK * self._launch.size, _LONGEST_PAUSE_S)
+        while True:
+            try:
+                return await self._try_to_enter()
+            except (OSError, EOFError, AuthError) as error:
+                self.trouble = str(error) or "it has not answered"
+                # What a store names may be left from an earlier job, and will be replaced.
+                final = isinstance(error, AuthError) and isinstance(self._place, tuple | str)
+                if final or not patient:
+                    raise InputError(
+                        f"what listens at {self} is not this job's rank 0: {self.trouble}. Use "
+                        "another port, or set the same ALLSUM_TOKEN on every rank"
+                    ) from None
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.5, _LONGEST_PAUSE_S)
+
+    async def _admit_at(self, server: socket.socket, admit: Admit) -> None:
+        with server:
+            await sockets.accept(server, self._secret, self._launch.size, admit)
+
+    async def _host_through(self, store: Store, admit: Admit) -> None:
+        """Listen on this machine only, until a rank says that it cannot reach us there."""
+        name = sockets.random_name()
+        notice: dict[str, Any] = {"name": name, "secret": os.urandom(16).hex()}
+        self._secret = self._settings.token + notice["secret"].encode()
+        server = sockets.listen_locally(name)
+        nearby = asyncio.create_task(self._admit_at(server, admit))
+        try:
+            _use(store.set, _KEY, json.dumps(notice).encode())
+            while not _use(store.poll, f"{_KEY}/{name}"):
+                await asyncio.sleep(0.01)
+            own = list_interfaces(self._settings.interfaces)
+            hosts = [*self._settings.advertised, *(i.address for i in own if not i.link_local)]
+            with sockets.listen_in_range(sockets.listen_everywhere, self._settings.ports) as server:
+                notice["addresses"] = [(host, server.getsockname()[1]) for host in hosts]
+                _use(store.set, _KEY, json.dumps(notice).encode())
+                await self._admit_at(server, admit)
+        finally:
+            await sockets.cancel(nearby)
+            server.close()
+
+    async def _try_to_enter(self) -> socket.socket:
+        if isinstance(self._place, str):
+            return await self._dial(socket.AF_UNIX, system.local_address(self._place))
+        if isinstance(self._place, tuple):
+            return await self._dial_any(self._place)
+        posted = _use(self._place.poll, _KEY)
+        if not posted:
+            raise ConnectionError("it has not arrived")
+        notice = json.loads(posted)
+        self._secret = self._settings.token + notice["secret"].encode()
+        try:
+            return await self._dial(socket.AF_UNIX, system.local_address(notice["name"]))
+        except (ConnectionRefusedError, FileNotFoundError):
+            if self._asked_for != notice["name"]:
+                self._asked_for = notice["name"]
+                _use(self._place.set, f"{_KEY}/{notice['name']}", b"remote")
+        return await self._dial_any(notice.get("addresses", ()))
+
+    async def _dial(self, family: int, address: Any) -> socket.socket:
+        connection = socket.socket(family, socket.SOCK_STREAM)
+        return await sockets.dial(
+            connection, address, self._secret, Hello(), _ATTEMPT_S, _ATTEMPT_S
+        )
+
+    async def _dial_any(self, addresses: Iterable[Address]) -> socket.socket:
+        """Try all at once, so that an address that leads nowhere delays nobody."""
+        found = [entry for address in addresses for entry in await _resolve(address)]
+        if len(found) == 1:
+            return await self._dial(*found[0])
+        attempts = [asyncio.create_task(self._dial(*entry)) for entry in found]
+        failure: Exception = ConnectionError("it has published no address")
+        winner = None
+        try:
+            for attempt in asyncio.as_completed(attempts):
+                try:
+                    return (winner := await attempt)
+                except (OSError, EOFError, AuthError) as error:
+                    failure = failure if isinstance(failure, AuthError) else error
+            raise failure
+        finally:
+            await sockets.cancel(*attempts)
+            for task in attempts:
+                if not task.cancelled() and not task.exception() and task.result() is not winner:
+                    task.result().close()
+
+
+async def _resolve(address: Address) -> list[tuple[int, Any]]:
+    """Return each family and numeric address."""
+    if is_numeric(address[0]):
+        return [(socket.AF_INET, tuple(address))]
+    found = await asyncio.get_running_loop().getaddrinfo(*address, type=socket.SOCK_STREAM)
+    return [(entry[0], entry[4]) for entry in found]
+
+
+async def _listen_at(addresses: tuple[Address, ...]) -> socket.socket:
+    host, port = addresses[0]
+    family, address = min(await _resolve(addresses[0]), key=lambda each: each[0] != socket.AF_INET)
+    alone = os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE")
+    if alone or host == "localhost":
+        return sockets.listen(family, address)
+    # A name often resolves to loopback here, and to a real address elsewhere.
+    if host == address[0] and len(addresses) == 1:
+        try:
+            return sockets.listen(family, address)
+        except OSError as error:
+            if error.errno != errno.EADDRNOTAVAIL:  # Else it may be translated on its way here.
+                raise
+    return sockets.listen_everywhere(port)
+
+
+def _use(operation: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return operation(*arguments)
+    except RuntimeError as error:
+        raise PeerError(f"the job's store failed during start-up: {error}", [0]) from error

@@ -1,0 +1,232 @@
+"""Measures one segment, and returns it as a tree of switches.
+
+Units meet in pairs, all at once. The best that a unit does is the speed of its link. Pairs that do
+much worse than that share something, and show where the racks are. Each rack is then a unit of the
+next level, whose link is its uplink. Sites are known beforehand by their latency, so that few
+rounds pay for a long path's slow start. Noise only slows a flow, so the better samples count.
+"""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import islice
+
+from allsum.runtime.discovery.racks import FULL, find_racks
+from allsum.runtime.discovery.rounds import (
+    PRECISE,
+    ROUGH,
+    Experiment,
+    Flow,
+    Pair,
+    matchings,
+    port_pairs,
+    together,
+)
+from allsum.runtime.discovery.segments import Node, Reach, find_sites
+
+LONG_TRIP_S = 0.02
+
+_MAX_STREAMS = 32
+_LONG_STREAMS = 4
+_WORTH_MORE_STREAMS = 1.2
+_EASY_BANDWIDTH, _EASY_TRIP_S = 5e6, 2e-3
+# Up to this many units, all pairs meet. Among more, a plain switch is recognised early.
+_FEW = 8
+_FIRST_MATCHINGS = 3
+_LOPSIDED = 0.7
+
+
+def survey(ports: Sequence[int], reach: Reach, hurry: Callable[[], bool]) -> Experiment[Node]:
+    """Once `hurry()` is true, rounds that only add detail are left out."""
+    sites = find_sites(reach, ports)
+    nodes = yield from together(
+        [_climb([Node(port) for port in site], reach, hurry) for site in sites]
+    )
+    root = yield from _climb(nodes, reach, hurry)
+    for site, node in zip(sites, nodes, strict=True):
+        if len(site) > 1:
+            _set_latencies([leaf for leaf in node.walk() if leaf.port is not None], reach)
+    if len(sites) > 1:
+        _set_latencies(nodes, reach)
+    return root
+
+
+def _climb(units: list[Node], reach: Reach, hurry: Callable[[], bool]) -> Experiment[Node]:
+    """Return the node that joins these units, with as many levels of racks as they show."""
+    if len(units) == 1:
+        return units[0]
+    bench, made = _Bench(reach, hurry), []
+    yield from bench.choose_streams(units)
+    while len(racks := (yield from bench.sort_into_racks(units))) > 1:
+        units = [rack[0] if len(rack) == 1 else Node(children=rack) for rack in racks]
+        made += [unit for unit, rack in zip(units, racks, strict=True) if len(rack) > 1]
+    root = Node(children=units)
+    _drop_idle_uplinks(root, set(made))
+    return root
+
+
+def _drop_idle_uplinks(switch: Node, made: set[Node]) -> None:
+    """A rack whose uplink carried all that either side could send was only noise."""
+    for child in made.intersection(switch.children):
+        _drop_idle_uplinks(child, made)
+    offered = {
+        child: sum(each.up for each in child.children) if child in made else child.up
+        for child in switch.children
+    }
+    total = sum(offered.values())
+    switch.children = [
+        kept
+        for child, inside in offered.items()
+        for idle in [child in made and child.up >= FULL * min(inside, total - inside)]
+        for kept in (child.children if idle else [child])
+    ]
+
+
+def _set_latencies(units: Sequence[Node], reach: Reach) -> None:
+    """Share the round trips out as if the units hung from one point."""
+    ports = {port for unit in units for port in unit.ports}
+    trips = [reach.typical_trip(unit.ports, ports.difference(unit.ports)) for unit in units]
+    typical = statistics.median(trips)
+    for unit, trip in zip(units, trips, strict=True):
+        below = [node.latency for node in unit.walk() if node is not unit and not node.children]
+        unit.latency = max(trip / 2 - typical / 4 - statistics.median(below or [0.0]), 0.0)
+
+
+class _Bench:
+    """Runs trials between units, and keeps each unit's `up` and `down` at its best estimate."""
+
+    def __init__(self, reach: Reach, hurry: Callable[[], bool]) -> None:
+        self._reach, self._hurry = reach, hurry
+        self._streams, self._long = 1, False
+        self._sent: dict[Node, list[float]] = defaultdict(list)
+        self._received: dict[Node, list[float]] = defaultdict(list)
+        self._met: dict[Pair, float] = {}  # The best rate of each pair in a matching.
+
+    def choose_streams(self, units: Sequence[Node]) -> Experiment[None]:
+        """Add streams for as long as that helps, as it does under a cap or a small window."""
+        first = matchings(units, self._reach)[0]
+        trips = [self._reach.typical_trip(a.ports, b.ports) for a, b in first]
+        self._long = statistics.median(trips) > LONG_TRIP_S
+        streams = _LONG_STREAMS if self._long else 1
+        best = yield from self._meet(first, streams)
+        # Within a site, only a fast path can be too much for a stream.
+        if statistics.median(trips) < _EASY_TRIP_S and max(self._met.values()) < _EASY_BANDWIDTH:
+            if len(units) == 2:
+                yield from self._meet(first, streams)
+            return
+        while streams < _MAX_STREAMS:
+            more = min(4 * streams, _MAX_STREAMS)
+            total = yield from self._meet(first, more)
+            if total > _WORTH_MORE_STREAMS * best and not self._long:
+                best = max(best, (yield from self._meet(first, streams)))
+            if total <= _WORTH_MORE_STREAMS * best:
+                break
+            streams, best = more, total
+        self._streams = streams
+        for unit in units:
+            unit.streams = streams
+
+    def sort_into_racks(self, units: Sequence[Node]) -> Experiment[list[list[Node]]]:
+        rounds = matchings(units, self._reach)
+        for done, pairs in enumerate(rounds):
+            if done == _FIRST_MATCHINGS and len(units) > _FEW:
+                yield from self._fan_out(units)
+                if self._is_plain(units):
+                    return [list(units)]
+            if done >= _FEW and self._hurry() and all(unit.up for unit in units):
+                break
+            if pairs[0] not in self._met:
+                yield from self._meet(pairs, self._streams, PRECISE if done < 2 else ROUGH)
+        found = find_racks(len(units), self._affinities(units))
+        racks = [[units[index] for index in rack] for rack in found]
+        yield from together([self._refine(rack) for rack in racks if len(rack) > 1])
+        return racks
+
+    def _refine(self, units: Sequence[Node]) -> Experiment[None]:
+        yield from self._fan_out(units)
+        lopsided = {u for u in units if min(u.up, u.down) < _LOPSIDED * max(u.up, u.down)}
+        # Data one way holds up the acknowledgements of the other, so try each way alone.
+        for pairs in matchings(units, self._reach)[:2] if lopsided else ():
+            for half in (pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :]):
+                if lopsided.intersection(unit for pair in half for unit in pair):
+                    yield from self._trial(half, self._streams)
+
+    def _fan_out(self, units: Sequence[Node]) -> Experiment[None]:
+        """A unit that is faster than any partner shows it only against several."""
+        if len(units) < 3:
+            return
+        before = {unit: unit.up for unit in units}
+        ranked = sorted(units, key=lambda unit: -unit.up)
+        untried = [unit for unit in ranked if unit.up >= FULL * ranked[1].up]
+        while untried and not self._hurry():
+            free = list(ranked)
+            pairs: list[Pair] = []
+            for hub in untried[: len(units) // 2]:
+                spokes = list(islice((u for u in free if self._joined(hub, u)), 2))
+                if len(spokes) == 2 or not pairs:
+                    untried.remove(hub)
+                    free = [unit for unit in free if unit not in spokes]
+                    pairs += [(hub, spoke) for spoke in spokes]
+            if pairs:
+                yield from self._trial(pairs, self._streams, PRECISE // 2)
+        risen = [unit for unit in ranked if before[unit] < FULL * unit.up]
+        # Where most have risen, it was the lighter load that helped them.
+        for hub in risen[:2] if len(risen) <= len(units) // 2 else ():
+            spokes = [unit for unit in ranked if self._joined(hub, unit)]
+            yield from self._trial([(hub, spoke) for spoke in spokes], self._streams)
+            yield from self._trial([(spoke, hub) for spoke in spokes], self._streams)
+
+    def _joined(self, a: Node, b: Node) -> bool:
+        return a is not b and bool(port_pairs(a, b, self._reach))
+
+    def _is_plain(self, units: Sequence[Node]) -> bool:
+        """Whether all units are alike, and nearly every pair ran at their full speed."""
+        speeds, shares = [unit.up for unit in units], self._affinities(units).values()
+        slow = sum(share < FULL for share in shares)
+        return min(speeds) >= FULL * max(speeds) and slow <= len(shares) // 20
+
+    def _affinities(self, units: Sequence[Node]) -> dict[tuple[int, int], float]:
+        place = {unit: index for index, unit in enumerate(units)}
+        shares: dict[tuple[int, int], list[float]] = defaultdict(list)
+        for (a, b), rate in self._met.items():
+            if a in place and b in place:
+                pair = min(place[a], place[b]), max(place[a], place[b])
+                shares[pair].append(rate / max(min(a.up, b.down), 1.0))
+        return {pair: statistics.fmean(both) for pair, both in shares.items()}
+
+    def _meet(self, pairs: list[Pair], streams: int, packets: int = PRECISE) -> Experiment[float]:
+        rates = yield from self._trial(pairs, streams, packets)
+        for pair, rate in zip(pairs, rates, strict=True):
+            self._met[pair] = max(self._met.get(pair, 0.0), rate)
+        return sum(rates)
+
+    def _trial(
+        self, pairs: list[Pair], streams: int, packets: int = PRECISE
+    ) -> Experiment[list[float]]:
+        """Return each pair's rate. On a long path `streams` are shared by all its ports."""
+        bundles = [port_pairs(a, b, self._reach) for a, b in pairs]
+        flows = [
+            Flow(*ports, math.ceil(streams / (parts if self._long else 1)), -(-packets // parts))
+            for bundle in bundles
+            for parts in [len(bundle)]
+            for ports in bundle
+        ]
+        measured = iter((yield flows))
+        rates = [sum(islice(measured, len(bundle))) for bundle in bundles]
+        sent: dict[Node, float] = defaultdict(float)
+        received: dict[Node, float] = defaultdict(float)
+        for (a, b), rate in zip(pairs, rates, strict=True):
+            sent[a] += rate
+            received[b] += rate
+        for unit, rate in sent.items():
+            unit.up = _believe(self._sent[unit], rate)
+        for unit, rate in received.items():
+            unit.down = _believe(self._received[unit], rate)
+        return rates
+
+
+def _believe(samples: list[float], sample: float) -> float:
+    """Add a sample, and return the middle of those that are near the best."""
+    samples.append(sample)
+    return statistics.median_high(each for each in samples if each >= 0.88 * max(samples))

@@ -1,0 +1,182 @@
+"""Fills connections as fast as they go, and times them by the kernel's count of what arrived.
+
+The kernel goes on sending between our turns, so neither Python nor a busy core shows in the rate.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import socket
+import statistics
+import time
+from collections.abc import Iterable, Sequence
+
+from allsum.runtime.system import NO_SIGNAL
+from allsum.runtime.transport.tcp import TcpInfo, is_unacknowledged
+
+_BATCH_S = 0.012  # The kernel holds one or two such spans of a stream, unsent.
+_BATCH_BYTES = (16 << 10, 4 << 20)
+_WAKE_BYTES = 32 << 10  # With more, Linux would clamp the receive window to about as much.
+_SAMPLES = 6  # In each span as long as the window so far.
+_WARM_STEP_S, _WARM_STEPS = 0.01, 20
+_WINDOW_S, _LONGEST_WINDOW_S = 0.06, 0.4
+_HEADER_BYTES = {False: 66, True: 86}  # Ethernet, IP and TCP with timestamps, by IPv6 or not.
+_DRAIN_S = 10.0
+
+Bundle = Sequence[socket.socket]  # The streams of one flow.
+
+_log = logging.getLogger("allsum")
+
+
+class Pump:
+    """Runs on the event loop. What it receives is thrown away in the kernel, uncopied."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._zeros = memoryview(bytearray(_BATCH_BYTES[1]))
+        self._sinks: set[socket.socket] = set()
+        # When each began, and its count then.
+        self._sources: dict[socket.socket, tuple[float, int]] = {}
+        self._stopped: set[socket.socket] = set()
+
+    def receive(self, connections: Iterable[socket.socket]) -> None:
+        """Empty these too, from now on."""
+        for connection in set(connections) - self._sinks:
+            self._sinks.add(connection)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _WAKE_BYTES)
+            self._loop.add_reader(connection, self._discard, connection)
+
+    def send(self, connections: Iterable[socket.socket]) -> None:
+        """Fill these, and no others."""
+        wanted = set(connections)
+        for connection in self._sources.keys() - wanted:
+            self._loop.remove_writer(connection)
+            self._stopped.add(connection)
+            del self._sources[connection]
+        for connection in wanted - self._sources.keys():
+            self._stopped.discard(connection)
+            self._sources[connection] = time.monotonic(), TcpInfo.of(connection).delivered
+            self._loop.add_writer(connection, self._fill, connection)
+
+    async def drain(self, to_the_end: bool = False) -> None:
+        """Wait until what was sent on the stopped streams has arrived."""
+        deadline = time.monotonic() + _DRAIN_S
+        while True:
+            self._stopped = set(filter(is_unacknowledged, self._stopped))
+            if not self._stopped:
+                return
+            if time.monotonic() > deadline:
+                _warn_of(self._stopped)
+                if not to_the_end:
+                    return
+                deadline = math.inf
+            await asyncio.sleep(0.002)
+
+    async def warm_up(self, flows: Sequence[Bundle]) -> None:
+        """Return when these incoming flows have stopped gaining speed."""
+        if not flows:
+            return
+        step_s = max(_longest_trip(flows), _WARM_STEP_S)
+        best, flat = [0.0] * len(flows), 0
+        then, before = time.monotonic(), [_packets(_read(flow)) for flow in flows]
+        for _ in range(_WARM_STEPS):
+            await asyncio.sleep(step_s)
+            now, after = time.monotonic(), [_packets(_read(flow)) for flow in flows]
+            counts = [(b - a) * step_s / (now - then) for a, b in zip(before, after, strict=True)]
+            gaining = any(count > 1.2 * top + 2 for count, top in zip(counts, best, strict=True))
+            flat = 0 if gaining else flat + 1
+            if flat == 2:
+                return
+            best, then, before = list(map(max, counts, best)), now, after
+
+    async def clock(self, flows: Sequence[Bundle], packets: Sequence[int]) -> list[float]:
+        """Return each incoming flow's bytes per second on the wire, headers included."""
+        if not flows:
+            return []
+        window_s = max(3 * _longest_trip(flows), _WINDOW_S)
+        times: list[float] = []
+        series: list[list[list[TcpInfo]]] = [[] for _ in flows]
+        while True:
+            times.append(time.monotonic())
+            for flow, own in zip(flows, series, strict=True):
+                own.append(_read(flow))
+            counted = (_packets(own[-1]) - _packets(own[0]) for own in series)
+            short = any(count < wanted for count, wanted in zip(counted, packets, strict=True))
+            if times[-1] - times[0] >= (max(window_s, _LONGEST_WINDOW_S) if short else window_s):
+                break
+            await asyncio.sleep(max(window_s, times[-1] - times[0]) / _SAMPLES)
+        return [_rate(flow[0], times, own) for flow, own in zip(flows, series, strict=True)]
+
+    def close(self) -> None:
+        """Leave the connections empty, once every sender has drained, and as they were."""
+        self.send(())
+        for connection in self._sinks:
+            self._loop.remove_reader(connection)
+            # First, since macOS yields nothing to a read while it holds less than this.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+            while self._discard(connection):
+                continue
+
+    def _fill(self, connection: socket.socket) -> None:
+        since, first = self._sources[connection]
+        info = TcpInfo.of(connection)
+        rate = (info.delivered - first) / (time.monotonic() - since + _BATCH_S)
+        batch = int(min(max(rate * _BATCH_S, _BATCH_BYTES[0]), _BATCH_BYTES[1]))
+        batch += -batch % info.segment_bytes  # Whole packets, so that counting them is enough.
+        try:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * batch)
+            connection.send(self._zeros[:batch], NO_SIGNAL)
+        except BlockingIOError:
+            return
+        except OSError:  # The peer's death is reported at the next meeting.
+            self._loop.remove_writer(connection)
+
+    def _discard(self, connection: socket.socket) -> bool:
+        try:
+            if connection.recv_into(self._zeros, 0, socket.MSG_TRUNC):
+                return True
+        except BlockingIOError:
+            return False
+        except OSError:
+            pass
+        self._loop.remove_reader(connection)
+        return False
+
+
+def _warn_of(stuck: Iterable[socket.socket]) -> None:
+    addresses = set()
+    for connection in stuck:
+        with contextlib.suppress(OSError):
+            addresses.add(connection.getpeername()[0].removeprefix("::ffff:"))
+    _log.warning(
+        "allsum: data sent to %s to measure the network has not arrived in %g s. A rank may be "
+        "stopped, or an MTU too large; ALLSUM_INTERFACES can leave a network out",
+        *(", ".join(sorted(addresses)), _DRAIN_S),
+    )
+
+
+def _read(flow: Bundle) -> list[TcpInfo]:
+    return [TcpInfo.of(connection) for connection in flow]
+
+
+def _packets(infos: Sequence[TcpInfo]) -> int:
+    return sum(info.packets_in for info in infos)
+
+
+def _longest_trip(flows: Sequence[Bundle]) -> float:
+    return max(min(TcpInfo.of(each).round_trip_s for each in flow) for flow in flows)
+
+
+def _rate(connection: socket.socket, times: list[float], series: list[list[TcpInfo]]) -> float:
+    def slope(counts: Iterable[int]) -> float:
+        return max(statistics.linear_regression(times, list(counts)).slope, 0.0)
+
+    packet_rate, last = slope(map(_packets, series)), series[-1]
+    if any(info.packets_early for info in last):
+        # Bytes are counted only in order, so after a loss they come in leaps.
+        payload = packet_rate * sum(info.received for info in last) / _packets(last)
+    else:
+        payload = slope(sum(info.received for info in infos) for infos in series)
+    address = connection.getsockname()[0].removeprefix("::ffff:")
+    return payload + packet_rate * _HEADER_BYTES[":" in address]

@@ -1,0 +1,105 @@
+"""The core's faults as exceptions and warnings that a person can act on."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+from allsum import _core, errors
+
+_STATES = {
+    "silent": "stopped answering (suspended, swapped out or cut off)",
+    "absent": "did not make the call",
+    "blocked": "waited in another call, so the calls wait for each other",
+}
+_GO_ON = "This communicator is closed; recover() gives a new one."
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Return "rank 3" or "ranks 0-2, 5"."""
+    ordered = sorted(ranks)
+    runs = [
+        [rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda p: p[1] - p[0])
+    ]
+    spans = (str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+    return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(spans)
+
+
+class FaultMessages:
+    """Writer one group's faults. The core counts the job's ranks; a user counts the group's."""
+
+    def __init__(self, name: str, members: Sequence[int], host_names: Sequence[str]) -> None:
+        self._name, self._host_names = name, host_names
+        self._member_of = {rank: member for member, rank in enumerate(members)}
+
+    def error(self, fault: _core.Fault) -> errors.Error:
+        """Return a new exception for the fault."""
+        if fault.cause == "closed":
+            return errors.InputError(f'the communicator "{self._name}" has been closed')
+        if fault.cause == "mismatch":
+            return errors.MismatchError(self._mismatch(fault))
+        if fault.cause == "timeout":
+            cause = f"Timed out after {float(fault.reason):g} s: {self._lateness(fault)}"
+            return errors.TimeoutError(self._sentence(fault, cause), self.members(fault.ranks))
+        who = self.who(fault.ranks)
+        if fault.cause == "link lost":
+            ends = (f"{self.who([rank])} ({self._host_names[rank]})" for rank in fault.ranks)
+            cause = f"The link between {' and '.join(ends)} was lost: {fault.reason}"
+        elif fault.cause == "aborted":
+            cause = f"{who} gave up: {fault.reason}"
+        else:
+            cause = (
+                f"{who} {fault.reason or 'died'}"
+                if fault.cause == "died"
+                else f"{who} closed it or exited"
+            )
+        return errors.PeerError(self._sentence(fault, cause), self.members(fault.ranks))
+
+    def warning(self, fault: _core.Fault) -> str:
+        """Return what to say of a call that is late, but has not timed out."""
+        return (
+            f'allsum: "{self._name}" has waited {float(fault.reason):.0f} s in {fault.during}: '
+            f"{self._lateness(fault)}"
+        )
+
+    def members(self, ranks: Iterable[int]) -> list[int]:
+        """Return the group's numbers for those of the job's ranks that belong to it."""
+        return [self._member_of[rank] for rank in ranks if rank in self._member_of]
+
+    def who(self, ranks: Iterable[int]) -> str:
+        """Name ranks by the group's numbers, and by the job's where those differ."""
+        inside = sorted(rank for rank in ranks if rank in self._member_of)
+        outside = [rank for rank in ranks if rank not in self._member_of]
+        names = []
+        if inside:
+            members = self.members(inside)
+            also = "" if members == inside else f" ({name_ranks(inside)} of the job)"
+            names.append(name_ranks(members) + also)
+        if outside:
+            names.append(f"{name_ranks(outside)} of the job, outside this communicator,")
+        return " and ".join(names)
+
+    def _sentence(self, fault: _core.Fault, cause: str) -> str:
+        during = f" in {fault.during}" if fault.during else ""
+        return f'"{self._name}" failed{during}. {cause[0].upper()}{cause[1:]}. {_GO_ON}'
+
+    def _by_side(self, fault: _core.Fault) -> dict[str, list[int]]:
+        sides: dict[str, list[int]] = {}
+        for rank, side in zip(fault.ranks, fault.sides, strict=False):
+            sides.setdefault(side, []).append(rank)
+        return sides
+
+    def _lateness(self, fault: _core.Fault) -> str:
+        states = self._by_side(fault).items()
+        told = "; ".join(f"{self.who(ranks)} {_STATES.get(state)}" for state, ranks in states)
+        return told or "every rank is in the call, but it, or its planning, needs longer than that"
+
+    def _mismatch(self, fault: _core.Fault) -> str:
+        rows = [(self.who(ranks), side) for side, ranks in self._by_side(fault).items()]
+        unheard = self._member_of.keys() - set(fault.ranks)
+        if unheard and fault.during.startswith("call"):
+            rows.append((self.who(unheard), "not there yet"))
+        width = max((len(who) for who, _ in rows), default=0) + 1
+        table = "".join(f"  {who + ':':{width}} {side}\n" for who, side in rows)
+        return (
+            f'ranks disagree on {fault.during} of "{self._name}".\n{table}'
+            f"Make the same call, with the same count and type, on each of them. {_GO_ON}"
+        )

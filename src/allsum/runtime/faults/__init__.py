@@ -1,0 +1,1 @@
+"""Going on after a fault or a change: `recover()` and `replan()`."""

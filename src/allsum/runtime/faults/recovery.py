@@ -1,0 +1,191 @@
+"""How the survivors of a fault agree on who and what is left.
+
+Each floods its view over the connections that still work, and merges the views that it hears.
+Views only grow, so they meet. Once every survivor shows the same view, they try a barrier in the
+group that it names. A second fault fails that barrier, or a later call, and the same agreement goes
+on in its next round. There is no leader, and no need of the rendezvous.
+"""
+
+import json
+import time
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from allsum import _core, errors
+from allsum.runtime.codes import BARRIER
+from allsum.runtime.group import Epoch, Group, make_id
+from allsum.runtime.routing.table import LaneId, RoutingTable
+
+# Those that a time-out has named have had their time already.
+_SUSPECTS_S = 2.0
+# The lanes of one cable are found lost within this time of each other.
+_SETTLING_S = 3.0
+# If the same survivors fail this often to form their group, nobody's absence is the cause.
+_ATTEMPTS = 4
+_POLL_S = 0.05
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """`base` is the last group known to have formed; `dead`, proved so, are among those `out`."""
+
+    round: int
+    base: frozenset[int]
+    out: frozenset[int]
+    dead: frozenset[int]
+    lost: frozenset[LaneId]
+
+    @property
+    def survivors(self) -> frozenset[int]:
+        return self.base - self.out
+
+    @property
+    def has_quorum(self) -> bool:
+        """Whether no other set of ranks could also believe that it may go on."""
+        possible = self.base - self.dead
+        twice = 2 * len(self.survivors)
+        return twice > len(possible) or (twice == len(possible) and min(possible) in self.survivors)
+
+    def merge(self, other: "View") -> "View":
+        return View(
+            max(self.round, other.round),
+            self.base & other.base,
+            self.out | other.out,
+            self.dead | other.dead,
+            self.lost | other.lost,
+        )
+
+    def to_list(self) -> list[object]:
+        return [self.round, *map(sorted, (self.base, self.out, self.dead)), sorted(self.lost)]
+
+
+def _decode(proposal: bytes) -> tuple[View, int]:
+    (number, base, out, dead, lost), calls = json.loads(proposal)
+    lanes = frozenset(map(tuple, lost))
+    return View(number, frozenset(base), frozenset(out), frozenset(dead), lanes), calls
+
+
+class Recovery:
+    """One rank's part in one agreement."""
+
+    def __init__(self, failed: Group) -> None:
+        self._failed, self._job, self._engine = failed, failed.job, failed.job.engine
+        self._timeout = failed.native.timeout
+        self._calls = failed.epoch.calls + failed.native.completed()
+        everyone = frozenset(range(len(self._job.paths.host_of)))
+        out, members = everyone - failed.routing.ranks, frozenset(failed.members)
+        self._view = View(failed.epoch.round + 1, members, out, frozenset(), failed.routing.lost)
+        self._proposed: View | None = None
+        self._views: dict[int, tuple[View, int]] = {}
+        self._changed = self._settled = time.monotonic()
+        self._failures: Counter[View] = Counter()
+        self._suspects: set[int] = set()
+        self._suspect(failed)
+
+    def run(self) -> Group:
+        """Return the survivors' group, or raise `PeerError` if this rank may not go on."""
+        while True:
+            version = self._listen()
+            self._judge()
+            if self._view != self._proposed:
+                self._proposed, self._changed = self._view, time.monotonic()
+                proposal = json.dumps([self._view.to_list(), self._calls]).encode()
+                self._engine.propose(self._failed.epoch.id, proposal)
+            self._check_standing()
+            if self._laggards() or time.monotonic() < self._settled:
+                self._engine.await_news(version, _POLL_S)
+            elif group := self._try_group():
+                return group
+
+    def _suspect(self, group: Group) -> None:
+        fault = group.native.fault()
+        if fault and fault.cause == "timeout":
+            self._suspects = set(fault.ranks)
+
+    def _listen(self) -> int:
+        version, ended, unwitnessed, lost, proposals = self._engine.news(self._failed.epoch.id)
+        self._views = {rank: _decode(proposal) for rank, proposal in proposals.items()}
+        view = self._view
+        gone = frozenset(ended)
+        # Whom we have counted out has no say.
+        for rank, (theirs, _) in self._views.items():
+            if rank not in self._view.out:
+                view = view.merge(theirs)
+        gone |= frozenset(self._failed.native.departed()) - self._views.keys()
+        # Those that ended while we were suspended may have finished the job without us.
+        dead = view.dead | (gone - unwitnessed)
+        view = replace(view, out=view.out | gone, dead=dead, lost=view.lost | lost)
+        if view.lost != self._view.lost:
+            self._settled = time.monotonic() + _SETTLING_S
+        self._view = view
+        return version
+
+    def _laggards(self) -> set[int]:
+        views = {rank: view for rank, (view, _) in self._views.items()}
+        others = self._view.survivors - {self._job.rank}
+        return {rank for rank in others if views.get(rank) != self._view}
+
+    def _routing(self) -> RoutingTable:
+        return RoutingTable(
+            self._job.paths, self._failed.routing.ranks - self._view.out, self._view.lost
+        )
+
+    def _judge(self) -> None:
+        """Count out those that have had their time, and those that we cannot reach."""
+        out = set(self._view.out)
+        if self._view == self._proposed:
+            waited = time.monotonic() - self._changed
+            if waited > self._timeout:
+                out |= self._laggards()
+            elif waited > _SUSPECTS_S:
+                out |= self._suspects & self._laggards()
+        out |= self._suspects - self._view.base  # A relay that stalled us has no voice here.
+        self._view = replace(self._view, out=frozenset(out))
+        if self._view != self._proposed and self._job.rank not in out:
+            routing = self._routing()
+            unreachable = routing.ranks - routing.routes_from(self._job.rank).keys()
+            self._view = replace(self._view, out=self._view.out | unreachable)
+
+    def _check_standing(self) -> None:
+        view, messages = self._view, self._failed.messages
+        if self._job.rank not in view.survivors:
+            cause, culprits = "the others have gone on without this rank", {self._job.rank}
+        elif not view.has_quorum:
+            culprits = set((view.base & view.out) - view.dead)
+            cause = (
+                f"this side has only {messages.who(view.survivors)}, and {messages.who(culprits)} "
+                "may have gone on without it"
+            )
+        else:
+            return
+        message = f'"{self._failed.name}" cannot recover: {cause}'
+        raise errors.PeerError(message, messages.members(culprits))
+
+    def _try_group(self) -> Group | None:
+        view, failed, routing = self._view, self._failed, self._routing()
+        others = view.survivors - {self._job.rank}
+        calls = min([self._calls, *(self._views[rank][1] for rank in others)])
+        self._job.reroute(routing)
+        group = Group(
+            self._job,
+            routing,
+            [rank for rank in failed.members if rank in view.survivors],
+            id=make_id(failed.epoch.id, view.to_list()),
+            name=failed.name,
+            timeout=self._timeout,
+            epoch=Epoch(failed.epoch.id, view.round, calls),
+        )
+        barrier = group.native.start(BARRIER, 0, 0, 0, None, None, flags=_core.INTERNAL)
+        try:
+            while not barrier.wait(_POLL_S):
+                proposals = self._engine.news(failed.epoch.id)[4]
+                if any(_decode(proposals[rank])[0] != view for rank in others):
+                    group.native.abort("it learnt of another fault while recovering")
+        except errors.Error:
+            self._failures[replace(view, round=0)] += 1
+            if self._failures[replace(view, round=0)] == _ATTEMPTS:
+                raise
+            self._suspect(group)
+            self._view = replace(view, round=view.round + 1)
+            return None
+        return group

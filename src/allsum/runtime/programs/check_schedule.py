@@ -1,0 +1,99 @@
+"""The fixed pattern over which a group on several machines compares its calls.
+
+Members hand their value to their machine's first member, and those to their site's, if long links
+part the machines into sites. The rest exchange by recursive doubling, or all at once if they are
+few, and hand the result back. csrc/collectives/consistency_check.h runs it.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from allsum.runtime.components import representatives
+from allsum.runtime.programs.writer import Writer
+from allsum.runtime.routing.paths import Paths
+from allsum.runtime.routing.table import RoutingTable
+
+_ALL_AT_ONCE = 4
+# A link is long if its latency is at least this, and this share of the longest link's.
+_LONG_S, _LONG_SHARE = 1e-3, 1 / 8
+
+Groups = Sequence[Sequence[int]]
+
+
+class Step(NamedTuple):
+    """Send the value so far to `sends`; then it becomes the fold of the `operands`' values."""
+
+    sends: Sequence[int] = ()
+    operands: Sequence[int] = ()
+    completes: bool = False
+
+
+def steps_for(rank: int, machines: Groups, sites: Groups = ()) -> list[Step]:
+    """Return one rank's steps. Partners list their operands alike, and so get the same bits.
+
+    `sites`, if any, part the machines' first members.
+    """
+    first, *rest = next(machine for machine in machines if rank in machine)
+    if rank != first:
+        return [Step([first], [first])]
+    between = steps_for(rank, sites) if sites else _between(rank, [each[0] for each in machines])
+    return [Step(operands=[first, *rest]), *between, Step(rest)] if rest else between
+
+
+def group_members(routing: RoutingTable, members: Sequence[int]) -> tuple[Groups, Groups]:
+    """Return the machines and the sites, as `steps_for` takes them."""
+    machines: dict[int, list[int]] = {}
+    for member in members:
+        machines.setdefault(routing.paths.host_of[member], []).append(member)
+    site_of = _sites(routing.paths)
+    sites: dict[int, list[int]] = {}
+    for host, there in machines.items():
+        sites.setdefault(site_of[host], []).append(there[0])
+    return list(machines.values()), list(sites.values()) if len(sites) > 1 else []
+
+
+def encode_pattern(routing: RoutingTable, members: Sequence[int], rank: int) -> bytes | None:
+    """Return `rank`'s part, or None if the members share a machine and need no pattern."""
+    machines, sites = group_members(routing, members)
+    if len(machines) == 1:
+        return None
+    steps = steps_for(rank, machines, sites)
+    words = Writer(len(steps))
+    for step in steps:
+        words.add(len(step.sends))
+        for target in step.sends:
+            words.add_list(routing.route(rank, target))
+        words.add_list(step.operands)
+        words.add(step.completes)
+    return bytes(words)
+
+
+def _sites(paths: Paths) -> dict[int, int]:
+    """Label the nodes, alike if no long link parts them."""
+    nodes, links = range(len(paths.network.names)), paths.network.links
+    longest_s = max((link.latency for link in links), default=0.0)
+    if longest_s < _LONG_S:
+        return dict.fromkeys(nodes, 0)
+    short = (link for link in links if link.latency < longest_s * _LONG_SHARE)
+    return representatives(nodes, map(paths.ends, short))
+
+
+def _between(rank: int, ranks: Sequence[int]) -> list[Step]:
+    if len(ranks) <= _ALL_AT_ONCE:
+        return [Step([other for other in ranks if other != rank], ranks, True)]
+    rounds = len(ranks).bit_length() - 1
+    # Ranks beyond a power of two are folded into their neighbours first.
+    extra = len(ranks) - (1 << rounds)
+    folded = dict(zip(ranks[: 2 * extra : 2], ranks[1 : 2 * extra : 2], strict=True))
+    for partner, guest in folded.items():
+        if rank == guest:
+            return [Step([partner], [partner])]
+    core = [*folded, *ranks[2 * extra :]]
+    place = core.index(rank)
+    steps = []
+    for bit in range(rounds):
+        pair = [core[place & ~(1 << bit)], core[place | 1 << bit]]
+        steps.append(Step([core[place ^ 1 << bit]], pair, bit == rounds - 1))
+    if rank in folded:
+        return [Step(operands=[rank, folded[rank]]), *steps, Step([folded[rank]])]
+    return steps

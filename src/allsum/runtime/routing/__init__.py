@@ -1,0 +1,1 @@
+"""The paths that a network offers, and the routes over those that work. Pure: no sockets."""

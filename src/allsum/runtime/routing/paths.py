@@ -1,0 +1,193 @@
+"""The connections that a job's network calls for. Pure: no sockets.
+
+A *host* is a machine, or a rank that has a machine to itself. A *path* joins two hosts with no
+other between: a cable, or a port of each on one connected set of switches. Every two ranks of those
+hosts hold one connection, a *lane*, for each path. A path that takes several streams to fill is
+listed as many times.
+"""
+
+import heapq
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import NamedTuple
+
+from allsum.errors import InputError
+from allsum.network import Link, Machine, Network
+from allsum.network.model import MAX_STREAMS
+from allsum.runtime.components import representatives
+
+CABLE = -1
+_MAX_WAYS = 256
+# What one connection keeps in flight with Linux's usual limit on socket buffers, 4 MiB.
+_STREAM_BYTES = 2 << 20
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class PathClass:
+    """What a plan can tell apart between two hosts. Parallel paths are one way."""
+
+    first_switch: int
+    last_switch: int
+    backwards: bool  # Against a one-way link, where only a trickle gets through.
+
+
+@dataclass(frozen=True, slots=True)
+class Path:
+    """A path as seen from one end. `near` and `far` are indices in the network's links.
+
+    `bandwidth` and `latency` take in the links between switches. `streams` lanes share the first.
+    """
+
+    way: PathClass
+    near: int
+    far: int
+    bandwidth: float
+    latency: float
+    streams: int = 1
+
+
+class _Stretch(NamedTuple):
+    """Links in a row."""
+
+    latency: float = 0.0
+    slowness: float = 0.0  # The inverse of the least bandwidth.
+    streams: int = 1
+
+    def then(self, link: Link) -> "_Stretch":
+        slowness = max(self.slowness, 1 / link.bandwidth)
+        return _Stretch(self.latency + link.latency, slowness, max(self.streams, link.streams))
+
+
+class Paths:
+    """The hosts and paths of a network whose ranks are the job's."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.host_of = network.hosts[: len(network.ranks)]
+        self.ranks_on: dict[int, list[int]] = {}
+        for rank, host in enumerate(self.host_of):
+            self.ranks_on.setdefault(host, []).append(rank)
+        self.cables: dict[tuple[int, int], list[int]] = defaultdict(list)
+        self.ports: dict[int, list[tuple[int, int]]] = defaultdict(list)  # Links and switches.
+        self._trunks: dict[int, list[tuple[int, Link]]] = defaultdict(list)
+        self._stretches: dict[int, dict[int, _Stretch]] = {}
+        for index, link in enumerate(network.links):
+            a, b = sorted(self.ends(link), key=lambda node: (node not in self.ranks_on, node))
+            if a not in self.ranks_on:
+                self._trunks[a].append((b, link))
+                self._trunks[b].append((a, link))
+            elif b not in self.ranks_on:
+                self.ports[a].append((index, b))
+            elif a != b:
+                self.cables[a, b].append(index)
+        self._paths: dict[tuple[int, int], list[Path]] = {}
+        joined = [(a, b) for a, trunks in self._trunks.items() for b, _ in trunks]
+        self._segments = representatives(list(self._trunks), joined)
+
+    def ends(self, link: Link) -> tuple[int, int]:
+        """Return the hosts or switches that a link joins."""
+        return self.network.hosts[link.source], self.network.hosts[link.target]
+
+    def interface(self, link: int, host: int) -> str:
+        """Return the device that a link names at one of its ends, or ""."""
+        found = self.network.links[link]
+        return found.interfaces[self.ends(found).index(host)]
+
+    def segment_of(self, switch: int) -> int:
+        """Return one switch that stands for all that are connected to this one."""
+        return self._segments.get(switch, switch)
+
+    @cached_property
+    def can_relay(self) -> bool:
+        """Whether any plan could gain by passing bytes through a third host."""
+        one_port_each = all(len(self.ports[host]) == 1 for host in self.ranks_on)
+        return len(self.ranks_on) > 2 and not (one_port_each and not self.cables)
+
+    def between(self, here: int, there: int) -> list[Path]:
+        """Return the paths between two hosts. Both ends list them in the same order."""
+        if (here, there) not in self._paths:
+            ports = product(self.ports[min(here, there)], self.ports[max(here, there)])
+            pairs = [
+                *(((i, CABLE), (i, CABLE)) for i in self.cables.get(_pair(here, there), ())),
+                *((a, b) for a, b in ports if self.segment_of(a[1]) == self.segment_of(b[1])),
+            ]
+            step = 1 if here < there else -1
+            paths = [self._path(here, there, *pair[::step]) for pair in pairs]
+            self._paths[here, there] = [path for path in paths for _ in range(path.streams)]
+        return self._paths[here, there]
+
+    def hop(self, source: int, target: int, way: PathClass | None) -> int:
+        """Return the core's name for a step between two ranks. Inside a machine, `way` is None."""
+        if way is None:
+            return target << 8
+        ways = sorted(
+            {path.way for path in self.between(self.host_of[source], self.host_of[target])}
+        )
+        if len(ways) > _MAX_WAYS:
+            raise InputError(f"ranks {source} and {target} have more than {_MAX_WAYS} paths")
+        return target << 8 | ways.index(way)
+
+    def _path(self, here: int, there: int, near: tuple[int, int], far: tuple[int, int]) -> Path:
+        out, back = self.network.links[near[0]], self.network.links[far[0]]
+        forwards = (out.duplex or self.ends(out)[0] == here) and (
+            back.duplex or self.ends(back)[1] == there
+        )
+        # Both ends must work out the same figures, to the last bit.
+        low, high = sorted((near, far))
+        whole = _Stretch()
+        if near != far:
+            whole = self._across(low[1], high[1]).then(self.network.links[high[0]])
+        whole = whole.then(self.network.links[low[0]])
+        bandwidth = 1 / whole.slowness
+        needed = math.ceil(min(2 * whole.latency * bandwidth / _STREAM_BYTES, MAX_STREAMS))
+        way, streams = PathClass(near[1], far[1], not forwards), max(whole.streams, needed)
+        return Path(way, near[0], far[0], bandwidth, whole.latency, streams)
+
+    def _across(self, first: int, last: int) -> _Stretch:
+        """Return the way of least latency from one switch to another."""
+        if first not in self._stretches:
+            found = self._stretches[first] = {}
+            frontier = [(_Stretch(), first)]
+            while frontier:
+                stretch, switch = heapq.heappop(frontier)
+                if switch not in found:
+                    found[switch] = stretch
+                    for other, link in self._trunks[switch]:
+                        if other not in found:
+                            heapq.heappush(frontier, (stretch.then(link), other))
+        return self._stretches[first][last]
+
+
+def _pair(a: int, b: int) -> tuple[int, int]:
+    return min(a, b), max(a, b)
+
+
+def fit_to_job(network: Network, size: int) -> Network:
+    """With a multiple of the network's ranks, each name is a machine of consecutive ranks."""
+    named = len(network.ranks)
+    if size % named:
+        raise InputError(
+            f"the network has {named} ranks, and the job's {size} are not a multiple of that"
+        )
+    share = size // named
+    if share == 1:
+        return network
+    members: dict[int, list[int]] = {}
+    for rank in range(size):
+        members.setdefault(network.hosts[rank // share], []).append(rank)
+    switches = range(named, named + len(network.switches))
+    node_of = {old: new for new, old in enumerate([*switches, *members], size)}
+    links = tuple(
+        replace(link, source=node_of[source], target=node_of[target])
+        for link in network.links
+        if (source := network.hosts[link.source]) != (target := network.hosts[link.target])
+    )
+    mark = "."
+    names = [f"{network.ranks[rank // share]}{mark}{rank % share}" for rank in range(size)]
+    while not set(names).isdisjoint(network.names):
+        names = [name + mark for name in names]
+    machines = tuple(Machine(network.names[host], tuple(ranks)) for host, ranks in members.items())
+    return Network(tuple(names), links, network.switches, machines)

@@ -1,0 +1,184 @@
+"""The ranks and lanes that a group may use, and routes over them. Pure: no sockets."""
+
+import heapq
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import groupby
+
+from allsum.errors import InputError
+from allsum.network import Machine, Network
+from allsum.runtime.routing.paths import CABLE, Path, PathClass, Paths
+
+LaneId = tuple[int, int, int]  # The lower rank, the higher, and the path's place in their list.
+Route = tuple[int, ...]  # Hops, as `Paths.hop` names them.
+
+# What a step against a one-way link costs, in hops: for data, and for a few bytes of control.
+_BACKWARDS = {True: 10_000.0, False: 1.5}
+
+
+class RoutingTable:
+    """The paths less the ranks and lanes that are gone."""
+
+    def __init__(self, paths: Paths, ranks: Iterable[int], lost: Iterable[LaneId] = ()) -> None:
+        self.paths = paths
+        self.ranks = frozenset(ranks)
+        self.lost = frozenset(lost)
+        self.ranks_on = {
+            host: alive
+            for host, ranks in paths.ranks_on.items()
+            if (alive := [rank for rank in ranks if rank in self.ranks])
+        }
+        self._trees: dict[tuple[int, bool], dict[int, Route]] = {}
+
+    @property
+    def can_relay(self) -> bool:
+        """Whether a route may lead through a rank that is at neither of its ends."""
+        return self.paths.can_relay or bool(self.lost)
+
+    def route(self, source: int, target: int, *, data: bool = True) -> Route:
+        """Return a route of the fewest hops, or () if there is none."""
+        direct = self._best_hop(source, target)
+        if direct and not direct[1]:
+            return (direct[0],)
+        return self.routes_from(source, data=data).get(target, ())
+
+    def routes_from(self, source: int, *, data: bool = True) -> dict[int, Route]:
+        """Return a route to every rank that can be reached."""
+        if (source, data) in self._trees:
+            return self._trees[source, data]
+        routes: dict[int, Route] = {}
+        offers = {source: 0.0}
+        frontier: list[tuple[float, int, Route]] = [(0.0, source, ())]
+        while frontier and len(routes) < len(self.ranks):
+            cost, rank, route = heapq.heappop(frontier)
+            if routes.setdefault(rank, route) is not route:
+                continue
+            for other in self._neighbours(rank):
+                if offers.get(other, cost + 2) > cost + 1 and (step := self._best_hop(rank, other)):
+                    offer = cost + (_BACKWARDS[data] if step[1] else 1.0)
+                    if offer < offers.get(other, offer + 1):
+                        offers[other] = offer
+                        heapq.heappush(frontier, (offer, other, (*route, step[0])))
+        self._trees[source, data] = routes
+        return routes
+
+    def follow(self, source: int, target: int, nodes: Sequence[int]) -> Route:
+        """Return the hops for a planned route, given as the hosts and switches that it visits."""
+        hops: list[int] = []
+        at, switches = source, []
+        nodes = [node for node, _ in groupby(nodes)]  # A rank and its machine are one host.
+        for index, node in enumerate(nodes[1:], 2):
+            if node not in self.paths.ranks_on:
+                switches.append(node)
+            elif node != self.paths.host_of[at]:
+                relays = self.ranks_on[node]
+                to = target if index == len(nodes) else relays[(source + target) % len(relays)]
+                ends = (switches[0], switches[-1]) if switches else (CABLE, CABLE)
+                way = PathClass(*ends, backwards=False)
+                if any(path.way == way for path in self.live_paths(at, to)):
+                    hops.append(self.paths.hop(at, to, way))
+                else:
+                    hops.extend(self.route(at, to))
+                at, switches = to, []
+        return (*hops, *(self.route(at, target) if at != target else ()))
+
+    def network_for(self, members: Sequence[int]) -> tuple[Network, Sequence[int]]:
+        """Return the network to plan on, and the host or switch that each of its nodes stands for.
+
+        Hosts with no member become switches.
+        """
+        whole = self.paths.network
+        if list(members) == list(range(len(whole.ranks))) and not self.lost:
+            return whole, whole.hosts
+        # What is left of one-way links may lead nowhere. Then we push against them.
+        for cut, duplex in ((self._dead_links, False), (self._dead_links, True)):
+            try:
+                return self._restrict(members, cut, duplex)
+            except InputError:
+                continue
+        return self._restrict(members, frozenset(), True)
+
+    def live_paths(self, source: int, target: int) -> list[Path]:
+        """Return the paths between two ranks of different hosts whose lanes are not lost."""
+        paths = self.paths.between(self.paths.host_of[source], self.paths.host_of[target])
+        low, high = sorted((source, target))
+        return [path for number, path in enumerate(paths) if (low, high, number) not in self.lost]
+
+    def _best_hop(self, source: int, target: int) -> tuple[int, bool] | None:
+        """Return the hop to a neighbour, and whether it runs backwards."""
+        if self.paths.host_of[source] == self.paths.host_of[target]:
+            lost = (min(source, target), max(source, target), 0) in self.lost
+            return None if lost else (self.paths.hop(source, target, None), False)
+        paths = self.live_paths(source, target)
+        if not paths:
+            return None
+        way = min(paths, key=lambda p: (p.way.backwards, -p.bandwidth, p.latency)).way
+        return self.paths.hop(source, target, way), way.backwards
+
+    def _neighbours(self, rank: int) -> list[int]:
+        host = self.paths.host_of[rank]
+        hosts = {host, *self._cabled.get(host, ())}
+        for _, switch in self.paths.ports[host]:
+            hosts |= self._switched[self.paths.segment_of(switch)]
+        return [other for each in sorted(hosts) for other in self.ranks_on.get(each, ())]
+
+    @cached_property
+    def _cabled(self) -> dict[int, set[int]]:
+        cabled: dict[int, set[int]] = {}
+        for a, b in self.paths.cables:
+            cabled.setdefault(a, set()).add(b)
+            cabled.setdefault(b, set()).add(a)
+        return cabled
+
+    @cached_property
+    def _switched(self) -> dict[int, set[int]]:
+        switched: dict[int, set[int]] = {}
+        for host, ports in self.paths.ports.items():
+            for _, switch in ports:
+                switched.setdefault(self.paths.segment_of(switch), set()).add(host)
+        return switched
+
+    @cached_property
+    def _dead_links(self) -> frozenset[int]:
+        """The links on which every path has lost a lane."""
+        host_of, paths = self.paths.host_of, self.paths.between
+        broken = {(host_of[a], host_of[b], number) for a, b, number in self.lost}
+        broken |= {(b, a, number) for a, b, number in broken}
+        dead = set()
+        for here in {here for here, _, _ in broken}:
+            fates = [
+                (path.near, (here, there, number) in broken)
+                for there in self.ranks_on.keys() - {here}
+                for number, path in enumerate(paths(here, there))
+            ]
+            dead |= {link for link, _ in fates} - {link for link, lost in fates if not lost}
+        return frozenset(dead)
+
+    def _restrict(
+        self, members: Sequence[int], cut: frozenset[int], duplex: bool
+    ) -> tuple[Network, list[int]]:
+        whole, host_of = self.paths.network, self.paths.host_of
+        on_host: dict[int, list[int]] = {}
+        for member, rank in enumerate(members):
+            on_host.setdefault(host_of[rank], []).append(member)
+        shared = [host for host, there in on_host.items() if len(there) > 1]
+        switches = [
+            *range(len(whole.ranks), len(whole.ranks) + len(whole.switches)),
+            *(host for host in self.ranks_on if host not in on_host),
+        ]
+        meaning = [*(host_of[rank] for rank in members), *switches, *shared]
+        node_of = {host: node for node, host in enumerate(meaning)}
+        links = tuple(
+            replace(link, source=node_of[a], target=node_of[b], duplex=link.duplex or duplex)
+            for index, link in enumerate(whole.links)
+            for a, b in [self.paths.ends(link)]
+            if index not in cut and a != b and a in node_of and b in node_of
+        )
+        network = Network(
+            tuple(whole.ranks[rank] for rank in members),
+            links,
+            tuple(whole.names[node] for node in switches),
+            tuple(Machine(whole.names[host], tuple(on_host[host])) for host in shared),
+        )
+        return network, meaning

@@ -1,0 +1,1 @@
+"""Makes, authenticates and watches connections. The core moves the bytes over them."""

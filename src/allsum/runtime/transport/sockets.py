@@ -1,0 +1,226 @@
+"""Authenticated connections for start-up, on asyncio. The core takes the sockets over later."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import resource
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from allsum.errors import InputError
+from allsum.runtime import system
+from allsum.runtime.transport import handshake
+from allsum.runtime.transport.handshake import AuthError, Hello
+
+_HANDSHAKE_S = 20.0
+_SPARE_HANDSHAKES = 128
+_SPARE_FILES = 256
+
+
+def random_name() -> str:
+    """Return a name for a local socket that nobody can guess."""
+    return "allsum-" + os.urandom(16).hex()
+
+
+def listen_locally(name: str) -> socket.socket:
+    """Return a listening Unix socket."""
+    server = system.LocalServer()
+    with _made_to_listen(server):
+        server.bind_to(name)
+    return server
+
+
+def listen(family: int, address: Any) -> socket.socket:
+    """Return a listening TCP socket. An IPv6 wildcard takes IPv4 too."""
+    server = socket.socket(family)
+    with _made_to_listen(server):
+        server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if family == socket.AF_INET6:
+            server.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        server.bind(address)
+    return server
+
+
+@contextlib.contextmanager
+def _made_to_listen(server: socket.socket) -> Iterator[None]:
+    try:
+        yield
+        server.listen(socket.SOMAXCONN)
+        server.setblocking(False)
+    except BaseException:
+        server.close()
+        raise
+
+
+def listen_everywhere(port: int = 0) -> socket.socket:
+    """Listen on all interfaces, in both families where the machine has them."""
+    if socket.has_dualstack_ipv6():
+        return listen(socket.AF_INET6, ("::", port))
+    return listen(socket.AF_INET, ("0.0.0.0", port))
+
+
+def listen_in_range(
+    listen_at: Callable[[int], socket.socket], ports: Sequence[int], needed: int | None = None
+) -> socket.socket:
+    """Listen on the first free one of `ports`, or on any if there are none."""
+    for port in ports or [0]:
+        try:
+            return listen_at(port)
+        except OSError as error:
+            if not ports or error.errno not in (errno.EADDRINUSE, errno.EACCES):
+                raise
+    raise InputError(
+        f"ALLSUM_PORTS names {len(ports)} port{'s' * (len(ports) > 1)}, and none is free for this "
+        f"rank. A machine needs one for each of its ranks, and rank 0's one more for the rendezvous"
+        + (f": this one needs {needed}" if needed else "")
+    )
+
+
+def make_room_for(connections: int) -> None:
+    """Raise the limit on open files, if need be."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard != resource.RLIM_INFINITY and connections > hard:
+        raise InputError(
+            f"a rank needs {connections} connections, but may open {hard} files; raise `ulimit -Hn`"
+        )
+    if soft != resource.RLIM_INFINITY and connections + _SPARE_FILES > soft // 2:
+        wanted = soft + connections + _SPARE_FILES
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE,
+            (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard),
+        )
+
+
+def family_of(host: str) -> int:
+    """Return the family of a numeric address."""
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+async def receive_exactly(connection: socket.socket, count: int) -> bytes:
+    """Raise `EOFError` if the stream ends first."""
+    loop, data = asyncio.get_running_loop(), bytearray()
+    while len(data) < count:
+        chunk = await loop.sock_recv(connection, min(count - len(data), 1 << 20))
+        if not chunk:
+            raise EOFError("it closed the connection")
+        data += chunk
+    return bytes(data)
+
+
+async def readable(connection: socket.socket) -> None:
+    """Wait until a read would not block."""
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(connection, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(connection)
+
+
+async def dial(
+    connection: socket.socket,
+    address: Any,
+    secret: bytes,
+    claim: Hello,
+    connect_s: float,
+    handshake_s: float,
+) -> socket.socket:
+    """Connect and shake hands. On failure the socket is closed; `AuthError` means refused."""
+    loop = asyncio.get_running_loop()
+    with contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(connection).setblocking(False)
+        await _connect(connection, address, connect_s)
+        _no_delay(connection)
+        async with asyncio.timeout(handshake_s):
+            greeting = await receive_exactly(connection, handshake.GREETING_BYTES)
+            reply, expected = handshake.answer(secret, greeting, claim)
+            await loop.sock_sendall(connection, reply)
+            proof = await receive_exactly(connection, handshake.PROOF_BYTES)
+        handshake.check_proof(proof, expected)
+        on_failure.pop_all()
+    return connection
+
+
+async def _connect(connection: socket.socket, address: Any, patience_s: float) -> None:
+    """The kernel has the last word: a busy core may be late to see that it has connected."""
+    if (number := connection.connect_ex(address)) == errno.EINPROGRESS:
+        loop, ready = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_writer(connection, ready.set)
+        timer = loop.call_later(patience_s, ready.set)
+        try:
+            await ready.wait()
+        finally:
+            timer.cancel()
+            loop.remove_writer(connection)
+        number = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+    if number:
+        raise OSError(number, os.strerror(number))
+    try:
+        peer = connection.getpeername()
+    except OSError:
+        raise TimeoutError(f"no answer in {patience_s:.2g} s") from None
+    # TCP lets a socket that dials an idle local port be given that port, and reach itself.
+    if connection.getsockname() == peer:
+        raise ConnectionRefusedError("nobody is listening")
+
+
+async def accept(
+    server: socket.socket,
+    secret: bytes,
+    expected: int,
+    admitted: Callable[[Hello, socket.socket], None],
+) -> None:
+    """Pass on each connection that proves the secret, until cancelled. Strangers delay nobody."""
+    pending: dict[asyncio.Task[None], socket.socket] = {}
+
+    async def vet(connection: socket.socket) -> None:
+        with contextlib.suppress(OSError, EOFError, AuthError):
+            async with asyncio.timeout(_HANDSHAKE_S):
+                claim = await _challenge(connection, secret)
+            admitted(claim, socket.socket(fileno=connection.detach()))
+
+    try:
+        while True:
+            await readable(server)
+            try:
+                connection, _ = server.accept()
+            except (BlockingIOError, ConnectionError):
+                continue
+            task = asyncio.create_task(vet(connection))
+            pending[task] = connection
+            task.add_done_callback(lambda done: pending.pop(done).close())
+            if len(pending) > expected + _SPARE_HANDSHAKES:
+                next(iter(pending)).cancel()
+    finally:
+        await cancel(*pending)
+
+
+async def cancel(*tasks: "asyncio.Future[Any]") -> None:
+    """Cancel tasks and wait for their end, so that none still watches a socket that we close."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _challenge(connection: socket.socket, secret: bytes) -> Hello:
+    loop = asyncio.get_running_loop()
+    connection.setblocking(False)
+    _no_delay(connection)
+    greeting = handshake.greet()
+    await loop.sock_sendall(connection, greeting)
+    reply = await receive_exactly(connection, handshake.ANSWER_BYTES)
+    try:
+        claim, proof = handshake.admit(secret, greeting, reply)
+    except AuthError:
+        # Lets a rank with the wrong token tell a refusal from a death.
+        connection.send(bytes(handshake.PROOF_BYTES), system.NO_SIGNAL)
+        raise
+    await loop.sock_sendall(connection, proof)
+    return claim
+
+
+def _no_delay(connection: socket.socket) -> None:
+    if connection.family != socket.AF_UNIX:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
