@@ -9,6 +9,10 @@
 
 namespace allsum {
 
+inline Bytes view_of(const nanobind::bytes& bytes) {
+  return {static_cast<const std::byte*>(bytes.data()), bytes.size()};
+}
+
 // A call, with the memory that it borrows.
 class PinnedCall {
  public:

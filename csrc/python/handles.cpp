@@ -17,18 +17,6 @@ std::string why(const nb::python_error& error) {
 
 }  // namespace
 
-EngineHandle::EngineHandle(const Engine::Options& options)
-    : engine_(new Engine(options), [](Engine* engine) {
-        if (!engine->inherited()) delete engine;
-      }) {}
-
-Engine& EngineHandle::get() const {
-  if (inherited()) {
-    throw BadCall("a communicator cannot be used in a forked child. Call allsum.init() there");
-  }
-  return *engine_;
-}
-
 GroupHandle::GroupHandle(EngineHandle engine, GroupSpec spec, nb::object hooks, double timeout_s)
     : timeout_s(timeout_s), engine_(std::move(engine)), hooks_(std::move(hooks)) {
   group_ = engine_.get().act([&](Dispatcher& core) { return core.open(std::move(spec)); });
