@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator
 
+from allsum.cancellation import check_cancelled
 from allsum.network.graph import Floats, Graph
 from allsum.plans.cheapest import native_graph
 
@@ -52,6 +53,7 @@ def drain(
         return amount
 
     for source, left in enumerate(supply.tolist()):
+        check_cancelled()
         passed, arcs = [source], list[int]()
         while left > supply[source] * 1e-12:
             arc = max(leaving[passed[-1]], key=flow.__getitem__)

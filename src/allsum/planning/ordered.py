@@ -14,6 +14,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from allsum.cancellation import check_cancelled
 from allsum.network import Network
 from allsum.network.graph import Graph, Route
 from allsum.planning.packing.tree_packing import packings
@@ -129,10 +130,12 @@ class _Draft:
         return PathsFrom(graph, (busy / busy.max()) ** 4 + 1e-12, graph.vertices[rank])
 
     def _load(self, routes: Sequence[Route], share: float) -> None:
+        check_cancelled()
         arcs = [arc for route in routes for arc in arcs_of(self._graph, route)]
         np.add.at(self._loads, np.array(arcs, dtype=np.intp), share)
 
     def _edges(self, routes: Sequence[Route], end: int) -> Edges:
+        check_cancelled()
         edges = np.full(len(self._network.ranks), -1, dtype=np.int32)
         for route in routes:
             edges[route[end]] = self._table.add(route)

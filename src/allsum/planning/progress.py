@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
 
+from allsum.cancellation import check_cancelled
 from allsum.errors import InputError
 
 
@@ -42,6 +43,7 @@ class Watch:
 
     def report(self, done: float, rate: float, bound: float) -> bool:
         """Pass on the state of the search, and return whether it must stop."""
+        check_cancelled()
         elapsed = time.monotonic() - self._start
         self.stopped |= elapsed >= self._seconds
         self._done = 1.0 if self.stopped else max(self._done, done, elapsed / self._seconds)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
+from allsum.cancellation import check_cancelled
 from allsum.network import Network
 from allsum.network.graph import Graph
 from allsum.planning import classical, ordered
@@ -106,6 +107,7 @@ def _fastest(
     candidates: Iterable[Simulator], size_bytes: int, best: Choice | None = None
 ) -> Choice:
     for candidate in candidates:
+        check_cancelled()
         least = best.seconds if best else math.inf
         if size_bytes / candidate.plan.rate < least:
             seconds = candidate.seconds(size_bytes)

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 
+from allsum.cancellation import check_cancelled
 from allsum.errors import InputError
 from allsum.network import NetworkSource, load_network
 from allsum.network.graph import Graph, Route
@@ -30,6 +31,7 @@ def plan_send(
     residual = Residual(graph)
     total = 0.0
     while paths := _shortest_augmenting_paths(residual, start, end, total * NEGLIGIBLE):
+        check_cancelled()
         total += sum(map(residual.push, paths))
     flow = residual.room[1::2]
     finder = PathFinder(graph, (arc for arc, rate in enumerate(flow) if rate > 0))

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from allsum.cancellation import check_cancelled
 from allsum.network.graph import Floats, Ints
 from allsum.planning.classical.layout import Layout
 from allsum.planning.classical.routing import Routing, routings
@@ -79,6 +80,7 @@ def assemble(
         def options() -> Iterator[_Routed]:
             sketches: list[Sketch] = []
             for backwards in (False, True) if both_ways else (False,):
+                check_cancelled()
                 drawn = draw(Variant(rail, backwards))
                 sketches = sketches + [s if root is None else s.rooted_at(root) for s in drawn]
                 copy = _Copy(sketches, collective, len(layout.network.ranks))
@@ -166,6 +168,7 @@ def _plan(
     phases: dict[bool, list[Runs]] = {True: [], False: []}
     trees = 0
     for share, (copy, routing) in zip(_shares(copies) / (busiest or 1.0), copies, strict=True):
+        check_cancelled()
         pairs, routes = _number_routes(layout, table, copy, routing)
         counts = [len(sketch.roots) for sketch in copy.sketches]
         for place, inward, runs, hops in copy.tables():

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from allsum.cancellation import check_cancelled
 from allsum.network import NetworkSource, load_network
 from allsum.network.graph import Graph, Route
 from allsum.planning.classical.routing import Routing, routings
@@ -133,6 +134,7 @@ def _widest_cycles(graph: Graph) -> Iterator[list[int]]:
     widths = sorted(set(graph.capacity.tolist()))
     low, high = 0, len(widths)
     while low < high:
+        check_cancelled()
         middle = (low + high) // 2
         prices = np.where(graph.capacity >= widths[middle], 1.0, np.inf)
         distance = cheapest_paths(graph, prices, hosts_relay=False).between_hosts

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from allsum._core import classical as native
+from allsum.cancellation import check_cancelled
 from allsum.network.graph import Floats, Graph, Ints
 
 # A search for a detour may cross every arc, so detours are tried up to this many hops times arcs.
@@ -46,6 +47,7 @@ def routings(
     passes = 1 + (len(loads) <= _SECOND_PASS_HOPS)
     apart = np.count_nonzero(sources != targets)
     for detours in (False, True) if apart * len(tails) <= _DETOUR_WORK else (False,):
+        check_cancelled()
         paths = native.route(
             graph.size, tails, heads, capacity, starts, ends, loads, detours, passes
         )

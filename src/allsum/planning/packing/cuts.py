@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from allsum.cancellation import check_cancelled
 from allsum.network.graph import Floats, Graph
 from allsum.plans.bounds import cut_bound
 from allsum.plans.cheapest import cheapest_paths, native_graph
@@ -41,6 +42,7 @@ def tightest_cut(graph: Graph, collective: Collective, root: int | None) -> set[
 
 def _starved(graph: Graph, shares: Floats, sinks: Iterable[int]) -> set[int]:
     """Return the set around a sink with the least bandwidth in, per share that starts outside."""
+    check_cancelled()
     return set(native_graph(graph).starved_side(graph.capacity, shares, list(sinks)))
 
 
@@ -72,6 +74,7 @@ def sparsest_cut(graph: Graph, prices: Floats, known: Iterable[set[int]]) -> set
 
 def _sparsity(graph: Graph, sides: NDArray[np.bool_]) -> Floats:
     """Return, for each row of `sides`, the bandwidth out per pair of ranks that it parts."""
+    check_cancelled()
     leaving = np.einsum("sa,a->s", sides[:, graph.tails] & ~sides[:, graph.heads], graph.capacity)
     inside = np.einsum("sh,h->s", sides[:, : graph.host_count], graph.weights)
     pairs = inside * (graph.weights.sum() - inside)

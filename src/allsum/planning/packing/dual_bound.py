@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from allsum.cancellation import check_cancelled
 from allsum.network.graph import Floats
 from allsum.planning.packing.problems import Problem, TreeProblem
 from allsum.plans.bounds import cut_bound, price_bound
@@ -72,6 +73,7 @@ class Ceiling:
         """Keep these prices if they prove a lower bound."""
         if self.exact:
             return
+        check_cancelled()
         problem = self.problem
         prices = row_prices[problem.row_of_arc]
         bound = price_bound(problem.graph, problem.collective, problem.root, prices) / self.unit

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from allsum.cancellation import check_cancelled
 from allsum.network.graph import Graph, Ints, Route
 from allsum.planning.packing.problems import Arcs, Problem, TreeProblem
 from allsum.planning.packing.solution import Packing
@@ -85,6 +86,7 @@ def _with_paths(plan: Plan, graph: Graph, paths: HostPaths) -> Plan:
     ranks, inward = range(len(plan.network.ranks)), COLLECTIVES[plan.collective].inward
     table, lifted = RouteTable(), []
     for near, far in itertools.product(ranks if plan.root is None else [plan.root], ranks):
+        check_cancelled()
         source, target = (far, near) if inward else (near, far)
         start, end = graph.vertices[source], graph.vertices[target]
         if source != target:
@@ -172,6 +174,7 @@ def _edges(
     edges = np.full((len(trees), count), -1, dtype=np.int32)
 
     def number(parent: int, path: Sequence[int], child: int) -> int:
+        check_cancelled()
         route = graph.route(parent, path, child)
         return table.add(route[::-1] if inward else route)
 
@@ -188,6 +191,7 @@ def _edges(
     parents, children = gateways[owners, tails[starts]], gateways[owners, heads[lasts]]
     kinds = parents * count + children
     for step in range((lasts - starts).max() + 1):
+        check_cancelled()
         kinds = kinds * len(graph.capacity) + arcs[np.minimum(starts + step, lasts)]
         _, firsts, kinds = np.unique(kinds, return_index=True, return_inverse=True)
     fields = (field[firsts].tolist() for field in (parents, tails[starts], starts, lasts, children))

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from allsum._core.planning import Balancer
+from allsum.cancellation import check_cancelled
 from allsum.planning.packing.column_generation import SMALL_HOSTS
 from allsum.planning.packing.dual_bound import Ceiling
 from allsum.planning.packing.problems import TreeProblem
@@ -74,6 +75,7 @@ class Balancing:
 
     def packing(self, state: Balancer) -> Packing:
         """Read out a rung."""
+        check_cancelled()
         trees, weights = state.packing()
         columns = self._problem.batch(trees).columns()
         return blend(self._problem, self._ceiling.capacity, columns, weights)
@@ -86,6 +88,7 @@ class Balancing:
         """Give each root one tree. No plan is valid before that, so it is never cut short."""
         state = self._problem.balancer(self._ceiling.capacity)
         while True:
+            check_cancelled()
             state.tune(SHARPNESS[-1], self._ceiling.bound, limit)
             if state.plant(16):
                 self._turn_work = state.work / len(state)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from allsum.cancellation import check_cancelled
 from allsum.network.graph import Floats
 from allsum.planning.packing.problems import Batch, Column, PathProblem, Problem
 from allsum.planning.packing.solution import Packing, fit, identity
@@ -151,6 +152,7 @@ class Master:
         # A pivot passes over the matrix, and over the factors of the basis's dense part.
         pivot_work = 4 * (self._entries + 10 * self._total_row) + 1.3 * self._dense**2
         while True:
+            check_cancelled()
             pivots = min(allowance - self.work, _WORK_BETWEEN_REPORTS) / pivot_work
             self._highs.setOptionValue("simplex_iteration_limit", int(max(pivots, 100)))
             if self._highs.run().name == "kError":
