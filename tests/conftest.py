@@ -1,10 +1,11 @@
 import importlib.util
 import os
 import tempfile
+from types import SimpleNamespace
 
 import pytest
 from lab.support import why_no_namespaces
-from torch_backend.nursery import Nursery
+from runtime.ranks import run_torch
 
 # OpenBLAS's idle threads spin for longer than importing NumPy takes, in every process of a job.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
@@ -12,7 +13,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 # These have the long tests. They start first, and leave the short ones to fill the workers' gaps.
 FIRST = ["runtime", "torch_backend", "lab", "coded", "discovery", "shuffle", "manual"]
 # Tests that use one of these share a worker, which sets it up once.
-COSTLY_FIXTURES = ["nursery", "hosts"]
+COSTLY_FIXTURES = ["torch_ranks", "hosts"]
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -41,9 +42,13 @@ def namespaces():
 
 
 @pytest.fixture(scope="session")
-def nursery():
+def torch_ranks():
+    """`torch_ranks(function, size, *arguments)` runs a job under torch. See `run_torch`."""
     if not importlib.util.find_spec("torch"):
         pytest.skip("no torch")
-    nursery = Nursery()
-    yield nursery
-    nursery.close()
+    return run_torch
+
+
+@pytest.fixture(scope="session")
+def nursery(torch_ranks):
+    return SimpleNamespace(run=torch_ranks)

@@ -6,6 +6,15 @@ import allsum
 
 _FOLDERS = ("network", "plans", "planning", "runtime", "coded", "linalg", "shuffle")
 _LIBRARIES = ("numpy.random", "scipy.optimize", "scipy.sparse.csgraph", "highspy", "psutil")
+TORCH_MODULES = (
+    "torch",
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor.parallel",
+    "allsum.torch.backend",
+    "allsum.torch.shuffle",
+)
 
 
 def modules():

@@ -1,10 +1,12 @@
 """Runs a test's function as the ranks of a real job, with a deadline, and cleans up.
 
-Ranks are forked from a server that has imported allsum already, so a job starts in milliseconds.
+Ranks are forked from a server that has made the imports already, so a job starts in milliseconds.
 A network given to local ranks makes them talk over loopback TCP, and relay, as it describes.
+A rank may kill itself with SIGKILL, as `die` does. Any other death fails the test.
 """
 
 import ctypes
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -15,28 +17,36 @@ import sys
 import tempfile
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from multiprocessing import forkserver
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
-from preloads import modules
+from preloads import TORCH_MODULES, modules
 
 import allsum
 
 DEADLINE_S = 90
+ROOT = Path(__file__).parents[2]
 
 # Each kind of place where a group can run, as (ranks, network).
 SHARED_MEMORY = (4, None)
 RING = (4, "ring:4")
 MACHINES = (4, "star:2")
 
+_PRELOADED = [*modules(), "numpy.testing", "ml_dtypes", "pytest"]
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload([*modules(), "numpy.testing", "ml_dtypes", "pytest"])
+context.set_forkserver_preload(_PRELOADED)
+# torch has a server of its own, so that other tests neither wait for its import nor see it.
+_torch_server = forkserver.ForkServer()
+_torch_server.set_forkserver_preload([*TORCH_MODULES, *_PRELOADED])
 
 
 class Died:
-    """The result of a rank that ended without one."""
+    """The result of a rank that killed itself."""
 
     def __init__(self, status):
         self.status = status
@@ -48,6 +58,14 @@ class Died:
 def free_address():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()
+
+
+def environment(**variables):
+    """Return this process's variables, less a launcher's, with everything held to loopback."""
+    foreign = ("ALLSUM_", "RANK", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+    threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    return kept | threads | {"GLOO_SOCKET_IFNAME": "lo", "ALLSUM_INTERFACES": "lo"} | variables
 
 
 def die():
@@ -64,16 +82,31 @@ def caught(function, *arguments, **options):
     raise AssertionError("the call did not raise")
 
 
-def _main(function, arguments, variables, pipe):
+def _main(function, arguments, variables, pipe, finalize):
+    gc.freeze()  # Otherwise the collector would walk, and so copy, all that the server imported.
     for name in list(os.environ):
         if name.startswith("ALLSUM_") or name in ("RANK", "WORLD_SIZE"):
             del os.environ[name]
     os.environ.update(variables)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    pid = os.getpid()
+
+    def announce_death(event, details):
+        if event == "os.kill" and details == (pid, signal.SIGKILL):
+            pipe.send((True, Died(-signal.SIGKILL)))
+
+    sys.addaudithook(announce_death)
+    status = 0
     try:
         pipe.send((True, function(*arguments)))
-    except BaseException:
-        pipe.send((False, traceback.format_exc()))
+    except BaseException as error:
+        if os.getpid() == pid:
+            pipe.send((False, traceback.format_exc()))
+        else:  # A child that the rank forked.
+            status = int(not isinstance(error, SystemExit) or bool(error.code))
+    if finalize:  # multiprocessing would skip exit handlers and the interpreter's teardown.
+        ctypes.pythonapi.Py_Exit(status)
+    sys.exit(status)
 
 
 class Processes:
@@ -82,17 +115,22 @@ class Processes:
     def __init__(self):
         self.processes, self._pipes = [], []
 
-    def start(self, function, *arguments, variables=None):
+    def start(self, function, *arguments, variables=None, finalize=False):
+        """Run a function in a new process, which exits as a script does if `finalize`."""
         reader, writer = context.Pipe(duplex=False)
-        process = context.Process(target=_main, args=(function, arguments, variables or {}, writer))
+        task = function, arguments, variables or {}, writer, finalize
+        process = context.Process(target=_main, args=task)
         process.start()
         writer.close()
         self.processes.append(process)
         self._pipes.append(reader)
         return process
 
-    def results(self, only=None, deadline_s=DEADLINE_S):
-        """Return what each returned. One that raised, or does not end, fails the test."""
+    def results(self, only=None, deadline_s=DEADLINE_S, may_exit=False):
+        """Return what each returned. One that raises, hangs or dies unexpectedly fails the test.
+
+        With `may_exit`, one that leaves by `os._exit(0)` counts as having returned None.
+        """
         deadline = time.monotonic() + deadline_s
         chosen = list(range(len(self.processes)) if only is None else only)
         waiting, results = {self._pipes[i]: i for i in chosen}, {}
@@ -103,24 +141,42 @@ class Processes:
                 index = waiting.pop(pipe)
                 try:
                     returned, results[index] = pipe.recv()
-                    assert returned, f"process {index} raised:\n{results[index]}"
                 except EOFError:
                     self.processes[index].join(10)
-                    results[index] = Died(self.processes[index].exitcode)
+                    assert may_exit and self.processes[index].exitcode == 0, self._death(index)
+                    returned, results[index] = True, None
+                assert returned, f"process {index} raised:\n{results[index]}"
         for index in chosen:
             self.processes[index].join(max(deadline - time.monotonic(), 1))
             status = self.processes[index].exitcode
-            assert status in (0, -signal.SIGKILL), f"process {index} ended with {status}"
+            assert status is not None, f"process {index} hangs at exit"
+            announced = isinstance(results[index], Died) or self._announced_death(index)
+            assert status == 0 or (status == -signal.SIGKILL and announced), self._death(index)
         return [results[index] for index in chosen]
+
+    def _announced_death(self, index):
+        with suppress(EOFError):
+            return self._pipes[index].poll() and isinstance(self._pipes[index].recv()[1], Died)
+        return False
+
+    def _death(self, index):
+        statuses = [process.exitcode for process in self.processes]
+        return f"process {index} died unexpectedly; the exit statuses are {statuses}"
 
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, failure, *_):
         for process, pipe in zip(self.processes, self._pipes, strict=True):
+            with suppress(psutil.NoSuchProcess):
+                if process.is_alive():
+                    for child in psutil.Process(process.pid).children(recursive=True):
+                        child.kill()
             process.kill()
             process.join()
             pipe.close()
+        for index, process in enumerate(self.processes):  # Also those whose result nobody read.
+            assert failure or process.exitcode in (0, -signal.SIGKILL), self._death(index)
 
 
 def _joined(function, options, arguments):
@@ -139,6 +195,52 @@ def run(function, place, *arguments, **options):
     with Processes() as processes:
         start_job(processes, function, place, *arguments, **options)
         return processes.results()
+
+
+def _joined_under_torch(function, arguments, backend, timeout_s, destroy):
+    import torch.distributed as dist
+
+    signal.alarm(DEADLINE_S + 10)  # In case pytest itself is killed.
+    if backend:
+        dist.init_process_group(backend, timeout=timedelta(seconds=timeout_s))
+    result = function(*arguments)
+    if destroy and dist.is_initialized():
+        dist.destroy_process_group()
+    return result
+
+
+def start_torch_job(
+    processes,
+    function,
+    size,
+    *arguments,
+    backend="allsum",
+    timeout_s=60,
+    network=None,
+    finalize=False,
+):
+    """With `backend=None` the function makes the group. With `finalize` it is never destroyed."""
+    host, port = free_address()
+    job = {"WORLD_SIZE": str(size), "MASTER_ADDR": host, "MASTER_PORT": str(port)}
+    job["ALLSUM_NETWORK"] = network or ""
+    task = _joined_under_torch, function, arguments, backend, timeout_s, not finalize
+    with (
+        mock.patch.dict(os.environ, environment(), clear=True),
+        mock.patch.multiple(
+            forkserver, connect_to_new_process=_torch_server.connect_to_new_process
+        ),
+    ):
+        for rank in range(size):
+            processes.start(*task, variables=environment(RANK=str(rank), **job), finalize=finalize)
+
+
+def run_torch(function, size, *arguments, killed=(), **options):
+    """Return `function(*arguments)` from each rank of a torch job, or None from those `killed`."""
+    with Processes() as processes:
+        start_torch_job(processes, function, size, *arguments, **options)
+        results = processes.results()
+    assert [rank for rank, each in enumerate(results) if isinstance(each, Died)] == list(killed)
+    return [None if isinstance(each, Died) else each for each in results]
 
 
 def _in_place_of(holder, streams, function, arguments, joined):
@@ -188,8 +290,7 @@ def run_emulated(function, network, *arguments, options=(), joined=True):
             task = holder, streams, function, arguments, joined
             processes.start(_in_place_of, *task, variables=psutil.Process(holder).environ())
         try:
-            deaths = [each for each in processes.results() if each and each.status]
-            assert not deaths, deaths
+            processes.results(may_exit=True)
         finally:
             stdout, stderr = (path.read_text() for path in streams)
             sys.stderr.write(stderr)

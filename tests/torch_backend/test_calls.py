@@ -290,12 +290,12 @@ def run_checks(checks, ways, members=None):
         (4, "star:2", None),
     ],
 )
-def test_every_call_gives_the_right_values(ranks, size, network, members):
-    ranks(run_checks, size, ALL, ["block", "wait", "future"], members, network=network)
+def test_every_call_gives_the_right_values(torch_ranks, size, network, members):
+    torch_ranks(run_checks, size, ALL, ["block", "wait", "future"], members, network=network)
 
 
-def test_gloo_gives_the_same_values(ranks):
-    ranks(run_checks, 3, AS_GLOO, ["block"], backend="gloo")
+def test_gloo_gives_the_same_values(torch_ranks):
+    torch_ranks(run_checks, 3, AS_GLOO, ["block"], backend="gloo")
 
 
 def bad_calls():
@@ -333,5 +333,5 @@ def bad_calls():
     same(x, torch.full((4,), 2.0))
 
 
-def test_a_bad_call_is_refused_and_the_group_goes_on(ranks):
-    ranks(bad_calls, 2)
+def test_a_bad_call_is_refused_and_the_group_goes_on(torch_ranks):
+    torch_ranks(bad_calls, 2)

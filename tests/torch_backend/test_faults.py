@@ -48,8 +48,8 @@ def death():
 
 
 @everywhere
-def test_every_survivor_names_the_dead_rank(ranks, network):
-    results = ranks(death, 4, killed=[2], network=network)
+def test_every_survivor_names_the_dead_rank(torch_ranks, network):
+    results = torch_ranks(death, 4, killed=[2], network=network)
     for errors, messages in results[:2] + results[3:]:
         for error in errors:
             assert isinstance(error, allsum.PeerError) and isinstance(error, dist.DistBackendError)
@@ -74,8 +74,8 @@ def stop():
 
 
 @everywhere
-def test_a_stopped_rank_is_named_in_a_warning_and_then_an_error(ranks, network):
-    for error, warnings in ranks(stop, 4, network=network):
+def test_a_stopped_rank_is_named_in_a_warning_and_then_an_error(torch_ranks, network):
+    for error, warnings in torch_ranks(stop, 4, network=network):
         assert isinstance(error, allsum.Error)
         if warnings is not None:
             assert isinstance(error, allsum.TimeoutError) and isinstance(error, TimeoutError)
@@ -90,8 +90,8 @@ def lateness():
     return error
 
 
-def test_a_call_has_its_own_time_out(ranks):
-    error = ranks(lateness, 2, timeout_s=600)[0]
+def test_a_call_has_its_own_time_out(torch_ranks):
+    error = torch_ranks(lateness, 2, timeout_s=600)[0]
     assert isinstance(error, allsum.TimeoutError) and error.ranks == [1]
 
 
@@ -115,8 +115,8 @@ def mismatches():
 
 
 @everywhere
-def test_a_mismatch_fails_its_group_on_every_rank(ranks, network):
-    for errors in ranks(mismatches, 4, network=network):
+def test_a_mismatch_fails_its_group_on_every_rank(torch_ranks, network):
+    for errors in torch_ranks(mismatches, 4, network=network):
         assert all(isinstance(error, allsum.MismatchError) for error in errors), errors
         for error in (errors[0], errors[-1]):
             assert "409600 float32" in str(error) and "409598 float32" in str(error)
@@ -142,8 +142,8 @@ def interruption(where):
 
 
 @pytest.mark.parametrize("where", ["blocking", "recv", "future", "ddp"])
-def test_ctrl_c_ends_a_wait_and_the_peers_are_told(ranks, where):
-    for error in ranks(interruption, 2, where, timeout_s=600):
+def test_ctrl_c_ends_a_wait_and_the_peers_are_told(torch_ranks, where):
+    for error in torch_ranks(interruption, 2, where, timeout_s=600):
         assert isinstance(error, allsum.PeerError) and error.ranks == [0]
 
 
@@ -157,8 +157,8 @@ def harmless_signals():
     return future.wait()[0].item()
 
 
-def test_signals_that_the_program_handles_fail_nothing(ranks):
-    assert ranks(harmless_signals, 2) == [2, 2]
+def test_signals_that_the_program_handles_fail_nothing(torch_ranks):
+    assert torch_ranks(harmless_signals, 2) == [2, 2]
 
 
 def abortion():
@@ -173,6 +173,6 @@ def abortion():
     return pickle.loads(pickle.dumps(error))
 
 
-def test_abort_from_another_thread(ranks):
-    for error in ranks(abortion, 2):
+def test_abort_from_another_thread(torch_ranks):
+    for error in torch_ranks(abortion, 2):
         assert isinstance(error, allsum.PeerError) and error.ranks == [1]

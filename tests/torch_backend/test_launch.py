@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 from lab.support import ALLSUM, why_no_namespaces
-from torch_backend.nursery import DEADLINE_S, ROOT, environment, free_port
+from runtime.ranks import DEADLINE_S, ROOT, environment, free_address
 
 torch = pytest.importorskip("torch")
 
@@ -63,7 +63,7 @@ def torchrun(folder, script, nodes, per_node, *options):
     (path := folder / "script.py").write_text(script)
     command = [sys.executable, "-m", "torch.distributed.run", *options]
     command += [f"--nnodes={nodes}", f"--nproc-per-node={per_node}", "--local-addr=127.0.0.1"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_address()[1]}"]
     return sorted(run_together(*([*command, f"--node-rank={n}", path] for n in range(nodes))))
 
 
@@ -99,10 +99,10 @@ def example(backend, path):
         runpy.run_path(str(EXAMPLE), run_name="__main__")
 
 
-def test_the_example_learns_as_it_does_under_gloo(ranks, tmp_path):
+def test_the_example_learns_as_it_does_under_gloo(torch_ranks, tmp_path):
     losses = {}
     for backend in ("allsum", "gloo"):
-        ranks(example, 2, backend, tmp_path / backend, backend=None)
+        torch_ranks(example, 2, backend, tmp_path / backend, backend=None)
         printed = (tmp_path / backend).read_text()
         losses[backend] = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
     first, last = losses["allsum"]

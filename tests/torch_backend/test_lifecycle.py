@@ -10,7 +10,7 @@ import time
 
 import psutil
 import pytest
-from torch_backend.nursery import DEADLINE_S, environment
+from runtime.ranks import DEADLINE_S, environment
 
 import allsum
 
@@ -84,8 +84,8 @@ def mixtures():
     return total()
 
 
-def test_a_mixture_of_backends_is_refused_with_the_way_round(ranks):
-    assert ranks(mixtures, 1, backend=None) == [1]
+def test_a_mixture_of_backends_is_refused_with_the_way_round(torch_ranks):
+    assert torch_ranks(mixtures, 1, backend=None) == [1]
 
 
 def beside(other):
@@ -94,8 +94,8 @@ def beside(other):
 
 
 @pytest.mark.parametrize(("default", "other"), [("gloo", "allsum"), ("allsum", "gloo")])
-def test_groups_of_two_backends_work_side_by_side(ranks, default, other):
-    results = ranks(beside, 3, other, backend=default, network="line:3")
+def test_groups_of_two_backends_work_side_by_side(torch_ranks, default, other):
+    results = torch_ranks(beside, 3, other, backend=default, network="line:3")
     assert results == [(other, 6, 6, 4), (other, 6, 6, True), (other, 6, 6, 4)]
 
 
@@ -117,8 +117,8 @@ def subgroups():
     return total(groups[1])
 
 
-def test_subgroups_use_the_connections_of_the_default_group(ranks):
-    assert ranks(subgroups, 3, network="ring:3") == [6, 6, 6]
+def test_subgroups_use_the_connections_of_the_default_group(torch_ranks):
+    assert torch_ranks(subgroups, 3, network="ring:3") == [6, 6, 6]
 
 
 def again_and_again():
@@ -140,8 +140,8 @@ def again_and_again():
 
 
 @pytest.mark.parametrize("network", [None, "line:3"])
-def test_the_default_group_can_be_made_again_and_nothing_piles_up(ranks, network):
-    for held in ranks(again_and_again, 3, backend=None, network=network)[1:]:
+def test_the_default_group_can_be_made_again_and_nothing_piles_up(torch_ranks, network):
+    for held in torch_ranks(again_and_again, 3, backend=None, network=network)[1:]:
         assert held[-1] <= held[1]
 
 
@@ -152,8 +152,8 @@ def numpy_afterwards():
         return comm.all_gather(comm.rank).tolist()
 
 
-def test_init_gets_the_port_of_a_destroyed_group(ranks):
-    assert ranks(numpy_afterwards, 2) == [[0, 1]] * 2
+def test_init_gets_the_port_of_a_destroyed_group(torch_ranks):
+    assert torch_ranks(numpy_afterwards, 2) == [[0, 1]] * 2
 
 
 def survival():
@@ -166,8 +166,8 @@ def survival():
     return total()
 
 
-def test_survivors_make_a_smaller_group(ranks):
-    assert ranks(survival, 3, killed=[2]) == [3, 3, None]
+def test_survivors_make_a_smaller_group(torch_ranks):
+    assert torch_ranks(survival, 3, killed=[2]) == [3, 3, None]
 
 
 def loading():
@@ -194,8 +194,8 @@ def loading():
     return sums, pending.wait()[0] is word and word.item()
 
 
-def test_forked_children_do_no_harm(ranks):
-    assert ranks(loading, 2, finalize=True) == [([0, 2, 4, 6] * 2, 1)] * 2
+def test_forked_children_do_no_harm(torch_ranks):
+    assert torch_ranks(loading, 2, finalize=True) == [([0, 2, 4, 6] * 2, 1)] * 2
 
 
 def hasty_exit():
@@ -208,5 +208,5 @@ def hasty_exit():
 
 
 @pytest.mark.parametrize("network", [None, "line:3"])
-def test_exit_without_destroying_finishes_pending_calls(ranks, network):
-    assert ranks(hasty_exit, 3, finalize=True, network=network) == [3, False, False]
+def test_exit_without_destroying_finishes_pending_calls(torch_ranks, network):
+    assert torch_ranks(hasty_exit, 3, finalize=True, network=network) == [3, False, False]

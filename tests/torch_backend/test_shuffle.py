@@ -7,7 +7,7 @@ import warnings
 from contextlib import redirect_stdout
 
 import pytest
-from torch_backend.nursery import ROOT
+from runtime.ranks import ROOT
 
 torch = pytest.importorskip("torch")
 
@@ -98,8 +98,8 @@ def rules_follow_torch():
     follow(optim.RMSprop, {}, steady, scheduled="inner")
 
 
-def test_the_mean_replica_follows_torchs_optimisers(ranks):
-    ranks(rules_follow_torch, 3)
+def test_the_mean_replica_follows_torchs_optimisers(torch_ranks):
+    torch_ranks(rules_follow_torch, 3)
 
 
 def skewed_error(kind, options, correction):
@@ -122,8 +122,8 @@ def corrections_help():
     return [skewed_error(*rule, correction) for rule in (sgd, adam) for correction in (True, False)]
 
 
-def test_the_correction_finds_the_common_minimum_of_skewed_losses(ranks):
-    sgd, plain_sgd, adam, plain_adam = ranks(corrections_help, 4)[0]
+def test_the_correction_finds_the_common_minimum_of_skewed_losses(torch_ranks):
+    sgd, plain_sgd, adam, plain_adam = torch_ranks(corrections_help, 4)[0]
     assert sgd[0] < plain_sgd[0] / 4 and sgd[1] < 1e-4
     assert adam[1] < plain_adam[1] / 2
 
@@ -175,8 +175,8 @@ def lifecycle(given):
 @pytest.mark.parametrize(
     ("given", "options"), [(True, {"network": "star:5"}), (False, {"backend": "gloo"})]
 )
-def test_replicas_start_equal_and_synchronize(ranks, given, options):
-    ranks(lifecycle, 5, given, **options)
+def test_replicas_start_equal_and_synchronize(torch_ranks, given, options):
+    torch_ranks(lifecycle, 5, given, **options)
 
 
 def used_by_one():
@@ -192,8 +192,8 @@ def used_by_one():
     return table.weight.flatten().tolist()
 
 
-def test_a_parameter_that_one_rank_uses_moves_by_the_mean_gradient(ranks):
-    assert ranks(used_by_one, 4) == [pytest.approx([0, -0.25], rel=1e-4)] * 4
+def test_a_parameter_that_one_rank_uses_moves_by_the_mean_gradient(torch_ranks):
+    assert torch_ranks(used_by_one, 4) == [pytest.approx([0, -0.25], rel=1e-4)] * 4
 
 
 def small_steps():
@@ -206,8 +206,8 @@ def small_steps():
     return x.tolist()
 
 
-def test_steps_below_the_precision_of_bfloat16_add_up(ranks):
-    assert ranks(small_steps, 3) == [pytest.approx([0.9] * 4, abs=2**-8)] * 3
+def test_steps_below_the_precision_of_bfloat16_add_up(torch_ranks):
+    assert torch_ranks(small_steps, 3) == [pytest.approx([0.9] * 4, abs=2**-8)] * 3
 
 
 def resume(kind, options, dtype, schedule):
@@ -248,8 +248,8 @@ def resumes():
     resume(optim.RMSprop, {}, torch.float32, "grid")
 
 
-def test_a_state_resumes_a_run_exactly(ranks):
-    ranks(resumes, 3)
+def test_a_state_resumes_a_run_exactly(torch_ranks):
+    torch_ranks(resumes, 3)
 
 
 def differ(how):
@@ -278,8 +278,8 @@ def differences():
         differ(how)
 
 
-def test_every_rank_gets_a_mismatch_error(ranks):
-    ranks(differences, 4)
+def test_every_rank_gets_a_mismatch_error(torch_ranks):
+    torch_ranks(differences, 4)
 
 
 def refusals():
@@ -310,8 +310,8 @@ def refusals():
     wrapper.step()
 
 
-def test_bad_input_is_refused(ranks):
-    ranks(refusals, 1, backend=None)
+def test_bad_input_is_refused(torch_ranks):
+    torch_ranks(refusals, 1, backend=None)
 
 
 def example():
@@ -320,5 +320,5 @@ def example():
     return output.getvalue()
 
 
-def test_the_example_learns(ranks):
-    assert float(ranks(example, 4, backend=None)[0].split()[-1]) < 0.02
+def test_the_example_learns(torch_ranks):
+    assert float(torch_ranks(example, 4, backend=None)[0].split()[-1]) < 0.02

@@ -114,8 +114,8 @@ def staged_calls():
     return [each.memory.tolist() for each in (gathered, shared, reduced, uneven, received)]
 
 
-def test_copies_and_waits_are_ordered_with_the_callers_stream(ranks):
-    assert ranks(staged_calls, 2) == [
+def test_copies_and_waits_are_ordered_with_the_callers_stream(torch_ranks):
+    assert torch_ranks(staged_calls, 2) == [
         [[0, 1], [6], [3], [0], [7]],
         [[0, 1], [6], [2], [2, 1, 3], [9]],
     ]

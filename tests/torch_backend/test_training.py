@@ -82,10 +82,10 @@ def assert_losses_agree(ours, gloo):
             assert our_rank[name] == pytest.approx(losses, rel=rounding), name
 
 
-def test_ddp_learns_what_it_does_under_gloo(ranks):
-    gloo = ranks(data_parallel, 3, backend="gloo")
-    assert_losses_agree(ranks(data_parallel, 3), gloo)
-    assert_losses_agree(ranks(data_parallel, 3, network="line:3"), gloo)
+def test_ddp_learns_what_it_does_under_gloo(torch_ranks):
+    gloo = torch_ranks(data_parallel, 3, backend="gloo")
+    assert_losses_agree(torch_ranks(data_parallel, 3), gloo)
+    assert_losses_agree(torch_ranks(data_parallel, 3, network="line:3"), gloo)
 
 
 def power_sgd_in_many_buckets():
@@ -96,8 +96,8 @@ def power_sgd_in_many_buckets():
     return [weight.tolist() for weight in model.parameters()]
 
 
-def test_power_sgd_makes_its_calls_in_one_order_on_all_ranks(ranks):
-    first, *others = ranks(power_sgd_in_many_buckets, 3)
+def test_power_sgd_makes_its_calls_in_one_order_on_all_ranks(torch_ranks):
+    first, *others = torch_ranks(power_sgd_in_many_buckets, 3)
     assert others == [first, first]
 
 
@@ -130,10 +130,10 @@ def fully_sharded():
     return losses | {"tensor": train(parallel.parallelize_module(Net(), line, styles))}
 
 
-def test_fsdp_and_tensor_parallelism_learn_what_they_do_under_gloo(ranks):
-    gloo = ranks(fully_sharded, 4, backend="gloo")
-    assert_losses_agree(ranks(fully_sharded, 4), gloo)
-    assert_losses_agree(ranks(fully_sharded, 4, network="ring:4"), gloo)
+def test_fsdp_and_tensor_parallelism_learn_what_they_do_under_gloo(torch_ranks):
+    gloo = torch_ranks(fully_sharded, 4, backend="gloo")
+    assert_losses_agree(torch_ranks(fully_sharded, 4), gloo)
+    assert_losses_agree(torch_ranks(fully_sharded, 4, network="ring:4"), gloo)
 
 
 def distributed_tensors():
@@ -162,8 +162,8 @@ def distributed_tensors():
     assert compiled(whole * rank).equal(whole * 2 + 1)
 
 
-def test_distributed_tensors_and_functional_collectives(ranks):
-    ranks(distributed_tensors, 3)
+def test_distributed_tensors_and_functional_collectives(torch_ranks):
+    torch_ranks(distributed_tensors, 3)
 
 
 def save(folder):
@@ -193,6 +193,6 @@ def load(folder):
     return loaded
 
 
-def test_a_checkpoint_loads_on_another_number_of_ranks(ranks, tmp_path):
-    weights = ranks(save, 3, tmp_path)[0]
-    assert ranks(load, 2, tmp_path) == [[weights, weights]] * 2
+def test_a_checkpoint_loads_on_another_number_of_ranks(torch_ranks, tmp_path):
+    weights = torch_ranks(save, 3, tmp_path)[0]
+    assert torch_ranks(load, 2, tmp_path) == [[weights, weights]] * 2

@@ -36,8 +36,8 @@ def handle():
     assert dist.group.WORLD._get_sequence_number_for_group() == 2
 
 
-def test_a_handle_tells_how_its_call_stands(ranks):
-    ranks(handle, 2)
+def test_a_handle_tells_how_its_call_stands(torch_ranks):
+    torch_ranks(handle, 2)
 
 
 def late_futures():
@@ -53,8 +53,8 @@ def late_futures():
         bad.wait()
 
 
-def test_the_future_of_an_ended_call_has_its_outputs_or_its_error(ranks):
-    ranks(late_futures, 2)
+def test_the_future_of_an_ended_call_has_its_outputs_or_its_error(torch_ranks):
+    torch_ranks(late_futures, 2)
 
 
 def nested_callbacks():
@@ -68,8 +68,8 @@ def nested_callbacks():
     return total, [each[0].item() for each in torch.futures.wait_all(futures)]
 
 
-def test_a_callback_may_wait_for_another_future(ranks):
-    assert ranks(nested_callbacks, 2) == [(42, list(range(0, 600, 2)))] * 2
+def test_a_callback_may_wait_for_another_future(torch_ranks):
+    assert torch_ranks(nested_callbacks, 2) == [(42, list(range(0, 600, 2)))] * 2
 
 
 def threads():
@@ -90,8 +90,8 @@ def threads():
 
 
 @pytest.mark.parametrize("network", [None, "ring:3"])
-def test_threads_use_groups_at_once(ranks, network):
-    assert ranks(threads, 3, network=network) == [[list(range(0, 300, 3))] * 3] * 3
+def test_threads_use_groups_at_once(torch_ranks, network):
+    assert torch_ranks(threads, 3, network=network) == [[list(range(0, 300, 3))] * 3] * 3
 
 
 def memory():
@@ -117,8 +117,8 @@ def memory():
         assert x.equal(torch.arange(1e6))
 
 
-def test_memory_is_held_as_long_as_the_call_and_no_longer(ranks):
-    ranks(memory, 2)
+def test_memory_is_held_as_long_as_the_call_and_no_longer(torch_ranks):
+    torch_ranks(memory, 2)
 
 
 def profiled():
@@ -128,8 +128,8 @@ def profiled():
     return [event.name for event in profile.events() if event.name.startswith("allsum")]
 
 
-def test_the_profiler_shows_calls(ranks):
-    assert ranks(profiled, 1) == [["allsum:all_reduce", "allsum:barrier"]]
+def test_the_profiler_shows_calls(torch_ranks):
+    assert torch_ranks(profiled, 1) == [["allsum:all_reduce", "allsum:barrier"]]
 
 
 def barrier_for_wait():
@@ -141,5 +141,5 @@ def barrier_for_wait():
         assert [*a, *b, sparse.to_dense()[1, 1]] == [2] * 6
 
 
-def test_a_barrier_completes_calls_that_nobody_waited_for(ranks):
-    ranks(barrier_for_wait, 2)
+def test_a_barrier_completes_calls_that_nobody_waited_for(torch_ranks):
+    torch_ranks(barrier_for_wait, 2)
