@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allsum._core import planning as native
-from allsum.network.graph import Floats, Graph, Ints
+from allsum.network.graph import Floats, Graph, Ints, Route
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +30,13 @@ class CheapestPaths:
             steps.append(arc)
             arc = np.where(arc >= 0, self.last_arc[sources, self.graph.tails[arc]], -1)
         return np.stack(steps or [arc], axis=-1).astype(np.intp)
+
+    def vertices(self, source: int, target: int) -> Route:
+        """Return the vertices of one path, with both ends. `source` indexes the sources."""
+        path, last_arc, tails = [target], self.last_arc[source], self.graph.tails
+        while (arc := last_arc.item(path[-1])) >= 0:
+            path.append(tails.item(arc))
+        return tuple(reversed(path))
 
 
 def native_graph(graph: Graph) -> native.Graph:
