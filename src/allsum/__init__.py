@@ -5,6 +5,7 @@ The names here are the public interface. The modules below them may change in an
 
 from typing import TYPE_CHECKING
 
+from allsum.display import Displayable as _Displayable
 from allsum.errors import Error, InputError, MismatchError, PeerError, TimeoutError
 from allsum.lazy import on_first_use
 from allsum.network import Network
@@ -47,3 +48,12 @@ else:
         load_network="network",
         plan="planning",
     )
+
+
+def _to_svg(value: "Network | Plan") -> str:
+    from allsum.report.drawing import draw_network, draw_plan
+
+    return (draw_network(value) if isinstance(value, Network) else draw_plan(value)).svg()
+
+
+_Displayable._to_svg = _to_svg

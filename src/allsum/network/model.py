@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib import import_module
 from numbers import Integral
 from typing import Any
 
+from allsum.display import Displayable
 from allsum.errors import InputError
 from allsum.network.units import MAX_BANDWIDTH, MIN_BANDWIDTH, exact_bandwidth, exact_duration
 
@@ -46,7 +46,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Network:
+class Network(Displayable):
     """Ranks and what joins them. Nodes are numbered ranks first, then switches, then machines.
 
     `assumptions` says, a sentence each, what was assumed in reading it; equality ignores them.
@@ -123,10 +123,6 @@ class Network:
             }
         document["links"] = [self._link_to_dict(link) for link in self.links]
         return document
-
-    def _repr_svg_(self) -> str:
-        """Draw in a notebook. The drawing code lies above this layer, so it is found by name."""
-        return str(import_module("allsum.report.drawing").draw_network(self).svg())
 
     def _link_to_dict(self, link: Link) -> dict[str, Any]:
         source, target = self.names[link.source], self.names[link.target]

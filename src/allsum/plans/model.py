@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
+from allsum.display import Displayable
 from allsum.errors import InputError
 from allsum.network import Network
 from allsum.network.documents import FilePath, format_json, write_text
@@ -38,7 +38,7 @@ class Path:
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class Plan(Displayable):
     """How a collective's bytes cross a network, whatever their number or type.
 
     Rates are buffer bytes per second. Gather, scatter and all-to-all have `paths`; the rest have
@@ -129,10 +129,6 @@ class Plan:
     def save(self, path: FilePath) -> None:
         """Write the plan as JSON. If that fails, `InputError` says why and an old file stays."""
         write_text(path, format_json(self.to_dict()) + "\n")
-
-    def _repr_svg_(self) -> str:
-        """Draw in a notebook. The drawing code lies above this layer, so it is found by name."""
-        return str(import_module("allsum.report.drawing").draw_plan(self).svg())
 
     def _plain(self) -> dict[str, Any]:
         names = self.network.names
