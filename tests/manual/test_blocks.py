@@ -173,5 +173,5 @@ def test_python(page, folder):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if python_of(page, torch=True)])
-def test_torch(page, folder, nursery):
-    nursery.run(execute, 2, GIVEN_TO_TORCH, python_of(page, torch=True), folder, backend=None)
+def test_torch(page, folder, torch_ranks):
+    torch_ranks(execute, 2, GIVEN_TO_TORCH, python_of(page, torch=True), folder, backend=None)

@@ -78,8 +78,8 @@ def cases():
     return results
 
 
-def test_gloos_results_differ_as_listed(nursery):
-    theirs, ours = (nursery.run(cases, 2, backend=name)[1] for name in ("gloo", "allsum"))
+def test_gloos_results_differ_as_listed(torch_ranks):
+    theirs, ours = (torch_ranks(cases, 2, backend=name)[1] for name in ("gloo", "allsum"))
     assert ours == {
         "dtype": "MismatchError",
         "op": "MismatchError",
@@ -122,14 +122,14 @@ def fault(kind):
 @pytest.mark.parametrize(
     ("kind", "ours"), [("death", allsum.PeerError), ("absent", allsum.TimeoutError)]
 )
-def test_only_allsum_names_the_rank_at_fault(nursery, kind, ours):
+def test_only_allsum_names_the_rank_at_fault(torch_ranks, kind, ours):
     killed = [0] * (kind == "death")
-    assert nursery.run(fault, 2, kind, backend="gloo", killed=killed)[1].__class__ is RuntimeError
-    error = nursery.run(fault, 2, kind, killed=killed)[1]
+    assert torch_ranks(fault, 2, kind, backend="gloo", killed=killed)[1].__class__ is RuntimeError
+    error = torch_ranks(fault, 2, kind, killed=killed)[1]
     assert isinstance(error, ours) and error.ranks == [0]
 
 
-def test_unequal_counts_abort_gloo(nursery):
+def test_unequal_counts_abort_gloo(torch_ranks):
     with pytest.raises(AssertionError, match=rf"\[-{signal.SIGABRT}, "):
-        nursery.run(fault, 2, "count", backend="gloo")
-    assert all(isinstance(error, allsum.MismatchError) for error in nursery.run(fault, 2, "count"))
+        torch_ranks(fault, 2, "count", backend="gloo")
+    assert all(isinstance(error, allsum.MismatchError) for error in torch_ranks(fault, 2, "count"))
