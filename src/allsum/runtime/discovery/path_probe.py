@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, product
 from typing import Any, NamedTuple
 
-from allsum.runtime.components import components
+from allsum.network.components import components
 from allsum.runtime.discovery.kernel_routes import find_exit
 from allsum.runtime.discovery.mtu import try_full_packets
 from allsum.runtime.discovery.path_table import PathTable, Trail

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-from allsum.runtime.components import components
+from allsum.network.components import components
 from allsum.runtime.discovery.inference import LONG_TRIP_S, survey
 from allsum.runtime.discovery.rounding import round_off
 from allsum.runtime.discovery.rounds import ROUGH, Experiment, Flow, matchings, port_pairs, together

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations, pairwise, product
 
-from allsum.runtime.components import components
+from allsum.network.components import components
 
 # Ports this many times further apart than others, and than a LAN's round trip, are at other sites.
 _SITE_GAP = 4.0

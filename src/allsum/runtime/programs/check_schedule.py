@@ -8,7 +8,7 @@ few, and hand the result back. csrc/collectives/consistency_check.h runs it.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from allsum.runtime.components import representatives
+from allsum.network.components import representatives
 from allsum.runtime.programs.writer import Writer
 from allsum.runtime.routing.paths import Paths
 from allsum.runtime.routing.table import RoutingTable

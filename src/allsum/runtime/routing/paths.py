@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 from allsum.errors import InputError
 from allsum.network import Link, Machine, Network
+from allsum.network.components import representatives
 from allsum.network.model import MAX_STREAMS
-from allsum.runtime.components import representatives
 
 CABLE = -1
 _MAX_WAYS = 256
