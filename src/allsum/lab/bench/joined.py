@@ -1,22 +1,22 @@
 """A benchmark inside a job that something else launched. Every rank runs every contender."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 import allsum
 from allsum.errors import InputError
 from allsum.lab.bench.course import survey
-from allsum.lab.bench.libraries import AllsumGroup, GlooGroup, Group, MpiGroup
+from allsum.lab.bench.interfaces import InterfaceChoice
+from allsum.lab.bench.libraries import AllsumGroup, GlooGroup, Join, MpiGroup
 from allsum.lab.bench.race import Contender, Row, race
 from allsum.lab.bench.sampler import Request, Sample, Sampler
 from allsum.lab.bench.settings import Settings
-
-_Join = Callable[[tuple[int, ...]], Group]
 
 
 def bench_joined(settings: Settings) -> Iterator[Row]:
@@ -25,20 +25,22 @@ def bench_joined(settings: Settings) -> Iterator[Row]:
         comm = stack.enter_context(allsum.init())
         if comm.size == 1:
             raise InputError("this is a job of one rank; give -n N or --emulate NETWORK")
-        joins: dict[str, _Join] = {"allsum": lambda order: AllsumGroup(comm)}
+        joins: dict[str, Join] = {"allsum": lambda *_: AllsumGroup(comm)}
         if "shared" in settings.against:
-            joins["allsum-shared"] = lambda order: AllsumGroup(comm, shared=True)
+            joins["allsum-shared"] = lambda *_: AllsumGroup(comm, shared=True)
         if "ring" in settings.against:
-            ring = stack.enter_context(_init_ring())
-            joins["allsum-ring"] = lambda order: AllsumGroup(ring)
+            with mock.patch.dict(os.environ, ALLSUM_ALGORITHM="ring"):
+                ring = stack.enter_context(allsum.init())
+            joins["allsum-ring"] = lambda *_: AllsumGroup(ring)
         if "gloo" in settings.against:
-            joins["gloo"] = partial(GlooGroup, _share_store(comm), place=comm.rank)
+            joins["gloo"] = partial(GlooGroup, _share_store(comm), comm.rank)
         if "mpi" in settings.against:
             _check_mpi(comm.size)
-            joins["mpi"] = partial(MpiGroup, place=comm.rank)
+            joins["mpi"] = lambda order, _: MpiGroup(order, comm.rank)
         contenders = [
-            Contender(library, partial(_sample, comm, Sampler(join)))
+            Contender(library, partial(_sample, comm, Sampler(join)), choice.note, choice.names)
             for library, join in joins.items()
+            for choice in (_gloo_choices(comm.size) if library == "gloo" else [InterfaceChoice(())])
         ]
         network = comm.network if comm.network_given else None
         rows = race(contenders, survey(network, comm.size, settings.collectives), settings)
@@ -52,16 +54,12 @@ def _sample(comm: Any, sampler: Sampler, request: Request) -> list[Sample]:
     return [Sample(float(seconds), int(wrong)) for seconds, wrong in everyone]
 
 
-def _init_ring() -> Any:
-    previous = os.environ.get("ALLSUM_ALGORITHM")
-    os.environ["ALLSUM_ALGORITHM"] = "ring"
-    try:
-        return allsum.init()
-    finally:
-        if previous is None:
-            del os.environ["ALLSUM_ALGORITHM"]
-        else:
-            os.environ["ALLSUM_ALGORITHM"] = previous
+def _gloo_choices(ranks: int) -> list[InterfaceChoice]:
+    """Return the first of this rank's interfaces, and all of them if it was given several."""
+    names = os.environ.get("GLOO_SOCKET_IFNAME", "")
+    first, *others = names.split(",")
+    several = [InterfaceChoice((names,) * ranks, f"{1 + len(others)} NICs")] if others else []
+    return [InterfaceChoice((first,) * ranks), *several]
 
 
 def _share_store(comm: Any) -> Any:

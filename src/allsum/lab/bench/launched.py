@@ -4,10 +4,11 @@ import dataclasses
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from allsum.errors import Error, InputError
 from allsum.lab import linux
 from allsum.lab.bench import mpirun
 from allsum.lab.bench.course import survey
+from allsum.lab.bench.interfaces import InterfaceChoice, interface_choices
 from allsum.lab.bench.race import Contender, Row, race
 from allsum.lab.bench.sampler import Request, Sample
 from allsum.lab.bench.settings import RING_COLLECTIVES, Settings
@@ -33,20 +35,27 @@ _INTERPRETER_BYTES = 30 << 20
 
 @dataclass(frozen=True, slots=True)
 class _Team:
-    """The processes of one contender."""
+    """The processes of one library. They serve a contender for each choice of interfaces."""
 
     library: str
     pinned: bool
     variables: dict[str, str] = field(default_factory=dict)
+    choices: Sequence[InterfaceChoice] = (InterfaceChoice(()),)
     note: str = ""
 
 
 def bench_launched(cluster: Cluster, settings: Settings) -> Iterator[Row]:
     """Start every contender on `cluster`, and yield the rows as they are measured."""
-    network = _shaped_network(cluster)
-    teams = _teams(settings, cpu_bound=network is None)
+    with start_contenders(cluster, settings) as contenders:
+        course = survey(_shaped_network(cluster), cluster.size, settings.collectives)
+        yield from race(contenders, course, settings)
+
+
+@contextmanager
+def start_contenders(cluster: Cluster, settings: Settings) -> Iterator[list[Contender]]:
+    """Start the ranks of every library, and end them when the `with` block ends."""
+    teams = _teams(cluster, settings)
     _check_memory(cluster, settings, len(teams))
-    course = survey(network, cluster.size, settings.collectives)
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="allsum-"))
         servers, processes = [], []
@@ -65,8 +74,10 @@ def bench_launched(cluster: Cluster, settings: Settings) -> Iterator[Row]:
                 _await(launch, server, team)
                 workers.append(channels.enter_context(Connection(server.accept()[0].detach())))
             sample = partial(_sample, launch, workers, team)
-            contenders.append(Contender(team.library, sample, team.note))
-        yield from race(contenders, course, settings)
+            for choice in team.choices:
+                note = ", ".join(filter(None, (choice.note, team.note)))
+                contenders.append(Contender(team.library, sample, note, choice.names))
+        yield contenders
 
 
 def _shaped_network(cluster: Cluster) -> Network | None:
@@ -81,7 +92,8 @@ def _shaped_network(cluster: Cluster) -> Network | None:
     return network if shaped else None
 
 
-def _teams(settings: Settings, cpu_bound: bool) -> list[_Team]:
+def _teams(cluster: Cluster, settings: Settings) -> list[_Team]:
+    cpu_bound, choices = _shaped_network(cluster) is None, interface_choices(cluster)
     # A hidden network is measured afresh, and does not end up in the user's cache.
     own = {"ALLSUM_CACHE": "off"}
     teams = [_Team("allsum", cpu_bound, own)]
@@ -90,17 +102,20 @@ def _teams(settings: Settings, cpu_bound: bool) -> list[_Team]:
     if "ring" in settings.against:
         teams.append(_Team("allsum-ring", cpu_bound, own | {"ALLSUM_ALGORITHM": "ring"}))
     if "gloo" in settings.against:
-        teams.append(_Team("gloo", pinned=False))  # Its threads are slower pinned.
+        teams.append(_Team("gloo", pinned=False, choices=choices))  # Its threads are slower pinned.
     if "mpi" in settings.against:
         mpirun.require_open_mpi()
         algorithms: dict[str, dict[str, str]] = {"mpi": {}}
         if set(settings.collectives) & set(RING_COLLECTIVES):
             algorithms["mpi-ring"] = mpirun.RING
-        for library, variables in algorithms.items():
+        # Open MPI fixes its interfaces when it starts, so each choice needs its own processes.
+        for (library, variables), choice in product(algorithms.items(), choices):
+            if choice is not choices[0]:
+                variables = variables | mpirun.link_speeds(cluster)
             if cpu_bound:
-                teams.append(_Team(library, cpu_bound, variables))
+                teams.append(_Team(library, cpu_bound, variables, [choice]))
             note = "tuned malloc" if cpu_bound else ""
-            teams.append(_Team(library, cpu_bound, variables | mpirun.TUNED_MALLOC, note))
+            teams.append(_Team(library, cpu_bound, variables | mpirun.TUNED_MALLOC, [choice], note))
     return teams
 
 

@@ -1,7 +1,9 @@
 """Each collective in each library, called in that library's fastest ordinary way."""
 
+import os
 from collections.abc import Callable
 from typing import Any, Protocol
+from unittest import mock
 
 import numpy as np
 
@@ -22,6 +24,10 @@ class Group(Protocol):
 
     def bind(self, operands: Operands, in_place: bool) -> Call:
         """Return the call to time. `in_place` matters only where the library offers a choice."""
+
+
+# Makes the group that has a rank order, on each rank's interfaces.
+Join = Callable[[tuple[int, ...], tuple[str, ...]], Group]
 
 
 def _choose(operands: Operands, rank: int, calls: dict[str, Call]) -> Call:
@@ -63,42 +69,76 @@ class AllsumGroup:
 
 
 class GlooGroup:
-    """Gloo's process group, without the cost of the `torch.distributed` functions around it."""
+    """Gloo's process group, without the cost of the `torch.distributed` functions around it.
 
-    def __init__(self, store: Any, order: tuple[int, ...], place: int) -> None:
+    Gloo runs a call on one interface, and takes its interfaces in turn from call to call. So with
+    several, the buffer is cut into a piece for each, and the pieces' calls run at the same time.
+    """
+
+    def __init__(
+        self, store: Any, place: int, order: tuple[int, ...], interfaces: tuple[str, ...]
+    ) -> None:
         import torch.distributed as dist
 
         self.rank, self.size = order.index(place), len(order)
         self.empty: Allocator = np.empty
-        own_keys = dist.PrefixStore(str(hash(order)), store)
-        self._group = dist.ProcessGroupGloo(own_keys, self.rank, self.size)
+        names = interfaces[place]
+        self._pieces = names.count(",") + 1
+        own_keys = dist.PrefixStore(f"group {store.add(f'groups of {place}', 1)}", store)
+        with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=names):
+            self._group = dist.ProcessGroupGloo(own_keys, self.rank, self.size)
 
     def barrier(self) -> None:
         self._group.barrier().wait()
 
     def bind(self, operands: Operands, in_place: bool) -> Call:
         import torch
+
+        if operands.collective == "barrier":
+            return self.barrier
+        if operands.collective == "send" and self.rank not in (0, operands.receiver):
+            return lambda: None
+        source, result = torch.from_numpy(operands.source), torch.from_numpy(operands.result)
+        count = min(self._pieces, source.shape[-1])
+        if count == 1:
+            start = self._starter(operands, source.view(-1), result.view(-1), 0)
+            return lambda: start().wait()
+        sources, results = source.tensor_split(count, -1), result.tensor_split(count, -1)
+
+        def call_in_pieces() -> None:
+            # A piece of a buffer that has a row for each rank is strided, and must be copied.
+            outputs = [piece.contiguous() for piece in results]
+            works = [
+                self._starter(operands, piece.contiguous().view(-1), output.view(-1), tag)()
+                for tag, (piece, output) in enumerate(zip(sources, outputs, strict=True))
+            ]
+            for work, piece, output in zip(works, results, outputs, strict=True):
+                work.wait()
+                piece.copy_(output)
+
+        return call_in_pieces
+
+    def _starter(self, operands: Operands, source: Any, result: Any, tag: int) -> Callable[[], Any]:
+        """Return a function that starts the call. A message's `tag` picks its interface."""
         import torch.distributed as dist
 
         group, receiver = self._group, operands.receiver
-        source, result = (torch.from_numpy(x).view(-1) for x in (operands.source, operands.result))
         gather, scatter = dist.GatherOptions(), dist.ScatterOptions()
         gather.rootRank = scatter.rootRank = 0
         sources, results = (
             [list(x.chunk(self.size))] if self.rank == 0 else [] for x in (source, result)
         )
         calls: dict[str, Call] = {
-            "all-reduce": lambda: group.allreduce([result]).wait(),
-            "broadcast": lambda: group.broadcast(result, 0).wait(),
-            "reduce": lambda: group.reduce(result, 0).wait(),
-            "all-gather": lambda: group._allgather_base(result, source).wait(),
-            "reduce-scatter": lambda: group._reduce_scatter_base(result, source).wait(),
-            "gather": lambda: group.gather(results, [source], gather).wait(),
-            "scatter": lambda: group.scatter([result], sources, scatter).wait(),
-            "all-to-all": lambda: group.alltoall_base(result, source, [], []).wait(),
-            "barrier": lambda: group.barrier().wait(),
-            "send": lambda: group.send([source], receiver, 0).wait(),
-            "recv": lambda: group.recv([result], 0, 0).wait(),
+            "all-reduce": lambda: group.allreduce([result]),
+            "broadcast": lambda: group.broadcast(result, 0),
+            "reduce": lambda: group.reduce(result, 0),
+            "all-gather": lambda: group._allgather_base(result, source),
+            "reduce-scatter": lambda: group._reduce_scatter_base(result, source),
+            "gather": lambda: group.gather(results, [source], gather),
+            "scatter": lambda: group.scatter([result], sources, scatter),
+            "all-to-all": lambda: group.alltoall_base(result, source, [], []),
+            "send": lambda: group.send([source], receiver, tag),
+            "recv": lambda: group.recv([result], 0, tag),
         }
         return _choose(operands, self.rank, calls)
 

@@ -1,5 +1,6 @@
 """Starts Open MPI's ranks where a cluster's ranks run."""
 
+import math
 import shlex
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from allsum.errors import InputError
+from allsum.lab.emulator.layout import interface_name
 from allsum.lab.job import Cluster
 from allsum.runtime.system import usable_cores
 
@@ -42,12 +44,22 @@ def require_open_mpi() -> None:
         raise InputError(f"the peer mpi needs Open MPI, and {shutil.which('mpirun')} is another")
 
 
+def link_speeds(cluster: Cluster) -> dict[str, str]:
+    """Return the variables by which Open MPI shares a message among interfaces of unequal speed."""
+    links = cluster.emulation.network.links if cluster.emulation else ()
+    speeds = {interface_name(index): link.bandwidth for index, link in enumerate(links)}
+    speeds[cluster.interface] = max(speeds.values(), default=0)
+    return {
+        f"OMPI_MCA_btl_tcp_bandwidth_{name}": str(math.ceil(speed * 8e-6))
+        for name, speed in speeds.items()
+    }
+
+
 def mpirun(cluster: Cluster, directory: Path, command: Sequence[str]) -> list[str]:
     """Return the mpirun command, to be run on rank 0's host. It keeps its files in `directory`."""
     settings = {
         "pml": "ob1",
         "btl": "self,vader,tcp" if cluster.emulation else "self,vader",
-        "btl_tcp_if_include": cluster.interface,
         "oob_tcp_if_include": cluster.interface,
         "mpi_yield_when_idle": str(int(cluster.size > len(usable_cores()))),
         # Nothing may outlive a killed job, so keep these out of /tmp and /dev/shm.

@@ -27,6 +27,7 @@ class Contender:
     library: str
     sample: Callable[[Request], Sequence[Sample]]
     note: str = ""
+    interfaces: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +66,8 @@ class _Entry:
 
     def run(self, collective: str, size_bytes: int) -> float:
         """Return the slowest rank's time for one call."""
-        request = Request(collective, size_bytes, self.order, self.in_place, self.calls)
+        interfaces = self.contender.interfaces
+        request = Request(collective, size_bytes, self.order, self.in_place, self.calls, interfaces)
         samples = self.contender.sample(request)
         self.wrong = max(self.wrong, sum(sample.wrong for sample in samples))
         return max(sample.seconds for sample in samples)

@@ -1,24 +1,27 @@
 """Takes one rank's part in a timed, checked sample."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import repeat
 
-from allsum.lab.bench.libraries import Group
+from allsum.lab.bench.libraries import Join
 from allsum.lab.bench.operands import Operands
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """Time `calls` calls. The library's rank i is the job's rank `order[i]`; `order[0]` is 0."""
+    """Time `calls` calls. The library's rank i is the job's rank `order[i]`; `order[0]` is 0.
+
+    `interfaces` has those of each of the job's ranks, or is empty for the library's own choice.
+    """
 
     collective: str
     size_bytes: int
     order: tuple[int, ...]
     in_place: bool
     calls: int
+    interfaces: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,15 +33,15 @@ class Sample:
 
 
 class Sampler:
-    """Serves requests in one library. `join` makes the group that has a given rank order."""
+    """Serves requests in one library. `join` makes the group for an order and interfaces."""
 
-    def __init__(self, join: Callable[[tuple[int, ...]], Group]) -> None:
+    def __init__(self, join: Join) -> None:
         self._join = cache(join)
         self._operands = lru_cache(maxsize=1)(Operands)
 
     def sample(self, request: Request) -> Sample:
         """Every rank must call this with the same request."""
-        group = self._join(request.order)
+        group = self._join(request.order, request.interfaces)
         receiver = request.order.index(1) if group.size > 1 else 0
         operands = self._operands(
             request.collective, request.size_bytes, group.rank, group.size, receiver, group.empty

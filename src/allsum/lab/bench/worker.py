@@ -6,33 +6,38 @@ read, so it costs the other contenders nothing.
 
 import os
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from multiprocessing.connection import Client
 
 import allsum
-from allsum.lab.bench.libraries import AllsumGroup, GlooGroup, Group, MpiGroup
+from allsum.lab.bench.libraries import AllsumGroup, GlooGroup, Join, MpiGroup
 from allsum.lab.bench.sampler import Sampler
 
 
-def _start(
-    library: str, directory: str, place: int, stack: ExitStack
-) -> Callable[[tuple[int, ...]], Group]:
+def _start(library: str, directory: str, place: int, stack: ExitStack) -> Join:
     """Import the library, and return what joins its group. That waits for the first request, so
     that no other contender is starting up while allsum measures a hidden network."""
     if library.startswith("allsum"):
         shared = library == "allsum-shared"
-        return lambda order: AllsumGroup(stack.enter_context(allsum.init()), shared)
+        return lambda *_: AllsumGroup(stack.enter_context(allsum.init()), shared)
     if library == "gloo":
         import torch.distributed as dist
 
-        store = dist.FileStore(os.path.join(directory, "store"))
-        return lambda order: GlooGroup(store, order, place)
+        return partial(GlooGroup, dist.FileStore(os.path.join(directory, "store")), place)
+    return partial(_join_mpi, place, library == "mpi-ring")
+
+
+def _join_mpi(
+    place: int, ring: bool, order: tuple[int, ...], interfaces: tuple[str, ...]
+) -> MpiGroup:
+    # Their names differ from machine to machine, so mpirun cannot set them. MPI reads this once.
+    os.environ.update(OMPI_MCA_btl_tcp_if_include=interfaces[place])
     from mpi4py import MPI
 
     if MPI.COMM_WORLD.size != int(os.environ["OMPI_COMM_WORLD_SIZE"]):
         raise allsum.Error("mpi4py was built for another MPI than the mpirun on the PATH")
-    return lambda order: MpiGroup(order, place, ring=library == "mpi-ring")
+    return MpiGroup(order, place, ring)
 
 
 def _serve(library: str, directory: str, *cores: str) -> None:

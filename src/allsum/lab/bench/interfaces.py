@@ -1,0 +1,60 @@
+"""The interfaces that Gloo and Open MPI can use on an emulated network.
+
+allsum finds its interfaces by itself. The peers use only those that they are given, and which
+choice is fastest depends on the network and the size, so the benchmark tries each.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from ipaddress import IPv4Network
+
+from allsum.lab.emulator.layout import ROUTED_INTERFACE, wire
+from allsum.lab.job import Cluster
+
+
+@dataclass(frozen=True, slots=True)
+class InterfaceChoice:
+    """`names` has each rank's interfaces, joined by commas. `note` describes them in a row."""
+
+    names: tuple[str, ...]
+    note: str = ""
+
+
+def interface_choices(cluster: Cluster) -> list[InterfaceChoice]:
+    """Return the choices that load the links differently. The routed interface comes first."""
+    choices = [InterfaceChoice((cluster.interface,) * cluster.size)]
+    if cluster.emulation is None:
+        return choices
+    rails, has_other_links = _rails(cluster)
+    if not rails:
+        return choices
+    names = tuple(",".join(rail[host] for rail in rails) for host in cluster.hosts)
+    if len(rails) > 1 or has_other_links or cluster.emulation.forward == "none":
+        choices.append(InterfaceChoice(names, f"{len(rails)} NIC{'s' * (len(rails) > 1)}"))
+    if has_other_links and cluster.emulation.forward != "none":
+        with_routes = tuple(f"{own},{ROUTED_INTERFACE}" for own in names)
+        choices.append(InterfaceChoice(with_routes, f"{choices[-1].note} and routes"))
+    return choices
+
+
+def _rails(cluster: Cluster) -> tuple[list[dict[str, str]], bool]:
+    """Return the rails, and whether any machine has an interface outside them.
+
+    A rail has one interface of every machine, by the machine's address, all on one subnet. Both
+    peers assume that an interface reaches every rank, and fail on one that does not. So they use
+    any other link only through the routes of the routed interface.
+    """
+    assert cluster.emulation is not None
+    addresses = cluster.emulation.addresses
+    subnets: dict[IPv4Network, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    ports = [port for cable in wire(cluster.emulation.network).cables for port in cable]
+    for port in ports:
+        if port.address:
+            subnets[port.address.network][addresses[port.node]].append(port.name)
+    rails = [
+        dict(zip(hosts, names, strict=True))
+        for hosts in subnets.values()
+        if len(hosts) == len(addresses)
+        for names in zip(*hosts.values(), strict=False)
+    ]
+    return rails, len(rails) * len(addresses) < sum(bool(port.address) for port in ports)
