@@ -6,12 +6,12 @@ the lab to its handler.
 
 import argparse
 import io
-import os
 import pkgutil
 import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
+from allsum.cli.outputs import discard, surviving_closed_pipes
 from allsum.errors import Error, InputError
 
 
@@ -22,16 +22,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names need not fit its encoding.
     try:
-        status: int = args.handler(args)
-        sys.stdout.flush()
+        with surviving_closed_pipes(args):
+            status: int = args.handler(args)
+            sys.stdout.flush()
     except Error as error:
         print(f"allsum: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        # The reader has gone. Without this, the flush at exit would complain again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard(sys.stdout)
         return 1
     return status
 

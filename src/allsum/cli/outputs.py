@@ -1,9 +1,54 @@
 """The files that a command is asked to write."""
 
+import argparse
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, TextIO
 
 from allsum.errors import InputError
+
+_FILE_OPTIONS = ("output", "html", "plot")  # Every command's options that name a file to write.
+
+
+@contextmanager
+def surviving_closed_pipes(args: argparse.Namespace) -> Iterator[None]:
+    """Let a command that has a file to write go on when its reader, such as `head`, has gone."""
+    if not any(getattr(args, option, None) for option in _FILE_OPTIONS):
+        yield
+        return
+    with redirect_stdout(_OptionalOutput(sys.stdout)), redirect_stderr(_OptionalOutput(sys.stderr)):
+        yield
+
+
+def discard(stream: TextIO) -> None:
+    """Send all that is still to be written to `stream` nowhere, the flush at exit included."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+class _OptionalOutput:
+    """A stream that discards its text once the pipe is closed."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+        except BrokenPipeError:
+            discard(self._stream)
+        return len(text)
+
+    def flush(self) -> None:
+        try:
+            self._stream.flush()
+        except BrokenPipeError:
+            discard(self._stream)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def check_outputs(outputs: Mapping[str, str | None], inputs: Mapping[str, str | None]) -> None:
