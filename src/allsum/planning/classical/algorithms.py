@@ -39,7 +39,8 @@ class _Job:
     @property
     def servers(self) -> Ints:
         """Each server's ranks. On each rail another of them comes first."""
-        return np.roll(self.layout.servers, -(self.variant.rail or 0), axis=1)
+        rolled = np.roll(self.layout.servers, -(self.variant.rail or 0), axis=1)
+        return rolled[:, ::-1] if self.variant.mirrored else rolled
 
     def directed(self, grid: Ints) -> Ints:
         """Turn every ring of the grid round, in the copy that runs backwards."""

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TypeVar
+from functools import cached_property, partial
+from itertools import islice
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -28,7 +29,8 @@ class Variant:
     """Which copy of an algorithm to draw."""
 
     rail: int | None  # None for the only copy, which may use any port.
-    backwards: bool
+    backwards: bool = False
+    mirrored: bool = False  # Whether it goes round each server's ranks in the other direction.
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +65,12 @@ class _Copy:
         return pairs[heaviest_first], totals[heaviest_first]
 
 
-_Routed = tuple[_Copy, Routing]
+class _Routed(NamedTuple):
+    """A copy with its routes. Copies share the buffer in proportion to their weights."""
+
+    copy: _Copy
+    routing: Routing
+    weight: float
 
 
 def assemble(
@@ -76,53 +83,63 @@ def assemble(
 ) -> Plan:
     """Return the plan of the sketches that `draw` makes, with as many copies as raise its rate."""
 
+    def copy_of(*variants: Variant) -> _Copy:
+        check_cancelled()
+        drawn = (sketch for variant in variants for sketch in draw(variant))
+        sketches = [s if root is None else s.rooted_at(root) for s in drawn]
+        return _Copy(sketches, collective, len(layout.network.ranks))
+
     def best_copy(rail: int | None, capacity: Floats | None) -> _Routed | None:
-        def options() -> Iterator[_Routed]:
-            sketches: list[Sketch] = []
-            for backwards in (False, True) if both_ways else (False,):
-                check_cancelled()
-                drawn = draw(Variant(rail, backwards))
-                sketches = sketches + [s if root is None else s.rooted_at(root) for s in drawn]
-                copy = _Copy(sketches, collective, len(layout.network.ranks))
-                routing = _route(layout, copy, capacity)
-                if routing is None:
-                    return
-                yield copy, routing
-                if not _has_room_backwards(layout, routing):
-                    return
+        copy = copy_of(Variant(rail, False))
+        best = _route(layout, copy, capacity)
+        if best and both_ways and _has_room_backwards(layout, best.routing.loads):
+            both = _route(layout, copy_of(Variant(rail, False), Variant(rail, True)), capacity)
+            if both and both.routing.busiest * _WORTHWHILE < best.routing.busiest:
+                return both
+        return best
 
-        return _simplest(options(), lambda option: option[1].busiest)
-
-    def arrangements() -> Iterator[list[_Routed]]:
-        single = best_copy(None, None)
-        assert single is not None, "every rank can reach every other"
-        yield [single]
-        for rails in layout.rails:
-            if _leaves_ports_idle(layout, single[1], rails):
-                copies = [c for rail, room in enumerate(rails) if (c := best_copy(rail, room))]
-                # A rail that adds next to nothing is not worth its messages.
-                limit = min((routing.busiest for _, routing in copies), default=0.0) * 50
-                if copies:
-                    yield [copy for copy in copies if copy[1].busiest <= limit]
-
-    copies = _simplest(arrangements(), lambda copies: _busiest(layout, copies))
-    assert copies is not None
-    return _plan(layout, name, collective, root, copies)
+    single = best_copy(None, None)
+    assert single is not None, "every rank can reach every other"
+    options = [[single]]
+    for rails in layout.rails:
+        if _leaves_ports_idle(layout, single.routing, rails):
+            copies = [c for rail, room in enumerate(rails) if (c := best_copy(rail, room))]
+            # A rail that adds next to nothing is not worth its messages.
+            limit = min((copy.routing.busiest for copy in copies), default=0.0) * 50
+            options += [[c for c in copies if c.routing.busiest <= limit]] * bool(copies)
+    busiest = partial(_busiest, layout)
+    best = _simplest(options, busiest)
+    channels: list[_Copy] = []
+    # As in NCCL, further channels take the other direction of the links inside a server.
+    for mirrored in (False, True) if layout.channels > 1 else ():
+        loads = _loads(best)
+        at_limit = layout.least_busiest(loads) * _WORTHWHILE >= busiest(best)
+        if at_limit or (mirrored and not _has_room_backwards(layout, loads)):
+            break
+        channels += [copy_of(Variant(rail, mirrored=mirrored)) for rail in range(layout.channels)]
+        best = _simplest([best, *_route_together(layout, channels)], busiest)
+    return _plan(layout, name, collective, root, best)
 
 
-def _simplest(options: Iterable[_Option], busiest: Callable[[_Option], float]) -> _Option | None:
+def _simplest(options: Iterable[_Option], busiest: Callable[[_Option], float]) -> _Option:
     """Return the fastest option, where a later one must be faster by enough."""
-    best = None
-    for option in options:
-        if best is None or busiest(option) * _WORTHWHILE < busiest(best):
+    best, *others = options
+    for option in others:
+        if busiest(option) * _WORTHWHILE < busiest(best):
             best = option
     return best
 
 
-def _route(layout: Layout, copy: _Copy, capacity: Floats | None) -> Routing | None:
+def _hosts(layout: Layout, pairs: Ints) -> tuple[Ints, Ints]:
+    """Return the hosts that send and the hosts that receive, given hops as in `_Copy.hops`."""
+    vertices, count = np.array(layout.graph.vertices), len(layout.network.ranks)
+    return vertices[pairs // count], vertices[pairs % count]
+
+
+def _route(layout: Layout, copy: _Copy, capacity: Floats | None) -> _Routed | None:
     graph, ring = layout.graph, layout.ring
     pairs, loads = copy.hops
-    sources, targets = np.array(graph.vertices)[np.array(np.divmod(pairs, copy.rank_count))]
+    sources, targets = _hosts(layout, pairs)
     found = list(routings(graph, sources, targets, loads, capacity))
     after = dict(zip(ring.order, ring.order[1:] + ring.order[:1], strict=True))
     hops = list(zip(sources.tolist(), targets.tolist(), strict=True))
@@ -130,16 +147,32 @@ def _route(layout: Layout, copy: _Copy, capacity: Floats | None) -> Routing | No
         # The search for the ring found routes too.
         onward = dict(zip(ring.order, ring.hops, strict=True))
         found.insert(0, Routing.of(graph, [() if a == b else onward[a] for a, b in hops], loads))
-    return _simplest(found, lambda routing: routing.busiest)
+    if not found:
+        return None
+    best = _simplest(found, lambda routing: routing.busiest)
+    return _Routed(copy, best, 1 / (best.busiest or 1.0))
 
 
-def _has_room_backwards(layout: Layout, routing: Routing) -> bool:
+def _route_together(layout: Layout, copies: Sequence[_Copy]) -> Iterator[list[_Routed]]:
+    """Route equal copies round each other's load, so that they spread over all ports."""
+    pairs, loads = (np.concatenate(each) for each in zip(*(c.hops for c in copies), strict=True))
+    order = np.argsort(-loads.round(12), kind="stable")
+    for joint in routings(layout.graph, *_hosts(layout, pairs[order]), loads[order]):
+        paths = (joint.paths[hop] for hop in np.argsort(order).tolist())
+        yield [
+            _Routed(copy, Routing.of(layout.graph, list(islice(paths, len(own))), own), 1.0)
+            for copy in copies
+            for own in [copy.hops[1]]
+        ]
+
+
+def _has_room_backwards(layout: Layout, loads: Floats) -> bool:
     """Say whether the links' other directions could take some of the load."""
     graph = layout.graph
     if graph.opposite is None:
         return True
-    evened = (routing.loads + routing.loads[graph.opposite]) / 2
-    return bool((evened / graph.capacity).max(initial=0.0) * _WORTHWHILE < routing.busiest)
+    evened = (loads + loads[graph.opposite]) / 2 / graph.capacity
+    return bool(evened.max(initial=0.0) * _WORTHWHILE < (loads / graph.capacity).max(initial=0.0))
 
 
 def _leaves_ports_idle(layout: Layout, routing: Routing, rails: Sequence[Floats]) -> bool:
@@ -151,13 +184,17 @@ def _leaves_ports_idle(layout: Layout, routing: Routing, rails: Sequence[Floats]
 
 
 def _shares(copies: Sequence[_Routed]) -> Floats:
-    rates: Floats = np.array([1 / (routing.busiest or 1.0) for _, routing in copies])
-    return rates / float(rates.sum())
+    weights: Floats = np.array([copy.weight for copy in copies])
+    return weights / float(weights.sum())
+
+
+def _loads(copies: Sequence[_Routed]) -> Floats:
+    loads: Floats = _shares(copies) @ np.array([copy.routing.loads for copy in copies])
+    return loads
 
 
 def _busiest(layout: Layout, copies: Sequence[_Routed]) -> float:
-    loads = _shares(copies) @ np.array([routing.loads for _, routing in copies])
-    return float((loads / layout.graph.capacity).max(initial=0.0))
+    return float((_loads(copies) / layout.graph.capacity).max(initial=0.0))
 
 
 def _plan(
@@ -167,7 +204,7 @@ def _plan(
     table, roots, rates = RouteTable(), [], []
     phases: dict[bool, list[Runs]] = {True: [], False: []}
     trees = 0
-    for share, (copy, routing) in zip(_shares(copies) / (busiest or 1.0), copies, strict=True):
+    for share, (copy, routing, _) in zip(_shares(copies) / (busiest or 1.0), copies, strict=True):
         check_cancelled()
         pairs, routes = _number_routes(layout, table, copy, routing)
         counts = [len(sketch.roots) for sketch in copy.sketches]

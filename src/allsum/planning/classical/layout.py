@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -12,13 +11,12 @@ from allsum.network import Network
 from allsum.network.graph import Floats, Graph, Ints
 from allsum.planning.classical.formulas import Model
 from allsum.planning.classical.ring import Ring, find_ring
+from allsum.planning.classical.servers import FABRIC, find_owners, find_servers, nearest_fabric
 from allsum.planning.classical.torus import find_torus, flatten_to_two
 
 # What a message costs beyond the links' latency. It only weighs one grid against another.
 MESSAGE_S = 10e-6
-MAX_RAILS = 16
-# Cables that are this many times as fast as all others lie inside servers.
-_INNER_RATIO = 2.0
+MAX_RAILS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,14 +42,12 @@ class Layout:
 
         Unequal servers are cut into parts of the greatest size that divides them all.
         """
-        graph, groups, rails = self.graph, defaultdict(list), defaultdict(list)
+        graph, groups = self.graph, defaultdict(list)
         for host in self.ring.order:
             groups[self._groups[host]].append(host)
         size = math.gcd(*(int(graph.weights[hosts].sum()) for hosts in groups.values()))
         # The same place in each server should be on the same rail.
-        for tail, head in sorted(graph.arc_between):
-            if self._owners[head] < 0:
-                rails[tail].append(head)
+        rails = defaultdict(list, nearest_fabric(graph, self._owners))
         hosts = (host for each in groups.values() for host in sorted(each, key=rails.__getitem__))
         ranks = [rank for host in hosts for rank in graph.members[host]]
         return np.reshape(ranks, (-1, size if len(groups) > 1 else 1))
@@ -96,11 +92,30 @@ class Layout:
 
         A copy gets the arcs' capacities, with zero on the other ports.
         """
-        hosts = np.arange(self.graph.size)
-        hosts[self.graph.host_count :] = -1
         grouped = len(set(self._groups)) < self.graph.host_count
-        levels = [hosts, self._owners] if grouped else [hosts]
+        levels = [self._hosts, self._owners] if grouped else [self._hosts]
         return [rails for owners in levels if len(rails := self._rails(owners)) > 1]
+
+    @cached_property
+    def channels(self) -> int:
+        """How many copies of an algorithm spread evenly over every server's NICs and hosts."""
+        graph, owners = self.graph, self._all_owners
+        exits = _exits(graph, owners)
+        ends = zip(owners[graph.tails[exits]], owners[graph.heads[exits]], strict=True)
+        nics = set(Counter(ends).values())
+        if nics <= {1}:
+            return 1
+        count = math.lcm(*nics, *Counter(self._groups).values())
+        return count if count <= MAX_RAILS else min(max(nics), MAX_RAILS)
+
+    def least_busiest(self, loads: Floats) -> float:
+        """Return the busiest arc's use if each host and server spread its load over its links."""
+        graph, uses = self.graph, []
+        for owners in (self._hosts, self._all_owners):
+            exits = _exits(graph, owners)
+            whose = owners[graph.tails[exits]]
+            uses += [np.bincount(whose, loads[exits]) / np.bincount(whose, graph.capacity[exits])]
+        return float(np.concatenate(uses).max())
 
     def _rails(self, owners: Ints) -> list[Floats]:
         graph = self.graph
@@ -117,36 +132,30 @@ class Layout:
     @cached_property
     def _groups(self) -> list[int]:
         """For each host, a number that it shares with the other hosts of its server."""
-        graph = self.graph
-        if graph.weights.max() == 1:
-            for keys in _groupings(graph):
-                numbers: dict[Hashable, int] = {}
-                groups = [numbers.setdefault(key, len(numbers)) for key in keys]
-                if len(numbers) > 1 and min(Counter(groups).values()) > 1:
-                    return groups
-        return list(range(graph.host_count))
+        return find_servers(self.graph)
+
+    @cached_property
+    def _all_owners(self) -> Ints:
+        """For each vertex, its server's place on the ring, or `FABRIC`."""
+        in_order = dict.fromkeys(self._groups[host] for host in self.ring.order)
+        rows = {group: row for row, group in enumerate(in_order)}
+        return find_owners(self.graph, [rows[group] for group in self._groups])
 
     @cached_property
     def _owners(self) -> Ints:
-        """For each vertex, its server's place on the ring, or -1 for a shared switch."""
-        graph = self.graph
-        owners = np.full(graph.size, -1)
-        in_order = dict.fromkeys(self._groups[host] for host in self.ring.order)
-        rows = {group: row for row, group in enumerate(in_order)}
-        owners[: graph.host_count] = [rows[group] for group in self._groups]
-        if len(rows) < graph.host_count:
-            served = defaultdict(set)
-            for host, switch in graph.arc_between:
-                if host < graph.host_count <= switch:
-                    served[switch].add(owners[host])
-            for switch, servers in served.items():
-                owners[switch] = servers.pop() if len(servers) == 1 else -1
-        return owners
+        """The same, but where servers are single hosts, every switch counts as shared."""
+        grouped = len(set(self._groups)) < self.graph.host_count
+        return np.where(grouped | (self._hosts != FABRIC), self._all_owners, FABRIC)
+
+    @cached_property
+    def _hosts(self) -> Ints:
+        """Each vertex's owner, if every host stands alone and owns no switch."""
+        vertices = np.arange(self.graph.size)
+        return np.where(vertices < self.graph.host_count, vertices, FABRIC)
 
     @cached_property
     def _exits(self) -> Ints:
-        tails, heads = self._owners[self.graph.tails], self._owners[self.graph.heads]
-        return np.flatnonzero((tails >= 0) & (tails != heads))
+        return _exits(self.graph, self._owners)
 
     def _typical(self, per_arc: Floats) -> float:
         """Return the median over servers of a sum over the arcs that leave them."""
@@ -160,36 +169,7 @@ def layout_of(network: Network, graph: Graph) -> Layout:
     return Layout(network, graph)
 
 
-def _groupings(graph: Graph) -> Iterator[Iterable[Hashable]]:
-    """Yield, likeliest first, keys that are equal for the hosts that may form a server."""
-    hosts, capacity = graph.host_count, graph.capacity.tolist()
-    switches: list[dict[int, float]] = [{} for _ in range(hosts)]
-    for (tail, head), arc in graph.arc_between.items():
-        if tail < hosts <= head:
-            switches[tail][head] = capacity[arc]
-    # A switch that every host is on, such as a rail, sets none apart.
-    common = set(switches[0]).intersection(*switches)
-    own = [{s: speed for s, speed in each.items() if s not in common} for each in switches]
-    if all(own):
-        yield map(frozenset, own)
-        yield (max(each, key=each.__getitem__) for each in own)
-    torus = find_torus(hosts, (arc for arc in graph.arc_between if max(arc) < hosts))
-    if torus is not None and torus.ndim > 1:
-        return  # Its fastest dimension is still a dimension.
-    speeds = np.unique(graph.capacity)
-    for gap in np.flatnonzero(speeds[1:] >= _INNER_RATIO * speeds[:-1])[::-1]:
-        yield _components(graph, speeds[gap + 1])[:hosts]
-
-
-def _components(graph: Graph, width: float) -> list[int]:
-    leaders = list(range(graph.size))
-
-    def leader(vertex: int) -> int:
-        while leaders[vertex] != vertex:
-            leaders[vertex] = vertex = leaders[leaders[vertex]]
-        return vertex
-
-    wide = graph.capacity >= width
-    for tail, head in zip(graph.tails[wide].tolist(), graph.heads[wide].tolist(), strict=True):
-        leaders[leader(tail)] = leader(head)
-    return [leader(vertex) for vertex in range(graph.size)]
+def _exits(graph: Graph, owners: Ints) -> Ints:
+    """Return the arcs that lead out of a server."""
+    tails, heads = owners[graph.tails], owners[graph.heads]
+    return np.flatnonzero((tails != FABRIC) & (tails != heads))
