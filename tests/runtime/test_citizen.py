@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 from runtime.checks import EVERY, check
-from runtime.ranks import DEADLINE_S, Processes, caught, die, free_address, run, start_job
+from runtime.ranks import DEADLINE_S, Processes, caught, context, die, free_address, run, start_job
 
 import allsum
 
@@ -145,3 +145,38 @@ assert not {"scipy", "highspy", "rich", "psutil", "pyroute2", "torch"} & sys.mod
 """
     command = ["-m", "allsum", "run", "-n", "2", "--", sys.executable, "-c", code]
     subprocess.run([sys.executable, *command], check=True, timeout=DEADLINE_S)
+
+
+EXIT_HANDLER = """
+import atexit
+atexit.register(lambda: print(comm.all_reduce(np.ones(100_000))[0]))
+import allsum, numpy as np
+comm = allsum.init("line:2", timeout=60)
+"""
+
+
+def test_an_exit_handler_registered_before_the_import_can_make_calls():
+    command = ["-m", "allsum", "run", "-n", "2", "--", sys.executable, "-c", EXIT_HANDLER]
+    result = subprocess.run([sys.executable, *command], capture_output=True, timeout=DEADLINE_S)
+    assert (result.stdout.split(), result.stderr) == ([b"2.0"] * 2, b"")
+
+
+def raises_with_a_call_pending(rank, address):
+    comm = allsum.init(rank=rank, size=2, address=address, timeout=600)
+    if rank == 1:
+        return caught(comm.recv, np.zeros(1), 0).ranks
+    comm.barrier(wait=False)
+    raise ZeroDivisionError
+
+
+def test_a_child_of_multiprocessing_that_crashes_leaves_at_once():
+    address = free_address()
+    crashing = context.Process(target=raises_with_a_call_pending, args=(0, address))
+    with Processes() as job:
+        crashing.start()
+        try:
+            job.start(raises_with_a_call_pending, 1, address)
+            assert job.results() == [[0]]
+        finally:
+            crashing.kill()
+            crashing.join()

@@ -1,16 +1,15 @@
 """This rank's engine and connections, from start-up to exit. All its communicators share them."""
 
-import atexit
 import hmac
 import secrets
 import socket
-import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from allsum import _core
+from allsum.runtime import shutdown
 from allsum.runtime.routing.paths import Paths
 from allsum.runtime.routing.table import RoutingTable
 from allsum.runtime.transport.interfaces import Interface
@@ -28,9 +27,6 @@ _BATCH_BYTES = (16 << 10, 1 << 20)
 _RELAY_WINDOW_BYTES = 256 << 10
 _QUEUEING_S = 1e-3  # Added to every round trip that the network states.
 _SPIN_S, _YIELD_S = 20e-6, 200e-6
-
-# In the order made: ranks that closed them in different orders would relay for each other for ever.
-_open_jobs: dict["Job", None] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +63,8 @@ class Job:
         self.reroute(self.routing)
         self.engine.start()
         self.link_monitor = LinkMonitor(self.engine, self.paths, self.rank, self.devices)
-        _close_at_exit(self)
+        self.after_close: list[Callable[[], None]] = []
+        shutdown.register(self._close_at_exit)
 
     def derive_key(self, label: bytes) -> bytes:
         """Return a secret for one purpose, the same on every rank of this job and of no other."""
@@ -100,7 +97,12 @@ class Job:
             self.link_monitor.stop()
             # Leaving unannounced makes whoever still relies on us as a relay raise, not hang.
             self.engine.close(unneeded)
-            _open_jobs.pop(self, None)
+            shutdown.unregister(self._close_at_exit)
+            for callback in self.after_close:
+                callback()
+
+    def _close_at_exit(self) -> None:
+        self.close(finish=not shutdown.crashed())
 
 
 def _start_engine(connections: Connections) -> _core.Engine:
@@ -136,24 +138,3 @@ def _start_engine(connections: Connections) -> _core.Engine:
     for end, connection in enumerate(socket.socketpair()):
         engine.add_socket((rank << 8 | end, end, *_BATCH_BYTES), connection.detach())
     return engine
-
-
-def _close_at_exit(job: Job) -> None:
-    _open_jobs[job] = None
-    # A child of multiprocessing ends without running atexit, but does run these.
-    process = sys.modules.get("multiprocessing.process")
-    if process and process.parent_process():
-        from multiprocessing.util import Finalize
-
-        Finalize(None, _close_all, exitpriority=0)
-
-
-def crashed() -> bool:
-    """At exit, return whether an uncaught exception is the cause."""
-    return getattr(sys, "last_value", None) is not None
-
-
-@atexit.register
-def _close_all() -> None:
-    for job in list(_open_jobs):
-        job.close(finish=not crashed())

@@ -10,7 +10,7 @@ from torch.autograd import profiler
 from allsum import _core, errors
 from allsum.runtime.codes import BARRIER, BROADCAST
 from allsum.runtime.communicator import Communicator, group_of
-from allsum.runtime.job import crashed
+from allsum.runtime.shutdown import crashed
 from allsum.torch.completer import Completer
 from allsum.torch.errors import InputError, translate
 from allsum.torch.staging import Staging

@@ -68,7 +68,8 @@ def _decode(proposal: bytes) -> tuple[View, int]:
 class Recovery:
     """One rank's part in one agreement."""
 
-    def __init__(self, failed: Group) -> None:
+    def __init__(self, failed: Group, *, force: bool = False) -> None:
+        self._force = force
         self._failed, self._job, self._engine = failed, failed.job, failed.job.engine
         self._timeout = failed.native.timeout
         self._calls = failed.epoch.calls + failed.native.completed()
@@ -150,7 +151,7 @@ class Recovery:
         view, messages = self._view, self._failed.messages
         if self._job.rank not in view.survivors:
             cause, culprits = "the others have gone on without this rank", {self._job.rank}
-        elif not view.has_quorum:
+        elif not (view.has_quorum or self._force):
             culprits = set((view.base & view.out) - view.dead)
             cause = (
                 f"this side has only {messages.who(view.survivors)}, and {messages.who(culprits)} "
