@@ -40,30 +40,7 @@ Program::Node read_node(Reader& in, Rank size) {
   return node;
 }
 
-// The nearest power of the square root of two. Integers give every machine the same answer.
-std::uint32_t size_class(std::uint64_t bytes) {
-  const int octave = std::bit_width(bytes | 1) - 1;
-  const std::uint64_t sixteenths = octave > 4 ? bytes >> (octave - 4) : bytes << (4 - octave);
-  return 2 * octave + (sixteenths >= 19) + (sixteenths >= 27);
-}
-
-// 0 if the order of a reduction cannot matter, 2 if it is done in a wider type, else 1.
-std::uint32_t rounding(const Call& call) {
-  const DType dtype = call.signature.dtype;
-  if (!call.kernel || dtype < DType::kFloat16) return 0;
-  return dtype <= DType::kBFloat16 ? 2 : 1;
-}
-
 }  // namespace
-
-std::uint32_t program_key(const Call& call) {
-  const Signature& signature = call.signature;
-  const auto collective = static_cast<std::uint32_t>(signature.collective);
-  if (call.is_message()) return call.peer << 8 | collective;
-  const std::uint32_t uneven = signature.flags & Signature::kUneven ? 1 : 0;
-  return size_class(signature.bytes) << 24 | signature.root << 8 | rounding(call) << 5 |
-         uneven << 4 | collective;
-}
 
 Route read_route(Reader& in, Rank size) {
   Route route = in.numbers(std::uint64_t{size} << 8);

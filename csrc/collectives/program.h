@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "collectives/chunks.h"
-#include "engine/call.h"
+#include "collectives/program_key.h"
 
 namespace allsum {
 
@@ -47,9 +47,5 @@ struct Program {
 };
 
 Route read_route(Reader& in, Rank size);
-
-// Names all that a choice of program may depend on. runtime/programs.py reads it. For a message
-// that is its receiver.
-std::uint32_t program_key(const Call& call);
 
 }  // namespace allsum

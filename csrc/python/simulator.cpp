@@ -74,7 +74,7 @@ double time_messages(const Wires& wires, Index gates,
 }
 
 void bind(nb::module_& module) {
-  nb::class_<Wires>(module, "Wires")
+  nb::class_<Wires>(module, "Topology")
       .def("__init__",
            [](Wires* self, Index rank_count, Array<double> capacity, Array<double> latency,
               Array<Index> relay, Array<Index> sources, Array<Index> targets, Array<Index> offsets,
@@ -83,7 +83,7 @@ void bind(nb::module_& module) {
                  Wires(rank_count, {span_of(capacity), span_of(latency), span_of(relay)},
                        {span_of(sources), span_of(targets), span_of(offsets), span_of(arcs)});
            })
-      .def("time_forest", &time_forest)
+      .def("time_program", &time_forest)
       .def("time_messages", &time_messages);
 }
 

@@ -11,7 +11,7 @@ from runtime.ranks import caught, run
 
 import allsum
 from allsum.planning import ALGORITHMS
-from allsum.runtime.programs.inline import ExchangeSimulator
+from allsum.runtime.programs.check_simulator import CheckSimulator
 from allsum.runtime.routing.paths import Paths
 from allsum.runtime.routing.table import RoutingTable
 from allsum.runtime.transport.tcp import TcpInfo
@@ -35,14 +35,14 @@ def algorithms(lines):
 
 def test_each_size_class_is_chosen_once_and_logged():
     first, *others = run(choices, (4, "complete:4"), [2, 2, 250_000, 260_000, 2])
-    assert algorithms(first) == ["exchange", "trees"]
+    assert algorithms(first) == ["inline", "trees"]
     pattern = r"all-reduce of about 1 MiB: trees, \d+ trees of depth \d, predicted rate .*bit/s"
     assert re.search(pattern, first[1])
     assert not any(others)
 
 
-@pytest.mark.parametrize(("latency", "expected"), [("0s", "trees"), ("50ms", "exchange")])
-def test_more_rides_on_the_exchange_where_links_are_long(latency, expected):
+@pytest.mark.parametrize(("latency", "expected"), [("0s", "trees"), ("50ms", "inline")])
+def test_more_is_inline_where_links_are_long(latency, expected):
     first, *_ = run(choices, (4, f"complete:4,latency={latency}"), [32_000] * 2)
     assert algorithms(first) == [expected]
 
@@ -106,12 +106,12 @@ def test_halving_doubling_sends_one_frame_a_step():
         assert received == pytest.approx(check + 6 * header + slices * 8, abs=header / 2)
 
 
-def test_the_exchange_crosses_a_long_link_once():
+def test_the_consistency_check_crosses_a_long_link_once():
     network = allsum.load_network("sites:2x3,uplink-latency=50ms")
     members = [0, 3, 1, 4, 2, 5]
     routing = RoutingTable(Paths(network), members)
-    exchange = ExchangeSimulator(routing, members, routing.network_for(members)[0])
-    assert exchange.seconds(8) == pytest.approx(0.05, rel=0.02)
+    simulator = CheckSimulator(routing, members, routing.network_for(members)[0])
+    assert simulator.seconds(8) == pytest.approx(0.05, rel=0.02)
 
 
 def every_collective(comm):

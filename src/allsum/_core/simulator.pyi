@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 _Floats: TypeAlias = NDArray[np.float64]
 _Ints: TypeAlias = NDArray[np.int32]
 
-class Wires:
+class Topology:
     """`relay` is a rank at each arc's head, or -1. The last four are those of `RouteArrays`."""
 
     def __init__(
@@ -24,7 +24,7 @@ class Wires:
         arcs: _Ints,
         /,
     ) -> None: ...
-    def time_forest(
+    def time_program(
         self,
         slice_bytes: _Floats,
         roots: _Ints,

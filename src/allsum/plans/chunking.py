@@ -1,4 +1,4 @@
-"""How a plan's slices are cut and paced. Lowering and the simulator both take it from here."""
+"""How a program's slices are cut into chunks, and paced."""
 
 import math
 import statistics
@@ -14,23 +14,23 @@ from allsum.plans.traffic import arc_latencies, depth, longest_ways, route_loads
 _FRAME_S = 10e-6
 _FRAME_BYTES = 128
 _CHUNK_LIMITS = (16 << 10, 512 << 10)
-_PLAIN_CHUNK_BYTES = 256 << 10  # With no plan to go by.
-# Each stream may hold two chunks without borrowing from the pool. Together they aim under this.
+_DEFAULT_CHUNK_BYTES = 256 << 10  # For data that no rank relays.
+# Each tree edge may hold two chunks outside the scratch pool. A rank's total aims under this.
 _RESERVE_BYTES = 16 << 20
 # At each hop, a chunk is allowed twice the latency, this long in queues, and so many chunks' time.
 _HOP_S, _HOP_CHUNKS = 4e-3, 4
-_MOST_BYTES = 1 << 40
+_MAX_BYTES = 1 << 40
 
 
 class ChunkRule(NamedTuple):
     """Chunks of about sqrt(scale * size) balance the pipeline's fill against the cost of frames.
 
-    Inputs leave at most `lead_bytes` and `lead_chunks` ahead of the slowest tree, unless both are
+    A rank sends at most `lead_bytes` plus `lead_chunks` ahead of its slowest tree, unless both are
     zero. csrc/collectives/chunks.h applies the rule.
     """
 
-    scale: int = _PLAIN_CHUNK_BYTES
-    most: int = _PLAIN_CHUNK_BYTES
+    scale: int = _DEFAULT_CHUNK_BYTES
+    max_chunk_bytes: int = _DEFAULT_CHUNK_BYTES
     lead_bytes: int = 0
     lead_chunks: int = 0
 
@@ -38,10 +38,10 @@ class ChunkRule(NamedTuple):
     def of(cls, plan: Plan) -> "ChunkRule":
         """Return the rule for a plan."""
         least, most = _CHUNK_LIMITS
-        reserved = _RESERVE_BYTES // (2 * _most_streams(plan))
+        reserved = _RESERVE_BYTES // (2 * _most_edges(plan))
         network, hops = plan.network, depth(plan)
         rule = cls.for_pipeline(network, plan.rate, hops)
-        rule = rule._replace(most=min(max(reserved, least), most))
+        rule = rule._replace(max_chunk_bytes=min(max(reserved, least), most))
         if not _needs_pacing(plan):
             return rule
         flight_s = longest_ways(plan, plan.route_arrays.sums(arc_latencies(network))).max()
@@ -60,7 +60,7 @@ class ChunkRule(NamedTuple):
 
 
 def _whole(value: float) -> int:
-    return math.floor(min(value, _MOST_BYTES)) + 1
+    return math.floor(min(value, _MAX_BYTES)) + 1
 
 
 def _typical_bandwidth(network: Network) -> float:
@@ -68,18 +68,18 @@ def _typical_bandwidth(network: Network) -> float:
 
 
 def _needs_pacing(plan: Plan) -> bool:
-    """Whether trees compete for a link on different routes, where no queue of ours orders them."""
+    """Whether trees compete for a link on different routes, where no send queue orders them."""
     if plan.paths or not plan.network.arcs:
         return False
     used = (route_loads(plan) > 0).astype(np.float64)
     return bool(plan.route_arrays.spread(used, len(plan.graph.capacity)).max() > 1)
 
 
-def _most_streams(plan: Plan) -> int:
-    """Return the most partial sums that one rank receives, with the results that it sends."""
+def _most_edges(plan: Plan) -> int:
+    """Return the most partial sums that one rank receives, plus the results that it sends."""
     routes, count = plan.route_arrays, len(plan.network.ranks)
-    streams = np.bincount(routes.sources[[path.route for path in plan.paths]], minlength=count)
+    edges = np.bincount(routes.sources[[path.route for path in plan.paths]], minlength=count)
     for phase, runs in plan.forest.phases.items():
         holders = (routes.targets if phase == "reduce" else routes.sources)[runs.route]
-        streams += np.bincount(holders, runs.stop - runs.first, count).astype(streams.dtype)
-    return max(int(streams.max()), 1)
+        edges += np.bincount(holders, runs.stop - runs.first, count).astype(edges.dtype)
+    return max(int(edges.max()), 1)

@@ -1,14 +1,16 @@
-"""The fixed pattern over which a group on several machines compares its calls.
+"""The schedule of the consistency check, in which a group on several machines compares its calls.
 
-Members hand their value to their machine's first member, and those to their site's, if long links
-part the machines into sites. The rest exchange by recursive doubling, or all at once if they are
-few, and hand the result back. csrc/collectives/consistency_check.h runs it.
+Members send their value to their machine's first member. If high-latency links divide the machines
+into sites, those send it on to their site's first member. The remaining ranks run recursive
+doubling, or send directly to each other if they are few, and pass the result back.
+csrc/collectives/consistency_check.h runs it.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from allsum.network.components import representatives
+from allsum.runtime.programs.inline import INTERNAL_INLINE_BYTES
 from allsum.runtime.programs.writer import Writer
 from allsum.runtime.routing.paths import Paths
 from allsum.runtime.routing.table import RoutingTable
@@ -20,24 +22,24 @@ _LONG_S, _LONG_SHARE = 1e-3, 1 / 8
 Groups = Sequence[Sequence[int]]
 
 
-class Step(NamedTuple):
-    """Send the value so far to `sends`; then it becomes the fold of the `operands`' values."""
+class CheckStep(NamedTuple):
+    """Send the value so far to `sends`; then replace it by reducing the `operands`' values."""
 
     sends: Sequence[int] = ()
     operands: Sequence[int] = ()
     completes: bool = False
 
 
-def steps_for(rank: int, machines: Groups, sites: Groups = ()) -> list[Step]:
+def steps_for(rank: int, machines: Groups, sites: Groups = ()) -> list[CheckStep]:
     """Return one rank's steps. Partners list their operands alike, and so get the same bits.
 
-    `sites`, if any, part the machines' first members.
+    `sites`, if any, divide the machines' first members.
     """
     first, *rest = next(machine for machine in machines if rank in machine)
     if rank != first:
-        return [Step([first], [first])]
+        return [CheckStep([first], [first])]
     between = steps_for(rank, sites) if sites else _between(rank, [each[0] for each in machines])
-    return [Step(operands=[first, *rest]), *between, Step(rest)] if rest else between
+    return [CheckStep(operands=[first, *rest]), *between, CheckStep(rest)] if rest else between
 
 
 def group_members(routing: RoutingTable, members: Sequence[int]) -> tuple[Groups, Groups]:
@@ -52,8 +54,8 @@ def group_members(routing: RoutingTable, members: Sequence[int]) -> tuple[Groups
     return list(machines.values()), list(sites.values()) if len(sites) > 1 else []
 
 
-def encode_pattern(routing: RoutingTable, members: Sequence[int], rank: int) -> bytes | None:
-    """Return `rank`'s part, or None if the members share a machine and need no pattern."""
+def encode_schedule(routing: RoutingTable, members: Sequence[int], rank: int) -> bytes | None:
+    """Return `rank`'s steps, or None if the members share a machine and need no schedule."""
     machines, sites = group_members(routing, members)
     if len(machines) == 1:
         return None
@@ -65,11 +67,12 @@ def encode_pattern(routing: RoutingTable, members: Sequence[int], rank: int) -> 
             words.add_list(routing.route(rank, target))
         words.add_list(step.operands)
         words.add(step.completes)
+    words.add(INTERNAL_INLINE_BYTES)
     return bytes(words)
 
 
 def _sites(paths: Paths) -> dict[int, int]:
-    """Label the nodes, alike if no long link parts them."""
+    """Label each node with its site. Nodes that short links join have the same label."""
     nodes, links = range(len(paths.network.names)), paths.network.links
     longest_s = max((link.latency for link in links), default=0.0)
     if longest_s < _LONG_S:
@@ -78,22 +81,25 @@ def _sites(paths: Paths) -> dict[int, int]:
     return representatives(nodes, map(paths.ends, short))
 
 
-def _between(rank: int, ranks: Sequence[int]) -> list[Step]:
+def _between(rank: int, ranks: Sequence[int]) -> list[CheckStep]:
     if len(ranks) <= _ALL_AT_ONCE:
-        return [Step([other for other in ranks if other != rank], ranks, True)]
+        return [CheckStep([other for other in ranks if other != rank], ranks, True)]
     rounds = len(ranks).bit_length() - 1
     # Ranks beyond a power of two are folded into their neighbours first.
     extra = len(ranks) - (1 << rounds)
     folded = dict(zip(ranks[: 2 * extra : 2], ranks[1 : 2 * extra : 2], strict=True))
-    for partner, guest in folded.items():
-        if rank == guest:
-            return [Step([partner], [partner])]
+    for partner, surplus in folded.items():
+        if rank == surplus:
+            return [CheckStep([partner], [partner])]
     core = [*folded, *ranks[2 * extra :]]
     place = core.index(rank)
     steps = []
     for bit in range(rounds):
         pair = [core[place & ~(1 << bit)], core[place | 1 << bit]]
-        steps.append(Step([core[place ^ 1 << bit]], pair, bit == rounds - 1))
+        steps.append(CheckStep([core[place ^ 1 << bit]], pair, bit == rounds - 1))
     if rank in folded:
-        return [Step(operands=[rank, folded[rank]]), *steps, Step([folded[rank]])]
+        return [CheckStep(operands=[rank, folded[rank]]), *steps, CheckStep([folded[rank]])]
     return steps
+
+
+encode_pattern = encode_schedule

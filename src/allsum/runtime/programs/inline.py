@@ -1,51 +1,48 @@
-"""Predicts the time of the exchange, with or without data riding on it. Pure."""
+"""The one decision on whether a payload is sent inside the consistency check's messages.
 
-from collections.abc import Sequence
+The core only follows it: from a call's program, or from the check's schedule for calls that run
+without a program.
+"""
 
-from allsum.network import Network
-from allsum.network.graph import Graph
-from allsum.planning.shortest import PathsFrom
-from allsum.plans.routes import RouteArrays, RouteTable
-from allsum.plans.simulator import wires_for
-from allsum.plans.traffic import arc_latencies
-from allsum.runtime.programs.check_schedule import Step, group_members, steps_for
-from allsum.runtime.routing.table import RoutingTable
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
 
-_SIGNATURE_BYTES = 24
-_AT_ONCE = -1
+# An internal call with at most this payload, or any call with none, is inline without a program.
+INTERNAL_INLINE_BYTES = 1024
+# A payload is inline with no need to plan if it is this small, or this quick on the slowest link.
+_TINY_BYTES, _TINY_S = 256, 30e-6
+_MAX_TINY_BYTES = 16 << 10
+# The check's frames need no credit and are not cut into chunks, so they must stay short.
+_MAX_INLINE_BYTES = 384 << 10
+# What the check's frames add to the time of a plan that runs beside them.
+_CHECK_OVERHEAD_S = 100e-6
 
 
-class ExchangeSimulator:
-    """`network` is the one that `routing` gives for `members`."""
+class InlineMode(IntEnum):
+    """Whether a payload is inline, and how it is reduced. csrc/collectives/program.h agrees."""
 
-    def __init__(self, routing: RoutingTable, members: Sequence[int], network: Network) -> None:
-        groups = group_members(routing, members)
-        steps = {rank: [*steps_for(rank, *groups), Step()] for rank in members}
-        # A gate opens when a member is ready for a step. Its last stands for the end.
-        gates = [(rank, index) for rank in members for index in range(len(steps[rank]))]
-        gate_of = {gate: number for number, gate in enumerate(gates)}
-        awaited = {
-            (operand, rank): gate_of[rank, index + 1]
-            for rank, index in gates
-            for operand in steps[rank][index].operands
-        }
-        graph, table = Graph.of(network), RouteTable()
-        member_of = {rank: member for member, rank in enumerate(members)}
-        # As the routing routes: by the fewest relays, then the widest and the shortest way.
-        ties = graph.capacity.min() / graph.capacity + 1e-3 * arc_latencies(network)
-        prices = (graph.heads < graph.host_count) + 1e-3 * ties
-        self._messages = [(gate - 1, gate, _AT_ONCE) for (_, i), gate in gate_of.items() if i]
-        for source, rank in enumerate(members):
-            paths = PathsFrom(graph, prices, graph.vertices[source])
-            for index, step in enumerate(steps[rank]):
-                for other in step.sends:
-                    target = member_of[other]
-                    route = table.add(graph.route(source, paths.to(graph.vertices[target]), target))
-                    self._messages.append((gate_of[rank, index], awaited[rank, other], route))
-        self._gates = len(gates)
-        self._wires = wires_for(network, graph, RouteArrays.of(graph, table.routes()))
+    NONE = 0
+    REDUCED = 1  # At every step.
+    GATHERED = 2  # At the end, in the order of the members.
 
-    def seconds(self, value_bytes: int) -> float:
-        """Return the time that it takes if each message holds so many bytes of data."""
-        size_bytes = _SIGNATURE_BYTES + value_bytes
-        return self._wires.time_messages(self._gates, self._messages, size_bytes)
+
+@dataclass(frozen=True, slots=True)
+class InlinePolicy:
+    """`check_seconds` predicts the time of the check, given the payload in each message."""
+
+    slowest_bytes_per_s: float
+    check_seconds: Callable[[int], float]
+
+    def inlines(self, payload_bytes: int, plan_seconds: Callable[[], float]) -> bool:
+        """Return whether inline is faster than the best plan, which is sought only if need be."""
+        if payload_bytes > _MAX_INLINE_BYTES:
+            return False
+        tiny_bytes = min(max(self.slowest_bytes_per_s * _TINY_S, _TINY_BYTES), _MAX_TINY_BYTES)
+        if payload_bytes <= tiny_bytes:
+            return True
+        inline_s = self.check_seconds(payload_bytes)
+        # No call ends before its check does, so perhaps no plan can win.
+        if inline_s <= self.check_seconds(0) + _CHECK_OVERHEAD_S:
+            return True
+        return inline_s <= plan_seconds() + _CHECK_OVERHEAD_S

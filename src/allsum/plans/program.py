@@ -1,0 +1,208 @@
+"""The one lowering of a plan: what each rank receives, adds and sends, slice by slice.
+
+The native executor's encoding, the MSCCL export and the simulator all read a `Program`. It knows no
+size, element type or transport.
+
+A call's input and output each consist of parts: one, or one for each rank, as the collective has
+it. A slice is a stretch of one part, and travels along one tree or path.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from allsum.cancellation import check_cancelled
+from allsum.network.graph import Floats, Ints, Route
+from allsum.plans.chunking import ChunkRule
+from allsum.plans.collectives import COLLECTIVES, Collective
+from allsum.plans.forest import Edges, Runs
+from allsum.plans.model import Plan
+
+
+class Edge(NamedTuple):
+    """One rank sends a slice to another, which `adds` it to its own or else stores it.
+
+    Edges that agree in `route`, `adds` and a `step` other than -1 may be sent as one message.
+    """
+
+    source: int
+    target: int
+    route: int  # An index in `Program.routes`.
+    step: int
+    adds: bool
+
+
+@dataclass(slots=True)
+class Node:
+    """One rank's part in one slice.
+
+    The rank adds what its `reduce_children` send, in their order, with its own input after the
+    first `input_position` of them. It sends that sum to its `reduce_parent`. The result is the
+    root's sum, and other ranks get it from their `bcast_parent`. A rank writes the result to its
+    output and sends it to its `bcast_children`.
+    """
+
+    input: int | None = None  # Which of the rank's input parts holds the slice, if any.
+    output: int | None = None
+    reduce_children: list[Edge] = field(default_factory=list)
+    input_position: int = 0
+    reduce_parent: Edge | None = None
+    bcast_parent: Edge | None = None
+    bcast_children: list[Edge] = field(default_factory=list)
+
+
+class Slice(NamedTuple):
+    """The stretch from share `start` to share `stop` of a part, and the ranks that handle it."""
+
+    part: int  # As in `Program.parts`.
+    start: float
+    stop: float
+    root: int
+    edges: Sequence[Edge]  # Those that add come first.
+    nodes: dict[int, Node]  # By rank.
+
+    def rounds(self, *, adds: bool) -> Iterator[tuple[int, Edge]]:
+        """Yield the edges that add, or the others, with the first round in which each can send.
+
+        An edge's round comes after those of the edges into its source, and not before its step.
+        """
+        order, edges = [self.root], []
+        for rank in order:
+            node = self.nodes[rank]
+            children = node.reduce_children if adds else node.bcast_children
+            edges += children
+            order += [edge.source if adds else edge.target for edge in children]
+        ready = dict.fromkeys(order, 0)
+        for edge in reversed(edges) if adds else edges:
+            number = max(ready[edge.source], edge.step)
+            ready[edge.target] = max(ready[edge.target], number + 1)
+            yield number, edge
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """`rates`, `roots` and `parts` have an entry for each slice that travels.
+
+    Consecutive slices that share an edge hold it as one run, so a ring of 4,096 ranks stays small.
+    `slices` spells the runs out.
+    """
+
+    collective: Collective
+    rank_count: int
+    routes: Sequence[Route]
+    chunk_rule: ChunkRule
+    rates: Floats  # The slices of a part divide it in these proportions.
+    roots: Edges
+    # The rank whose part it is; 0 in an all-reduce; sender * rank_count + receiver for a path.
+    parts: Ints
+    reduce: Runs
+    broadcast: Runs
+    copiers: Sequence[int]  # The ranks that send a part to themselves.
+    in_order: bool  # A rank's input takes its place by rank among its children, and not the first.
+
+    def slices(self, wanted: Sequence[bool] | None = None) -> Iterator[Slice]:
+        """Yield the `wanted` slices that travel, or else all, and then those that are copied."""
+        parts, rates, roots = self.parts.tolist(), self.rates.tolist(), self.roots.tolist()
+        totals, reached = defaultdict[int, float](float), defaultdict[int, float](float)
+        for part, rate in zip(parts, rates, strict=True):
+            totals[part] += rate
+        phases = self._edges(self.reduce, adds=True), self._edges(self.broadcast, adds=False)
+        for index, (inward, outward) in enumerate(zip(*phases, strict=True)):
+            check_cancelled()
+            part = parts[index]
+            start = reached[part] / totals[part]
+            reached[part] += rates[index]
+            if wanted is None or wanted[index]:
+                edges = [live[rank] for live in (inward, outward) for rank in sorted(live)]
+                nodes = self._nodes(part, roots[index], edges)
+                yield Slice(part, start, reached[part] / totals[part], roots[index], edges, nodes)
+        for rank in self.copiers:
+            part = rank * self.rank_count + rank
+            yield Slice(part, 0.0, 1.0, rank, [], self._nodes(part, rank, []))
+
+    def _edges(self, runs: Runs, *, adds: bool) -> Iterator[dict[int, Edge]]:
+        """Yield each slice's edges of one phase, by the rank at the end away from the root."""
+        starting, stopping = defaultdict(list), defaultdict(list)
+        for rank, route, step, first, stop in zip(*(each.tolist() for each in runs), strict=True):
+            nodes = self.routes[route]
+            starting[first].append((rank, Edge(nodes[0], nodes[-1], route, step, adds)))
+            stopping[stop].append(rank)
+        live: dict[int, Edge] = {}
+        for index in range(len(self.roots)):
+            for rank in stopping[index]:
+                del live[rank]
+            live.update(starting[index])
+            yield live
+
+    def _nodes(self, part: int, root: int, edges: Sequence[Edge]) -> dict[int, Node]:
+        nodes = self._inputs_and_outputs(part, root)
+        for edge in edges:
+            sender, receiver = nodes[edge.source], nodes[edge.target]
+            if edge.adds:
+                sender.reduce_parent = edge
+                receiver.reduce_children.append(edge)
+                receiver.input_position += self.in_order and edge.source < edge.target
+            else:
+                sender.bcast_children.append(edge)
+                receiver.bcast_parent = edge
+        return nodes
+
+    def _inputs_and_outputs(self, part: int, root: int) -> dict[int, Node]:
+        kind = self.collective
+        if kind.personal:
+            sender, receiver = divmod(part, self.rank_count)
+            nodes = {sender: Node(), receiver: Node()}
+            nodes[sender].input = 0 if kind.name == "gather" else receiver
+            nodes[receiver].output = 0 if kind.name == "scatter" else sender
+            return nodes
+        position = 0 if kind.rooted else part
+        reads, writes = position if kind.inward else None, position if kind.outward else None
+        nodes = {rank: Node(reads, writes) for rank in range(self.rank_count)}
+        if not kind.inward:
+            nodes[root].input = 0
+        if not kind.outward:
+            nodes[part].output = 0
+        if kind.name == "broadcast":
+            nodes[root].output = None
+        return nodes
+
+
+def lower(plan: Plan, *, in_order: bool = False) -> Program:
+    """Return the program of a valid plan."""
+    kind, count = COLLECTIVES[plan.collective], len(plan.network.ranks)
+    no_runs = Runs.joined([])
+    copiers: Sequence[int] = ()
+    if kind.personal:
+        routes = np.array([path.route for path in plan.paths], dtype=np.int32)
+        roots, targets = plan.route_arrays.sources[routes], plan.route_arrays.targets[routes]
+        each = np.arange(len(routes), dtype=np.int32)
+        reduce, broadcast = no_runs, Runs(targets, routes, np.full_like(each, -1), each, each + 1)
+        parts = roots.astype(np.intp) * count + targets
+        copiers = range(count) if plan.root is None else [plan.root]
+    else:
+        forest = plan.forest
+        roots = forest.roots.astype(np.int32)
+        reduce, broadcast = forest.reduce or no_runs, forest.broadcast or no_runs
+        parts = roots.astype(np.intp)
+        if kind.inward and kind.outward:
+            parts[:] = 0
+        elif kind.inward:
+            # A sum in a fixed order may be finished on another rank, and sent to its owner.
+            for owner, _, _, first, stop in zip(*broadcast, strict=True):
+                parts[first:stop] = owner
+    return Program(
+        kind,
+        count,
+        plan.routes,
+        ChunkRule.of(plan),
+        np.array(plan.rates),
+        roots,
+        parts,
+        reduce,
+        broadcast,
+        copiers,
+        in_order,
+    )
