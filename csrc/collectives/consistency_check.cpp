@@ -48,6 +48,7 @@ ConsistencyCheck::ConsistencyCheck(Context& context, const Pattern& pattern, con
     : context_(context),
       pattern_(pattern),
       call_(call),
+      signature_(call.signature),
       stamp_(stamp),
       member_(member),
       members_(members),
@@ -103,10 +104,10 @@ void ConsistencyCheck::send_step() {
 }
 
 void ConsistencyCheck::receive(Frame frame) {
-  if (frame.header.length != sizeof(Signature) + bytes_ ||
-      std::memcmp(frame.payload, message_.get(), sizeof(Signature)) != 0) {
-    mismatched_ = true;
-  }
+  Signature theirs;
+  const bool fits = frame.header.length == sizeof(Signature) + bytes_;
+  if (fits) std::memcpy(&theirs, frame.payload, sizeof(Signature));
+  mismatched_ |= !fits || !signature_.merge(theirs);
   received_.try_emplace(frame.header.source, std::move(frame));
   advance();
 }
@@ -128,7 +129,9 @@ void ConsistencyCheck::advance() {
     if (mismatched_) return;
     const bool last = ++step_ == pattern_.steps.size();
     std::byte* output = last && !values_.empty() ? output_for_value() : nullptr;
-    if (!values_.empty() && bytes_ > 0) fold(output ? output : unlent_value(), step.completes);
+    if (!values_.empty() && (bytes_ > 0 || signature_.shape != call_.signature.shape)) {
+      fold(output ? output : unlent_value(), step.completes);
+    }
     send_step();
     if (last && !output && bytes_ > 0) deliver();
   }
@@ -144,8 +147,8 @@ std::byte* ConsistencyCheck::output_for_value() const {
 std::byte* ConsistencyCheck::unlent_value() {
   if (unwritten_ > 0) {
     lent_.push_back(std::exchange(message_, context_.pool.take(sizeof(Signature) + bytes_)));
-    std::memcpy(message_.get(), &call_.signature, sizeof(Signature));
   }
+  std::memcpy(message_.get(), &signature_, sizeof(Signature));
   return value();
 }
 

@@ -54,6 +54,7 @@ class ConsistencyCheck final : Client {
   Context& context_;
   const Pattern& pattern_;
   const Call& call_;
+  Signature signature_;  // Merged with those received so far.
   Header stamp_;
   std::uint32_t member_, members_;
   Ride ride_;

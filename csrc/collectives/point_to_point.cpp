@@ -113,6 +113,7 @@ void PointToPoint::open(std::shared_ptr<Call> call, Envelope envelope) {
         .ranks = {header.source, context_.rank},
         .sides = {"send of " + describe_elements(dtype, envelope.bytes, type), call->describe()},
         .during = "a message",
+        .labels = {"", call->label},
     };
     posted_.push_back(std::move(call));  // To fail with the rest.
   } else if (header.flags & kEager) {

@@ -16,7 +16,6 @@ constexpr const char* kNames[kCollectives] = {
     "all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "gather",
     "scatter",    "all_to_all", "barrier",        "send",      "recv"};
 
-bool reduces(Collective c) { return c == kAllReduce || c == kReduceScatter || c == kReduce; }
 bool has_root(Collective c) { return c >= kBroadcast && c <= kScatter; }
 
 std::string list_lengths(const std::vector<View>& parts, std::size_t item_bytes) {
@@ -73,6 +72,37 @@ void sign_lengths(Call& call, std::uint32_t member) {
   }
 }
 
+// Axes of length 1 do not count. Uneven parts differ in their first axis, so only rows are
+// compared.
+void sign_shape(Call& call) {
+  const bool uneven = call.signature.flags & Signature::kUneven;
+  std::uint64_t hash = 0;
+  std::size_t axes = uneven;
+  for (std::ptrdiff_t length : std::span(call.shape).subspan(uneven)) {
+    if (length == 1) continue;
+    hash = mix(hash, length);
+    ++axes;
+  }
+  if (axes > 1) call.signature.shape = static_cast<std::uint32_t>(hash) | 1;
+}
+
+// Adds a text to the signature, and shortens it for use in errors.
+void sign_text(Signature& signature, std::string& text) {
+  std::uint64_t hash = mix(signature.detail, text.size());
+  for (unsigned char letter : text) hash = mix(hash, letter);
+  signature.detail = static_cast<std::uint32_t>(hash);
+  if (text.size() <= kShownLetters) return;
+  text = text.substr(0, kShownLetters) + "... (hash " + std::to_string(hash % 10000) + ")";
+}
+
+std::string describe_shape(const Call& call) {
+  if (call.signature.shape == 0) return "";
+  const bool uneven = call.signature.flags & Signature::kUneven;
+  std::string axes = uneven ? "n" : std::to_string(call.shape[0]);
+  for (auto length : std::span(call.shape).subspan(1)) axes += ", " + std::to_string(length);
+  return " in shape (" + axes + ")";
+}
+
 bool collide(const View& a, const View& b) {
   auto [a_low, a_high] = a.extent();
   auto [b_low, b_high] = b.extent();
@@ -93,8 +123,10 @@ std::pair<const std::byte*, const std::byte*> extent_of(const std::vector<View>&
 const char* name_of(Collective collective) { return kNames[static_cast<int>(collective)]; }
 
 std::uint32_t Signature::hash() const {
+  Signature flat = *this;
+  flat.shape = 0;
   std::uint64_t state = 0;
-  for (auto word : std::bit_cast<std::array<std::uint64_t, 3>>(*this)) state = mix(state, word);
+  for (auto word : std::bit_cast<std::array<std::uint64_t, 3>>(flat)) state = mix(state, word);
   return static_cast<std::uint32_t>(state);
 }
 
@@ -119,7 +151,7 @@ PartCounts part_counts(Collective collective, bool is_root, std::size_t members)
 }
 
 void Call::prepare(std::uint32_t member, std::uint32_t members) {
-  if (reduces(collective())) {
+  if (reduces()) {
     kernel = find_kernel(signature.dtype, signature.op);
     if (!kernel) {
       refuse(*this, std::string(name_of(signature.op)) + " is not defined for " +
@@ -127,17 +159,15 @@ void Call::prepare(std::uint32_t member, std::uint32_t members) {
     }
     if (signature.op == Op::kAvg) divisor = members;
   }
-  for (unsigned char letter : type_name) signature.detail = mix(signature.detail, letter);
-  if (type_name.size() > kShownLetters) {
-    type_name = type_name.substr(0, kShownLetters) + "... (hash " +
-                std::to_string(signature.detail % 10000) + ")";
-  }
+  if (!type_name.empty()) sign_text(signature, type_name);
+  if (!label.empty()) sign_text(signature, label);
   for (const auto* parts : {&inputs, &outputs}) {
     for (const View& part : *parts) {
       if (part.bytes() % size_of(signature.dtype)) refuse(*this, "a part splits an element");
     }
   }
   sign_lengths(*this, member);
+  if (!shape.empty()) sign_shape(*this);
   // A sum is written over an input that has just been read, and so is in the cache already.
   if (!kernel && !outputs.empty() && outputs[0].bytes() * outputs.size() >= kStreamBytes) {
     for (View& output : outputs) output.stream();
@@ -146,8 +176,10 @@ void Call::prepare(std::uint32_t member, std::uint32_t members) {
 
 void Call::clear() {
   std::vector<View> room[] = {std::move(inputs), std::move(outputs)};
+  auto axes = std::move(shape);
   std::destroy_at(this);
   new (this) Call;
+  (shape = std::move(axes)).clear();
   (inputs = std::move(room[0])).clear();
   (outputs = std::move(room[1])).clear();
 }
@@ -190,7 +222,7 @@ std::string Call::describe() const {
   std::string text = name_of(collective());
   if (signature.flags & Signature::kInternal) text = "allsum's own " + text;
   if (collective() == kBarrier) return text;
-  std::string options = reduces(collective()) ? name_of(signature.op) : "";
+  std::string options = reduces() ? name_of(signature.op) : "";
   if (has_root(collective())) {
     options += (options.empty() ? "root=" : ", root=") + std::to_string(signature.root);
   } else if (is_message()) {
@@ -203,7 +235,7 @@ std::string Call::describe() const {
     const bool cut =
         collective() == kReduceScatter || collective() == kScatter || collective() == kAllToAll;
     return text + " of " + describe_elements(signature.dtype, signature.bytes, type_name) +
-           (cut ? " for each rank" : "");
+           describe_shape(*this) + (cut ? " for each rank" : "");
   }
   const std::size_t item = size_of(signature.dtype);
   if (collective() == kAllToAll) {
@@ -212,7 +244,8 @@ std::string Call::describe() const {
   } else {
     text += " of " + list_lengths(collective() == kAllGather ? outputs : inputs, item);
   }
-  return text + " " + name_of(signature.dtype) + (type_name.empty() ? "" : " of " + type_name);
+  return text + " " + name_of(signature.dtype) + (type_name.empty() ? "" : " of " + type_name) +
+         describe_shape(*this);
 }
 
 }  // namespace allsum

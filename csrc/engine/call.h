@@ -43,10 +43,19 @@ struct Signature {
   std::uint8_t flags = 0;
   std::uint32_t root = 0;
   std::uint64_t bytes = 0;   // Of one part; with kUneven of all, or zero if members differ in that.
-  std::uint64_t detail = 0;  // A hash of what else matters: an opaque type, the parts' lengths.
+  std::uint32_t detail = 0;  // A hash of the label, an opaque type and the parts' lengths.
+  std::uint32_t shape = 0;   // A hash of the shape. Zero for a flat array, which matches any.
 
+  // Returns whether `other` agrees. A flat signature takes on the other's shape, so that two
+  // different shapes are still told apart when they only ever meet through a flat array.
+  bool merge(const Signature& other) {
+    if (shape == 0) shape = other.shape;
+    Signature theirs = other;
+    if (theirs.shape == 0) theirs.shape = shape;
+    return theirs == *this;
+  }
   bool operator==(const Signature&) const = default;
-  std::uint32_t hash() const;
+  std::uint32_t hash() const;  // Of all but the shape.
 };
 static_assert(sizeof(Signature) == 24);
 
@@ -68,7 +77,9 @@ struct Call {
   std::uint32_t peer = 0;  // Of a message. For kAnyMember, the sender is put here.
   std::uint64_t tag = 0;
   Duration timeout{};
-  std::string type_name;  // Of an opaque type.
+  std::string type_name;              // Of an opaque type.
+  std::string label;                  // What the call is for.
+  std::vector<std::ptrdiff_t> shape;  // Of one part. Empty if it is flat or is not to be compared.
 
   Kernel kernel = nullptr;    // Null if the call only moves bytes.
   std::uint32_t divisor = 1;  // For the complete sum.
@@ -89,6 +100,7 @@ struct Call {
 
   Collective collective() const { return signature.collective; }
   bool is_message() const { return collective() >= Collective::kSend; }
+  bool reduces() const { return sums_whole() || collective() == Collective::kReduceScatter; }
   bool sums_whole() const {
     return collective() == Collective::kAllReduce || collective() == Collective::kReduce;
   }
@@ -99,7 +111,7 @@ struct Call {
   // Copies the inputs aside if writing the outputs could change them.
   void protect_inputs(std::uint32_t member);
 
-  std::string describe() const;
+  std::string describe() const;  // Without its label.
 };
 
 std::string describe_elements(DType dtype, std::uint64_t bytes, const std::string& type_name);

@@ -184,7 +184,8 @@ void Group::receive(Frame frame) {
     left_messages_[sender->second] = header.offset;
   } else if (header.kind == Kind::kDispute) {
     disputed_call_ = header.call;
-    sides_[header.source] = text_of(frame.bytes());
+    Reader in(frame.bytes());
+    sides_[header.source] = {in.text(), in.text()};
     judge(Clock::now());
   } else if (header.flags & kMessage) {
     mailbox_->receive(sender->second, std::move(frame));

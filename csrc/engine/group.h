@@ -23,6 +23,7 @@ class Group {
 
   // These never change, and need no lock.
   const GroupSpec& spec() const { return spec_; }
+  Rank rank() const { return spec_.members[member_]; }
   std::uint32_t member() const { return member_; }
   std::uint32_t size() const { return spec_.members.size(); }
   bool needs_own_plan(const Call& call) const;
@@ -44,7 +45,8 @@ class Group {
 
   void consider(const Fault& fault);  // A death or a lost lane anywhere in the job.
   void fail(Fault fault);             // One that the others know of already.
-  void abort(const std::string& reason);
+  void abort(Fault fault);            // Ends every call at once, and tells the others.
+  void abort(const std::string& reason) { abort(aborted(rank(), reason)); }
   void leave();  // After this, the group holds nothing of the engine's.
 
   GroupStatus status() const;
@@ -101,7 +103,7 @@ class Group {
   // By member: how many collectives those that left had finished, and messages they had sent us.
   std::map<std::uint32_t, std::uint64_t> left_after_, left_messages_;
   std::uint64_t disputed_call_ = 0;
-  std::map<Rank, std::string> sides_;
+  std::map<Rank, std::pair<std::string, std::string>> sides_;  // Each call and its label.
   std::optional<Time> disputed_since_;
   std::shared_ptr<const Fault> fault_;
   Time grace_until_;

@@ -17,8 +17,8 @@ constexpr Duration kLatestWarning = 30s;
 }  // namespace
 
 std::string Group::name(const Call& call) const {
-  if (call.is_message()) return call.describe();
-  return "call " + std::to_string(call.number) + ", " + call.describe();
+  const std::string text = call.describe() + (call.label.empty() ? "" : " for " + call.label);
+  return call.is_message() ? text : "call " + std::to_string(call.number) + ", " + text;
 }
 
 void Group::raise(Fault fault, const Call* call) {
@@ -28,10 +28,10 @@ void Group::raise(Fault fault, const Call* call) {
   detector_.report_failure(spec_.id, fault);
 }
 
-void Group::abort(const std::string& reason) {
+void Group::abort(Fault fault) {
   // Not every fault is announced by the group's name, and the relays need to hear that.
   if (fault_ && fault_->cause != Cause::kClosed) detector_.report_failure(spec_.id, *fault_);
-  raise({.cause = Cause::kAborted, .ranks = {context_.rank}, .reason = reason}, current());
+  raise(std::move(fault), current());
   end_calls();  // With no grace: the caller is about to take its memory back.
 }
 
@@ -104,10 +104,12 @@ void Group::dispute() {
   stop();
   disputed_since_ = Clock::now();
   disputed_call_ = current()->number;
-  const std::string& side = sides_[context_.rank] = current()->describe();
+  const auto& [side, label] = sides_[context_.rank] = {current()->describe(), current()->label};
+  Writer out;
+  out.text(side).text(label);
   const Header header{.kind = Kind::kDispute, .group = spec_.id, .call = disputed_call_};
   for (Rank rank : spec_.members) {
-    if (rank != context_.rank) context_.tell(rank, header, bytes_of(side));
+    if (rank != context_.rank) context_.tell(rank, header, out.bytes());
   }
   judge(*disputed_since_);
 }
@@ -118,7 +120,11 @@ void Group::judge(Time now) {
   Fault fault{.cause = Cause::kMismatch, .during = "call " + std::to_string(disputed_call_)};
   for (const auto& [rank, side] : sides_) {
     fault.ranks.push_back(rank);
-    fault.sides.push_back(side);
+    fault.sides.push_back(side.first);
+    fault.labels.push_back(side.second);
+  }
+  for (Rank rank : spec_.members) {
+    if (!sides_.contains(rank)) fault.absent.push_back(rank);
   }
   raise(std::move(fault), nullptr);
 }
@@ -194,7 +200,7 @@ void Group::watch_time(Call& call, Time now) {
   fault.during = name(call);
   const bool final = call.patience == Patience::kAskedToFail;
   const Duration shown = final ? call.timeout : waited;
-  fault.reason = std::to_string(std::chrono::duration<double>(shown).count());
+  fault.seconds = std::chrono::duration<double>(shown).count();
   if (final) return raise(std::move(fault), &call);
   call.patience = Patience::kWarned;
   if (fault.ranks.empty()) return;  // Everyone is at work on it: the call is only large.

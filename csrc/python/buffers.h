@@ -28,6 +28,11 @@ class PinnedCall {
   //   a list of `count` of those.
   void pin(nanobind::handle source, std::size_t count, bool writable, std::vector<View>& parts);
 
+  // The shape of the first array that was pinned. Empty if only addresses were.
+  std::span<const std::ptrdiff_t> first_shape() const {
+    return {first_.shape, static_cast<std::size_t>(first_.ndim)};
+  }
+
   const std::shared_ptr<Call> call;
 
  private:

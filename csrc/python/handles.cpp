@@ -1,5 +1,8 @@
 #include "python/handles.h"
 
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
 #include <cmath>
 
 #include "python/gil.h"
@@ -9,10 +12,29 @@ namespace nb = nanobind;
 namespace allsum {
 namespace {
 
-std::string why(const nb::python_error& error) {
-  if (error.matches(PyExc_KeyboardInterrupt)) return "it was interrupted";
-  return std::string("it raised ") + nb::type_name(error.type()).c_str() + ": " +
-         std::string(nb::str(error.value()).c_str()).substr(0, 500);
+constexpr std::size_t kLongestReason = 500;
+
+std::string shortened(nb::handle value) {
+  const nb::object text = nb::str(value).attr("encode")("utf-8", "replace");
+  return std::string(nb::cast<nb::bytes>(text).c_str()).substr(0, kLongestReason);
+}
+
+// The fault with which `rank` aborts for a reason, an exception or another group's fault.
+Fault fault_for(Rank rank, nb::handle cause) {
+  if (nb::isinstance<Fault>(cause)) {
+    const Fault& fault = nb::cast<const Fault&>(cause);
+    return fault.cause == Fault::Cause::kClosed ? aborted(rank, "it closed a communicator") : fault;
+  }
+  auto is = [&](PyObject* type) { return PyErr_GivenExceptionMatches(cause.ptr(), type); };
+  if (!is(PyExc_BaseException)) return aborted(rank, shortened(cause));
+  if (is(PyExc_KeyboardInterrupt)) return aborted(rank, "it was interrupted");
+  if (is(PyExc_MemoryError)) return fault_from(rank, std::bad_alloc());
+  if (int code = 0; is(PyExc_OSError) && nb::try_cast(cause.attr("errno"), code)) {
+    Fault fault = fault_from(rank, std::system_error(code, std::generic_category()));
+    if (fault.cause == Fault::Cause::kExhausted) return fault;
+  }
+  return aborted(rank, std::string("it raised ") + nb::type_name(cause.type()).c_str() + ": " +
+                           shortened(cause));
 }
 
 }  // namespace
@@ -33,47 +55,65 @@ GroupHandle::~GroupHandle() {
 void GroupHandle::close() {
   if (engine_.inherited()) return;
   engine().act([&](Dispatcher& core) { core.close(*group_); });
-  release_finished();
+  release_abandoned();
 }
 
-void GroupHandle::abort(const std::string& reason) {
-  engine().act([&](Dispatcher&) { group_->abort(reason); });
+void GroupHandle::abort(nb::handle cause) {
+  Fault fault = fault_for(group_->rank(), cause);
+  engine().act([&](Dispatcher&) { group_->abort(std::move(fault)); });
 }
 
-void GroupHandle::release_finished() {
-  // Letting go of an array can run any Python code, so first put the list in order.
-  std::vector<std::shared_ptr<PinnedCall>> finished;
-  std::erase_if(pending_, [&](const auto& pinned) {
-    return pinned->call->done && (finished.push_back(pinned), true);
-  });
+// Releases the arrays of abandoned calls that have ended. It looks past only one that has not, and
+// moves that to the back, so its cost does not depend on how many are pending.
+void GroupHandle::release_abandoned() {
+  std::list<PinnedCall> ended;  // Freed last, since releasing an array can run any Python code.
+  for (bool skipped = false; !abandoned_.empty();) {
+    const bool done = abandoned_.front().call->done;
+    if (!done && std::exchange(skipped, true)) break;
+    auto& target = done ? ended : abandoned_;
+    target.splice(target.end(), abandoned_, abandoned_.begin());
+  }
 }
 
-void GroupHandle::fill(PinnedCall& pinned, const Request& request) const {
+PendingCall::~PendingCall() {
+  if (node_.empty() || !submitted || call().done) return;
+  group_->abandoned_.splice(group_->abandoned_.end(), node_);
+}
+
+void GroupHandle::fill(PinnedCall& pinned, const CallSpec& spec) const {
   Call& call = *pinned.call;
-  if (request.collective < 0 || request.collective >= kCollectives || request.dtype < 0 ||
-      request.dtype >= kDTypes || request.op < 0 || request.op >= kOps) {
-    throw BadCall("unknown collective, type or op");
+  call.signature = {spec.collective, spec.type.dtype, spec.op, spec.flags};
+  const bool receives = spec.collective == Collective::kRecv;
+  const std::optional<std::int64_t> rank = call.is_message() ? spec.peer : spec.root;
+  if (rank ? *rank < 0 || *rank >= group_->size() : !receives) {
+    throw BadCall(std::string(name_of(spec.collective)) + ": there is no rank " +
+                  (rank ? std::to_string(*rank) : "None") + "; ranks are 0 to " +
+                  std::to_string(group_->size() - 1) +
+                  (receives ? ". Pass None to receive from any rank" : ""));
   }
-  call.signature = {Collective(request.collective), DType(request.dtype), Op(request.op),
-                    std::uint8_t(request.flags)};
-  const bool any = call.collective() == Collective::kRecv && request.root == -1;
-  if (!any && (request.root < 0 || request.root >= group_->size())) {
-    throw BadCall(std::string(name_of(call.collective())) + ": there is no rank " +
-                  std::to_string(request.root) + "; ranks are 0 to " +
-                  std::to_string(group_->size() - 1));
-  }
-  (call.is_message() ? call.peer : call.signature.root) = any ? kAnyMember : request.root;
-  call.tag = request.tag;
-  if (!request.type_name.empty()) call.type_name = request.type_name;
-  call.timeout = from_seconds(request.timeout_s > 0 ? request.timeout_s : timeout_s);
+  (call.is_message() ? call.peer : call.signature.root) = rank.value_or(kAnyMember);
+  call.tag = spec.tag;
+  if (spec.type.name) call.type_name = nb::cast<std::string_view>(spec.type.name);
+  if (spec.label) call.label = nb::cast<std::string_view>(spec.label);
+  call.timeout = from_seconds(spec.timeout_s > 0 ? spec.timeout_s : timeout_s);
 
   auto [inputs, outputs] =
-      part_counts(call.collective(), request.root == group_->member(), group_->size());
-  pinned.pin(request.output, outputs, true, call.outputs);
-  if (inputs == outputs && request.input.is(request.output)) {
+      part_counts(spec.collective, spec.root == group_->member(), group_->size());
+  pinned.pin(spec.output, outputs, true, call.outputs);
+  if (inputs == outputs && spec.input.is(spec.output)) {
     call.inputs = call.outputs;
   } else {
-    pinned.pin(request.input, inputs, false, call.inputs);
+    pinned.pin(spec.input, inputs, false, call.inputs);
+  }
+  if (spec.shape) {
+    const Py_ssize_t axes = PyTuple_Size(spec.shape.ptr());
+    if (axes < 0) throw nb::python_error();
+    for (Py_ssize_t i = 0; axes > 1 && i < axes; ++i) {
+      call.shape.push_back(
+          nb::cast<std::ptrdiff_t>(nb::handle(PyTuple_GetItem(spec.shape.ptr(), i))));
+    }
+  } else if (const auto shape = pinned.first_shape(); shape.size() > 1 && call.reduces()) {
+    call.shape.assign(shape.begin(), shape.end());
   }
   call.prepare(group_->member(), group_->size());
 }
@@ -84,7 +124,7 @@ void GroupHandle::plan(const Call& call) {
   try {
     hooks_.attr("plan")(nb::find(*this), name_of(call.collective()), key >> 8, key);
   } catch (const nb::python_error& error) {
-    abort("while planning, " + why(error));
+    abort(error.value());
     throw;
   }
 }
@@ -97,18 +137,19 @@ void GroupHandle::submit(const std::shared_ptr<Call>& call) {
   if (plans && !call->is_message()) plan(*call);
 }
 
-std::shared_ptr<PinnedCall> GroupHandle::start(const Request& request) {
-  auto pinned = std::make_shared<PinnedCall>();
-  fill(*pinned, request);
-  release_finished();
-  submit(pinned->call);
-  pending_.push_back(pinned);
-  return pinned;
+PendingCall GroupHandle::start(std::shared_ptr<GroupHandle> self, const CallSpec& spec) {
+  PendingCall pending(std::move(self));
+  GroupHandle& group = pending.group();
+  group.fill(pending.pinned(), spec);
+  group.release_abandoned();
+  group.submit(pending.pinned().call);
+  pending.submitted = true;
+  return pending;
 }
 
-std::uint32_t GroupHandle::run(const Request& request) {
+std::uint32_t GroupHandle::run(const CallSpec& spec) {
   PinnedCall pinned(spare_ ? std::move(spare_) : std::make_shared<Call>());
-  fill(pinned, request);
+  fill(pinned, spec);
   const bool unplanned =
       group_->needs_own_plan(*pinned.call) && !engine().look([&](const Dispatcher&) {
         return group_->has_claimed(program_key(*pinned.call));
@@ -142,13 +183,13 @@ bool GroupHandle::wait(const PinnedCall& pinned, double seconds, bool fresh) {
       if (Clock::now() >= until) return false;
     }
   } catch (const nb::python_error& error) {
-    abort(why(error));
+    abort(error.value());
     throw;
   } catch (const std::exception& error) {
-    abort(std::string("it met an error: ") + error.what());
-    throw;
+    engine.act([&](Dispatcher&) { group_->abort(fault_from(group_->rank(), error)); });
+    if (!call->done) throw;  // It was never submitted.
   }
-  if (!pending_.empty()) release_finished();
+  if (!abandoned_.empty()) release_abandoned();
   if (!call->fault) return true;
   nb::object exception = error(call->fault);
   PyErr_SetObject(exception.type().ptr(), exception.ptr());

@@ -1,40 +1,35 @@
-// What Python holds of a group and a call.
+// The Python objects for a group and for a pending call. Use them only with the GIL held.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
+#include <list>
+
 #include "python/buffers.h"
+#include "python/call_spec.h"
 #include "python/engine.h"
 
 namespace allsum {
 
+class PendingCall;
+
 class GroupHandle {
  public:
-  // `hooks` is described in _core.pyi. It must not hold this, or neither would ever be freed.
+  // `hooks` is described in _core/__init__.pyi. It must not refer to this handle: the garbage
+  // collector could not break that cycle.
   GroupHandle(EngineHandle engine, GroupSpec spec, nanobind::object hooks, double timeout_s);
   GroupHandle(const GroupHandle&) = delete;
   ~GroupHandle();
 
-  struct Request {
-    int collective, dtype, op;
-    std::int64_t root;  // Or the other end of a message; negative for any sender.
-    nanobind::handle input, output;
-    std::int64_t tag;
-    int flags;
-    std::string_view type_name;
-    double timeout_s;  // Zero for the group's.
-  };
-
-  std::uint32_t run(const Request& request);  // Returns a message's other end.
-  std::shared_ptr<PinnedCall> start(const Request& request);
+  std::uint32_t run(const CallSpec& spec);  // Returns the peer of a message.
+  static PendingCall start(std::shared_ptr<GroupHandle> self, const CallSpec& spec);
 
   // Returns false after `seconds`. Raises the call's error; an interruption aborts the group.
   bool wait(const PinnedCall& pinned, double seconds, bool fresh = false);
   nanobind::object error(const std::shared_ptr<const Fault>& fault) const;
 
-  void abort(const std::string& reason);
+  void abort(nanobind::handle cause);  // A reason, an exception or a Fault.
   void close();
-  void release_finished();
 
   Engine& engine() const { return engine_.get(); }
   Group& group() const { return *group_; }
@@ -42,20 +37,35 @@ class GroupHandle {
   double timeout_s;
 
  private:
-  void fill(PinnedCall& pinned, const Request& request) const;
+  friend PendingCall;
+
+  void fill(PinnedCall& pinned, const CallSpec& spec) const;
   void submit(const std::shared_ptr<Call>& call);
   void plan(const Call& call);
+  void release_abandoned();
 
   EngineHandle engine_;
   std::shared_ptr<Group> group_;
   nanobind::object hooks_;
-  std::shared_ptr<Call> spare_;  // A blank call, which saves the next one its allocations.
-  std::vector<std::shared_ptr<PinnedCall>> pending_;  // Their callers may have let go of them.
+  std::shared_ptr<Call> spare_;      // A blank call, reused so that `run` does not allocate.
+  std::list<PinnedCall> abandoned_;  // Calls that were still running when Python dropped them.
 };
 
-struct CallHandle {
-  std::shared_ptr<PinnedCall> pinned;
-  std::shared_ptr<GroupHandle> group;
+class PendingCall {
+ public:
+  explicit PendingCall(std::shared_ptr<GroupHandle> group) : group_(std::move(group)), node_(1) {}
+  PendingCall(PendingCall&&) = default;
+  ~PendingCall();
+
+  GroupHandle& group() const { return *group_; }
+  PinnedCall& pinned() { return node_.front(); }
+  const Call& call() const { return *node_.front().call; }
+
+  bool submitted = false;
+
+ private:
+  std::shared_ptr<GroupHandle> group_;
+  std::list<PinnedCall> node_;  // One entry, so the destructor can hand it on without allocating.
 };
 
 }  // namespace allsum

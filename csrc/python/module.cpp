@@ -26,6 +26,12 @@ nb::object decode(const std::string& text) {
   return nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
 }
 
+nb::list decode_all(const std::vector<std::string>& texts) {
+  nb::list list;
+  for (const std::string& text : texts) list.append(decode(text));
+  return list;
+}
+
 template <class Enum>
 nb::list names(int count) {
   nb::list list;
@@ -54,60 +60,69 @@ nb::object allocate_shared(std::size_t bytes) {
 }
 
 void bind_fault(nb::module_& module) {
-  static constexpr const char* kCauses[] = {"died",    "link lost", "left",  "aborted",
-                                            "timeout", "mismatch",  "closed"};
+  static constexpr const char* kCauses[] = {"died",    "link lost", "left",      "aborted",
+                                            "timeout", "mismatch",  "exhausted", "closed"};
   nb::class_<Fault>(module, "Fault")
       .def_prop_ro("cause", [](const Fault& f) { return kCauses[static_cast<int>(f.cause)]; })
       .def_ro("ranks", &Fault::ranks)
       .def_prop_ro("reason", [](const Fault& f) { return decode(f.reason); })
       .def_prop_ro("during", [](const Fault& f) { return decode(f.during); })
-      .def_prop_ro("sides", [](const Fault& f) {
-        nb::list sides;
-        for (const std::string& side : f.sides) sides.append(decode(side));
-        return sides;
-      });
+      .def_ro("seconds", &Fault::seconds)
+      .def_ro("absent", &Fault::absent)
+      .def_prop_ro("sides", [](const Fault& f) { return decode_all(f.sides); })
+      .def_prop_ro("labels", [](const Fault& f) { return decode_all(f.labels); });
 }
 
-void bind_call(nb::module_& module) {
-  nb::class_<CallHandle>(module, "Call")
-      .def("done", [](const CallHandle& self) { return self.pinned->call->done.load(); })
+void bind_pending_call(nb::module_& module) {
+  nb::class_<PendingCall>(module, "Call")
+      .def("done", [](const PendingCall& self) { return self.call().done.load(); })
       .def(
           "wait",
-          [](const CallHandle& self, std::optional<double> timeout) {
-            return self.group->wait(*self.pinned, timeout.value_or(INFINITY));
+          [](PendingCall& self, std::optional<double> timeout) {
+            return self.group().wait(self.pinned(), timeout.value_or(INFINITY));
           },
           "timeout"_a = nb::none())
       .def("error",
-           [](const CallHandle& self) {
-             const Call& call = *self.pinned->call;
-             return self.group->error(call.done ? call.fault : nullptr);
+           [](const PendingCall& self) {
+             return self.group().error(self.call().done ? self.call().fault : nullptr);
            })
-      .def_prop_ro("peer", [](const CallHandle& self) -> std::int64_t {
-        return self.pinned->call->done ? std::int64_t{self.pinned->call->peer} : -1;
+      .def_prop_ro("peer", [](const PendingCall& self) -> std::int64_t {
+        return self.call().done ? std::int64_t{self.call().peer} : -1;
       });
 }
 
 template <class Function>
 void def_request(nb::class_<GroupHandle>& type, const char* name, Function function) {
+  type.def(name, function);
   type.def(
       name,
       [function](GroupHandle& self, int collective, int dtype, int op, std::int64_t root,
-                 nb::handle input, nb::handle output, std::string_view type_name, std::int64_t tag,
+                 nb::object input, nb::object output, nb::str type_name, std::int64_t tag,
                  int flags, double timeout) {
-        return function(
-            self, {collective, dtype, op, root, input, output, tag, flags, type_name, timeout});
+        const bool message = collective >= int(Collective::kSend);
+        return function(self, {Collective(collective),
+                               input,
+                               output,
+                               {DType(dtype), type_name},
+                               Op(op),
+                               message ? 0 : root,
+                               root == -1 ? std::nullopt : std::optional(root),
+                               tag,
+                               {},
+                               {},
+                               std::uint8_t(flags),
+                               timeout});
       },
       "collective"_a, "dtype"_a, "op"_a, "root"_a, "input"_a.none(), "output"_a.none(),
       "type_name"_a = "", "tag"_a = 0, "flags"_a = 0, "timeout"_a = 0.0);
 }
 
 void bind_group(nb::module_& module) {
-  using Request = GroupHandle::Request;
   nb::class_<GroupHandle> type(module, "Group");
   def_request(type, "run",
-              [](GroupHandle& self, const Request& request) { return self.run(request); });
-  def_request(type, "start", [](GroupHandle& self, const Request& request) {
-    return CallHandle{self.start(request), nb::cast<std::shared_ptr<GroupHandle>>(nb::find(self))};
+              [](GroupHandle& self, const CallSpec& request) { return self.run(request); });
+  def_request(type, "start", [](GroupHandle& self, const CallSpec& request) {
+    return GroupHandle::start(nb::cast<std::shared_ptr<GroupHandle>>(nb::find(self)), request);
   });
   auto look = [](auto get) {
     return [get](const GroupHandle& self) {
@@ -160,7 +175,8 @@ NB_MODULE(_core, module) {
   bind_fault(module);
   bind_engine(module);
   bind_group(module);
-  bind_call(module);
+  bind_call_spec(module);
+  bind_pending_call(module);
   bind_communicator(module);
   for (const Submodule* each : Submodule::all()) {
     nb::module_ submodule = module.def_submodule(each->name);

@@ -30,6 +30,10 @@ class LeftEarlyError(PeerError, MismatchError):
     """A rank left while others had steps to go. They cannot tell if it failed or had fewer."""
 
 
+class ResourceError(PeerError):
+    """This rank ran out of memory or file descriptors. The others raise `PeerError` naming it."""
+
+
 class TimeoutError(_BlamingError, builtins.TimeoutError):
     """A call or start-up ran out of time. `ranks` holds those that everyone was waiting for."""
 

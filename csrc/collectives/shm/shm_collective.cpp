@@ -109,7 +109,7 @@ void ShmCollective::begin(const Call& call) {
   } else if (bytes) {
     call.inputs[0].read(0, bytes, mine.input);
   }
-  mine.signature = call.signature;
+  mine.signature = signature_ = call.signature;
   mine.call.store(call.number, std::memory_order_release);
   unannounced_ = true;
 }
@@ -119,7 +119,7 @@ bool ShmCollective::read_notices() {
   for (std::uint32_t member = agreed_; member < members_; ++member) {
     const Descriptor& theirs = notice(member);
     if (theirs.call.load(std::memory_order_acquire) != call_->number) continue;
-    if (theirs.signature != call_->signature) {
+    if (!signature_.merge(theirs.signature)) {
       mismatched_ = true;
       return false;
     }

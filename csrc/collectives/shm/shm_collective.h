@@ -62,6 +62,7 @@ class ShmCollective {
 
   // The current call.
   const Call* call_ = nullptr;
+  Signature signature_;  // Merged with those read so far.
   bool small_ = false, mismatched_ = false, unannounced_ = false;
   bool lent_ = false;    // No member is known to have refused to lend its input.
   bool to_all_ = false;  // All who need this member's input need the same bytes: one wide cell.

@@ -1,7 +1,7 @@
 """The native core. Ranks are the whole job's; `root` and `peer` count a group's members."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Sequence, Set
+from typing import Any, Literal, Protocol, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,9 +20,18 @@ def create_machine_memory(ranks: int, /) -> int: ...
 def allocate_shared(size_bytes: int, /) -> NDArray[np.uint8] | None:
     """Return memory from this process's heap, or None if ordinary memory does as well."""
 
+def whole_number(name: str, value: Any) -> int:
+    """Return a rank, tag or key as an int of 64 bits, or raise `InputError` that uses `name`."""
+
 class Fault:
+    """Why a group failed. csrc/faults/fault.h says which fields each cause fills."""
+
     @property
-    def cause(self) -> str: ...
+    def cause(
+        self,
+    ) -> Literal[
+        "died", "link lost", "left", "aborted", "timeout", "mismatch", "exhausted", "closed"
+    ]: ...
     @property
     def ranks(self) -> list[int]: ...
     @property
@@ -31,6 +40,50 @@ class Fault:
     def during(self) -> str: ...
     @property
     def sides(self) -> list[str]: ...
+    @property
+    def labels(self) -> list[str]: ...
+    @property
+    def absent(self) -> list[int]: ...
+    @property
+    def seconds(self) -> float: ...
+
+class CallSpec:
+    """The arguments of one collective or message."""
+
+    def __init__(
+        self,
+        collective: str,
+        input: Any = None,
+        output: Any = None,
+        *,
+        dtype: str | None = None,
+        op: str = "sum",
+        root: int = 0,
+        peer: int | None = None,
+        tag: int = 0,
+        label: str | None = None,
+        shape: tuple[int, ...] | None = None,
+        uneven: bool = False,
+        internal: bool = False,
+        timeout: float = 0.0,
+    ) -> None:
+        """Check the arguments that do not depend on the group, or raise `InputError`.
+
+        collective: The name of the `Communicator` method, such as "all_reduce" or "recv".
+        input, output: Buffers as in csrc/python/buffers.h. A side that is not used is ignored.
+        dtype: A name such as "float32". An unknown one can be moved, but not reduced. The default
+            is the type of the NumPy arrays, or else "bytes".
+        peer: The other end of a message. None receives from any rank.
+        label: What the call is for. All ranks must give the same; `Fault.labels` reports each.
+        shape: That of one part. Ranks must agree on it, but for axes of length 1 and the first axis
+            of uneven parts, and a flat shape matches any. A reduction defaults to its array's.
+        uneven: The parts of an all_to_all may differ in length.
+        internal: The call is not the user's, and `completed` does not count it.
+        timeout: Seconds. Unless it is positive, the group's is used.
+        """
+
+    @property
+    def collective(self) -> str: ...
 
 class _Hooks(Protocol):
     def plan(self, group: Group, collective: str, peer: int, key: int, /) -> None:
@@ -102,6 +155,11 @@ class Group:
         hooks: _Hooks,
         timeout: float,
     ) -> None: ...
+    @overload
+    def run(self, call: CallSpec, /) -> int:
+        """Make the call and wait for it. Return the peer of a message."""
+
+    @overload
     def run(
         self,
         collective: int,
@@ -117,6 +175,9 @@ class Group:
     ) -> int:
         """For a message `root` is the other end, or -1 for any sender; that end is returned."""
 
+    @overload
+    def start(self, call: CallSpec, /) -> Call: ...
+    @overload
     def start(
         self,
         collective: int,
@@ -131,7 +192,9 @@ class Group:
         timeout: float = 0.0,
     ) -> Call: ...
     def hand_out(self, member: int, key: int, program: bytes, /) -> None: ...
-    def abort(self, reason: str, /) -> None: ...
+    def abort(self, cause: str | BaseException | Fault, /) -> None:
+        """Fail the group on every member. A `Fault` from another group is passed on as it is."""
+
     def close(self) -> None: ...
     @property
     def id(self) -> int: ...
@@ -139,33 +202,12 @@ class Group:
     def departed(self) -> list[int]: ...
     def fault(self) -> Fault | None: ...
 
-class _Rules(Protocol):
-    @property
-    def TYPES(self) -> Mapping[np.dtype[Any], tuple[int, str]]: ...
-    @property
-    def OPS(self) -> dict[str, int]: ...
-    def refuse_op(self, op: object, /) -> BaseException: ...
-    def refuse_target(self, call: str, x: object, /) -> BaseException: ...
-    def whole_number(self, name: str, value: Any, /) -> int: ...
-
 class NativeCommunicator:
-    """Turns a user's arguments into the calls of the group that it is aimed at."""
+    """Turns a user's arguments into calls of the group that it is bound to."""
 
-    def __init__(self, rules: _Rules, future: Callable[[Call, Any], object], /) -> None: ...
-    def _aim(self, group: Group, /) -> None: ...
-    def _call(
-        self,
-        collective: int,
-        dtype: np.dtype[Any],
-        op: str,
-        root: int,
-        input: Any,
-        output: Any,
-        result: Any,
-        wait: bool,
-        tag: int = 0,
-        flags: int = 0,
-    ) -> Any:
+    def __init__(self, future: Callable[[Call, Any], object], /) -> None: ...
+    def _bind(self, group: Group, /) -> None: ...
+    def _submit(self, call: CallSpec, result: Any, wait: bool = True) -> Any:
         """Return `result` once the call is done, or unless `wait`, a future of it."""
 
     def all_reduce(self, x: NDArray[Any], op: str = "sum", *, wait: bool = True) -> Any:

@@ -3,7 +3,6 @@
 import ast
 import functools
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ _NAMED = {name: code for code, name in enumerate(_core.DTYPES)}
 for _name in ("longdouble", "clongdouble"):
     _NAMED.setdefault(np.dtype(_name).name, _NAMED[_name])
 LAYOUT_BYTES = 512
+whole_number = _core.whole_number
 
 
 class _Types(dict[np.dtype[Any], tuple[int, str]]):
@@ -35,29 +35,6 @@ class _Types(dict[np.dtype[Any], tuple[int, str]]):
 
 
 TYPES = _Types()
-
-
-def refuse_op(op: object) -> InputError:
-    """Return the error for an op that is not in the table."""
-    return InputError(f"unknown op {op!r}; choose from {', '.join(OPS)}")
-
-
-def refuse_target(call: str, x: object) -> InputError:
-    """Return the error for something that cannot be written in place."""
-    return InputError(
-        f"{call} writes into its argument, so that must be a NumPy array, not {type(x).__name__}"
-    )
-
-
-def whole_number(name: str, value: Any) -> int:
-    """Return a rank, tag or key as an int of 64 bits."""
-    try:
-        number = operator.index(bool(value) if isinstance(value, np.bool_) else value)
-    except TypeError:
-        raise InputError(f"{name} must be a whole number, not {value!r}") from None
-    if not -(2**63) <= number < 2**63:
-        raise InputError(f"{name} {number} does not fit in 64 bits")
-    return number
 
 
 def as_array(call: str, x: Any) -> Array:

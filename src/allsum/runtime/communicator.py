@@ -16,17 +16,8 @@ from allsum import _core
 from allsum.errors import InputError
 from allsum.network import Network
 from allsum.runtime import arrays
-from allsum.runtime.arrays import Array
-from allsum.runtime.codes import (
-    ALL_GATHER,
-    ALL_TO_ALL,
-    BROADCAST,
-    GATHER,
-    RECV,
-    REDUCE_SCATTER,
-    SCATTER,
-    SEND,
-)
+from allsum.runtime.arrays import Array, whole_number
+from allsum.runtime.calls import Call
 from allsum.runtime.faults.recovery import Recovery
 from allsum.runtime.future import Future
 from allsum.runtime.group import Group
@@ -43,7 +34,7 @@ class Communicator(_core.NativeCommunicator):
     """
 
     def __init__(self, group: Group, *, owns_job: bool) -> None:
-        super().__init__(arrays, Future)
+        super().__init__(Future)
         self._owns_job = owns_job
         self._successor: Communicator | None = None
         self._rank, self._size = group.members.index(group.job.rank), len(group.members)
@@ -102,7 +93,7 @@ class Communicator(_core.NativeCommunicator):
         """Return every rank's `x`, in an array of shape `(size, *x.shape)`."""
         x = arrays.as_array("all_gather", x)
         out = arrays.output("all_gather", out, (self._size, *x.shape), x.dtype)
-        return self._call(ALL_GATHER, x.dtype, "sum", 0, x, out, out, wait)
+        return self._submit(Call("all_gather", x, out), out, wait)
 
     def reduce_scatter(
         self, x: ArrayLike, op: str = "sum", *, out: Array | None = None, wait: bool = True
@@ -110,7 +101,7 @@ class Communicator(_core.NativeCommunicator):
         """Return the reduction of every rank's `x[rank]`."""
         x = arrays.parted("reduce_scatter", x, self._size)
         out = arrays.output("reduce_scatter", out, x.shape[1:], x.dtype)
-        return self._call(REDUCE_SCATTER, x.dtype, op, 0, x, out, out, wait)
+        return self._submit(Call("reduce_scatter", x, out, op=op), out, wait)
 
     def gather(
         self, x: ArrayLike, root: int = 0, *, out: Array | None = None, wait: bool = True
@@ -119,7 +110,7 @@ class Communicator(_core.NativeCommunicator):
         x = arrays.as_array("gather", x)
         shape = (self._size, *x.shape)
         out = arrays.output("gather", out, shape, x.dtype) if root == self._rank else None
-        return self._call(GATHER, x.dtype, "sum", root, x, out, out, wait)
+        return self._submit(Call("gather", x, out, root=root), out, wait)
 
     def scatter(
         self,
@@ -144,14 +135,15 @@ class Communicator(_core.NativeCommunicator):
             layout = bytearray(arrays.LAYOUT_BYTES)
         if out is not None:
             arrays.check_output("scatter", out)
-        self._prelude(BROADCAST, "scatter's shape", root, layout, layout, wait or out is None)
+        call = Call("broadcast", layout, layout, root=root, label="scatter's shape", internal=True)
+        self._submit(call, None, wait or out is None)
         if out is None:
             try:
                 out = arrays.read_layout(layout)
             except TypeError:
-                self.abort("it needs out= to take part in a scatter of this type")
+                self.abort("it must pass out= to scatter for this dtype")
                 return self.barrier()
-        return self._call(SCATTER, out.dtype, "sum", root, x, out, out, wait)
+        return self._submit(Call("scatter", x, out, root=root), out, wait)
 
     def all_to_all(
         self, x: ArrayLike, *, out: Array | list[Array] | None = None, wait: bool = True
@@ -165,32 +157,31 @@ class Communicator(_core.NativeCommunicator):
             return self._all_to_all_uneven(list(x), out, wait)
         x = arrays.parted("all_to_all", x, self._size)
         out = arrays.output("all_to_all", out, x.shape, x.dtype)
-        return self._call(ALL_TO_ALL, x.dtype, "sum", 0, x, out, out, wait)
+        return self._submit(Call("all_to_all", x, out), out, wait)
 
     def send(self, x: ArrayLike, dest: int, tag: int = 0, *, wait: bool = True) -> Any:
         """Send `x` to `dest`. Above 64 KiB, or with much unreceived, this waits for the `recv`."""
         x = arrays.as_array("send", x)
-        return self._call(SEND, x.dtype, "sum", dest, x, None, None, wait, tag)
+        return self._submit(Call("send", x, peer=dest, tag=tag), None, wait)
 
     def recv(self, x: Array, source: int | None, tag: int = 0, *, wait: bool = True) -> Any:
         """Fill `x` with the first message with this tag from `source`, or from anyone if None."""
         if not isinstance(x, ndarray):
-            raise arrays.refuse_target("recv", x)
-        if source is not None and arrays.whole_number("source", source) < 0:
-            raise InputError(f"recv: there is no rank {source}; pass None to receive from any rank")
-        return self._call(
-            RECV, x.dtype, "sum", -1 if source is None else source, None, x, x, wait, tag
-        )
+            raise InputError(
+                "recv writes into its argument, so that must be a NumPy array, "
+                f"not {type(x).__name__}"
+            )
+        return self._submit(Call("recv", None, x, peer=source, tag=tag), x, wait)
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """Return the communicator of the ranks with this `color`, ordered by `key`, then rank.
 
         Every rank must call it. One that passes None gets None.
         """
-        shade = 0 if color is None else arrays.whole_number("color", color)
-        wish = np.array([color is not None, shade, arrays.whole_number("key", key)], np.int64)
+        shade = 0 if color is None else whole_number("color", color)
+        wish = np.array([color is not None, shade, whole_number("key", key)], np.int64)
         wishes = np.empty((self._size, 3), np.int64)
-        self._prelude(ALL_GATHER, "split's colours", 0, wish, wishes, True)
+        self._native.run(Call("all_gather", wish, wishes, label="split's colours", internal=True))
         if color is None:
             return None
         same = np.flatnonzero((wishes[:, :2] == wish[:2]).all(axis=1))
@@ -198,7 +189,7 @@ class Communicator(_core.NativeCommunicator):
 
     def subgroup(self, ranks: Sequence[int], name: str | None = None) -> "Communicator":
         """Return the communicator of `ranks`, in that order. Only they call it, and none waits."""
-        chosen = [arrays.whole_number("a rank", rank) for rank in ranks]
+        chosen = [whole_number("a rank", rank) for rank in ranks]
         if len(set(chosen) & set(range(self._size))) != len(chosen) or self._rank not in chosen:
             raise InputError(
                 f"subgroup: {chosen} must be distinct ranks from 0 to {self._size - 1}, "
@@ -225,7 +216,7 @@ class Communicator(_core.NativeCommunicator):
 
     def abort(self, reason: str = "abort() was called") -> None:
         """End this rank's calls at once, from any thread. Every rank raises `PeerError`."""
-        self._native.abort(str(reason)[:500])
+        self._native.abort(str(reason))
 
     def recover(self) -> "Communicator":
         """Agree with the other survivors on who is left, and return their communicator.
@@ -269,7 +260,7 @@ class Communicator(_core.NativeCommunicator):
 
     def _adopt(self, group: Group) -> None:
         self._group, self._native = group, group.native
-        self._aim(group.native)
+        self._bind(group.native)
         if self._owns_job:
             group.job.world, group.job.routing = group.native, group.routing
 
@@ -285,14 +276,6 @@ class Communicator(_core.NativeCommunicator):
             job.engine.settle(self._native, self.timeout)
         self._native.close()
 
-    def _prelude(
-        self, collective: int, what: str, root: int, source: Any, target: Any, wait: bool
-    ) -> None:
-        """Make a call of allsum's own, which `completed_calls` does not count."""
-        begin = self._native.run if wait else self._native.start
-        root = arrays.whole_number("a rank", root)
-        begin(collective, 0, 0, root, source, target, what, 0, _core.INTERNAL)
-
     def _all_to_all_uneven(self, parts: list[Array], out: Any, wait: bool) -> Any:
         arrays.check_parts("x", parts, self._size, parts)
         if out is not None:
@@ -306,10 +289,12 @@ class Communicator(_core.NativeCommunicator):
         dtype, row = parts[0].dtype, parts[0].shape[1:]
         lengths = np.empty(self._size, np.int64)
         sent = np.array([len(part) for part in parts], np.int64)
-        self._prelude(ALL_TO_ALL, "all_to_all's lengths", 0, sent, lengths, wait or out is None)
+        call = Call("all_to_all", sent, lengths, label="all_to_all's lengths", internal=True)
+        self._submit(call, None, wait or out is None)
         if out is None:
             out = [np.empty((length, *row), dtype) for length in lengths.tolist()]
-        return self._call(ALL_TO_ALL, dtype, "sum", 0, parts, list(out), out, wait, 0, _core.UNEVEN)
+        call = Call("all_to_all", parts, list(out), shape=parts[0].shape, uneven=True)
+        return self._submit(call, out, wait)
 
 
 def group_of(comm: Communicator) -> Group:

@@ -1,7 +1,7 @@
 """The core's faults as exceptions and warnings that a person can act on."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import groupby, zip_longest
 
 from allsum import _core, errors
 
@@ -9,6 +9,10 @@ _STATES = {
     "silent": "stopped answering (suspended, swapped out or cut off)",
     "absent": "did not make the call",
     "blocked": "waited in another call, so the calls wait for each other",
+}
+_REMEDIES = {
+    "memory": "Free some there, or raise its limit (ulimit -v, or the container's)",
+    "file descriptors": "It has too many open files: raise its limit (ulimit -n)",
 }
 _GO_ON = "This communicator is closed; recover() gives a new one."
 
@@ -24,10 +28,12 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 class FaultMessages:
-    """Writer one group's faults. The core counts the job's ranks; a user counts the group's."""
+    """Words one group's faults. The core counts the job's ranks; a user counts the group's."""
 
-    def __init__(self, name: str, members: Sequence[int], host_names: Sequence[str]) -> None:
-        self._name, self._host_names = name, host_names
+    def __init__(
+        self, name: str, rank: int, members: Sequence[int], host_names: Sequence[str]
+    ) -> None:
+        self._name, self._rank, self._host_names = name, rank, host_names
         self._member_of = {rank: member for member, rank in enumerate(members)}
 
     def error(self, fault: _core.Fault) -> errors.Error:
@@ -37,12 +43,14 @@ class FaultMessages:
         if fault.cause == "mismatch":
             return errors.MismatchError(self._mismatch(fault))
         if fault.cause == "timeout":
-            cause = f"Timed out after {float(fault.reason):g} s: {self._lateness(fault)}"
+            cause = f"Timed out after {fault.seconds:g} s: {self._lateness(fault)}"
             return errors.TimeoutError(self._sentence(fault, cause), self.members(fault.ranks))
         who = self.who(fault.ranks)
         if fault.cause == "link lost":
             ends = (f"{self.who([rank])} ({self._host_names[rank]})" for rank in fault.ranks)
             cause = f"The link between {' and '.join(ends)} was lost: {fault.reason}"
+        elif fault.cause == "exhausted":
+            cause = f"{who} ran out of {fault.reason}. {_REMEDIES.get(fault.reason, 'Free some')}"
         elif fault.cause == "aborted":
             cause = f"{who} gave up: {fault.reason}"
         else:
@@ -51,12 +59,14 @@ class FaultMessages:
                 if fault.cause == "died"
                 else f"{who} closed it or exited"
             )
-        return errors.PeerError(self._sentence(fault, cause), self.members(fault.ranks))
+        own = fault.cause == "exhausted" and self._rank in fault.ranks
+        kind = errors.ResourceError if own else errors.PeerError
+        return kind(self._sentence(fault, cause), self.members(fault.ranks))
 
     def warning(self, fault: _core.Fault) -> str:
         """Return what to say of a call that is late, but has not timed out."""
         return (
-            f'allsum: "{self._name}" has waited {float(fault.reason):.0f} s in {fault.during}: '
+            f'allsum: "{self._name}" has waited {fault.seconds:.0f} s in {fault.during}: '
             f"{self._lateness(fault)}"
         )
 
@@ -83,23 +93,22 @@ class FaultMessages:
 
     def _by_side(self, fault: _core.Fault) -> dict[str, list[int]]:
         sides: dict[str, list[int]] = {}
-        for rank, side in zip(fault.ranks, fault.sides, strict=False):
-            sides.setdefault(side, []).append(rank)
+        for rank, side, label in zip_longest(fault.ranks, fault.sides, fault.labels):
+            sides.setdefault(f"{side} for {label}" if label else side, []).append(rank)
         return sides
 
     def _lateness(self, fault: _core.Fault) -> str:
         states = self._by_side(fault).items()
         told = "; ".join(f"{self.who(ranks)} {_STATES.get(state)}" for state, ranks in states)
-        return told or "every rank is in the call, but it, or its planning, needs longer than that"
+        return told or "all ranks entered the call, but it did not finish in time. Raise `timeout`"
 
     def _mismatch(self, fault: _core.Fault) -> str:
         rows = [(self.who(ranks), side) for side, ranks in self._by_side(fault).items()]
-        unheard = self._member_of.keys() - set(fault.ranks)
-        if unheard and fault.during.startswith("call"):
-            rows.append((self.who(unheard), "not there yet"))
+        if fault.absent:
+            rows.append((self.who(fault.absent), "not there yet"))
         width = max((len(who) for who, _ in rows), default=0) + 1
         table = "".join(f"  {who + ':':{width}} {side}\n" for who, side in rows)
         return (
             f'ranks disagree on {fault.during} of "{self._name}".\n{table}'
-            f"Make the same call, with the same count and type, on each of them. {_GO_ON}"
+            f"Make the same call, with the same count, shape and type, on each of them. {_GO_ON}"
         )

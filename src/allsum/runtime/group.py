@@ -120,7 +120,7 @@ class Group:
         self.id, self.name, self.epoch = id, name, epoch or Epoch(id)
         names = job.paths.network.names
         self.messages = FaultMessages(
-            name, self.members, [names[host] for host in job.paths.host_of]
+            name, job.rank, self.members, [names[host] for host in job.paths.host_of]
         )
         self.hooks = _Hooks(job, routing, self.members, name, self.messages)
         pattern = encode_pattern(routing, self.members, job.rank)
