@@ -218,17 +218,20 @@ class Communicator(_core.NativeCommunicator):
         """End this rank's calls at once, from any thread. Every rank raises `PeerError`."""
         self._native.abort(str(reason))
 
-    def recover(self) -> "Communicator":
+    def recover(self, *, force: bool = False) -> "Communicator":
         """Agree with the other survivors on who is left, and return their communicator.
 
         They keep their order, and are numbered afresh; `job_ranks` tells who they were, and
         `completed_calls` where to resume. Subgroups fail too: split them again. Raises `PeerError`
-        on a rank that may not go on, since others might be going on without it.
+        on a rank that may not go on, since others might be going on without it. With `force`,
+        go on even without a majority: use it only if you know that the other ranks are gone.
         """
         # A survivor that waits for us in a healthy subgroup would never come to recover.
         self._group.abort_family("it began to recover")
         self._check_open()
-        self._successor = Communicator(Recovery(self._group).run(), owns_job=self._owns_job)
+        self._successor = Communicator(
+            Recovery(self._group, force=force).run(), owns_job=self._owns_job
+        )
         self._native.close()
         return self._successor
 

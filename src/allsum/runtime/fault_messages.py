@@ -14,7 +14,6 @@ _REMEDIES = {
     "memory": "Free some there, or raise its limit (ulimit -v, or the container's)",
     "file descriptors": "It has too many open files: raise its limit (ulimit -n)",
 }
-_GO_ON = "This communicator is closed; recover() gives a new one."
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -34,6 +33,7 @@ class FaultMessages:
         self, name: str, rank: int, members: Sequence[int], host_names: Sequence[str]
     ) -> None:
         self._name, self._rank, self._host_names = name, rank, host_names
+        self.advice = "This communicator is closed; recover() gives a new one."  # Ends each error.
         self._member_of = {rank: member for member, rank in enumerate(members)}
 
     def error(self, fault: _core.Fault) -> errors.Error:
@@ -89,7 +89,7 @@ class FaultMessages:
 
     def _sentence(self, fault: _core.Fault, cause: str) -> str:
         during = f" in {fault.during}" if fault.during else ""
-        return f'"{self._name}" failed{during}. {cause[0].upper()}{cause[1:]}. {_GO_ON}'
+        return f'"{self._name}" failed{during}. {cause[0].upper()}{cause[1:]}. {self.advice}'
 
     def _by_side(self, fault: _core.Fault) -> dict[str, list[int]]:
         sides: dict[str, list[int]] = {}
@@ -110,5 +110,5 @@ class FaultMessages:
         table = "".join(f"  {who + ':':{width}} {side}\n" for who, side in rows)
         return (
             f'ranks disagree on {fault.during} of "{self._name}".\n{table}'
-            f"Make the same call, with the same count, shape and type, on each of them. {_GO_ON}"
+            f"Make the same call, with the same count, shape and type, on each of them. {self.advice}"
         )

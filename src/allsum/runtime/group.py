@@ -128,7 +128,7 @@ class Group:
         self.native = _core.Group(
             job.engine, id, self.members, needed, routing.lost, pattern, self.hooks, timeout
         )
-        self._children: Counter[tuple[int, ...]] = Counter()
+        self._children: Counter[tuple[tuple[int, ...], str | None]] = Counter()
         self._lock = threading.Lock()
         self._ancestors: list[weakref.WeakSet[Group]] = []
         self._descendants: weakref.WeakSet[Group] = weakref.WeakSet()
@@ -139,16 +139,25 @@ class Group:
         return bool(self._descendants)
 
     def child(
-        self, ranks: Sequence[int], name: str | None = None, routing: RoutingTable | None = None
+        self,
+        ranks: Sequence[int],
+        name: str | None = None,
+        routing: RoutingTable | None = None,
+        *,
+        key: str | None = None,
     ) -> "Group":
-        """Return a group of these members. Each of them must make its groups in the same order."""
+        """Return a group of these members.
+
+        The nth group with the same members and `key` is the same one on each of them.
+        """
         members = tuple(self.members[rank] for rank in ranks)
         with self._lock:
-            self._children[members] += 1
-            id = make_id(self.id, members, self._children[members])
+            self._children[members, key] += 1
+            id = make_id(self.id, members, key, self._children[members, key])
         name = name or f"{self.name}/{id % 0x10000:04x}"
         routing = routing or self.routing
         child = Group(self.job, routing, members, id=id, name=name, timeout=self.native.timeout)
+        child.messages.advice = self.messages.advice
         child._ancestors = [*self._ancestors, self._descendants]
         for descendants in child._ancestors:
             descendants.add(child)
