@@ -22,7 +22,7 @@ from allsum.plans.forest import Edges, Runs
 from allsum.plans.model import Plan
 
 
-class Edge(NamedTuple):
+class TreeEdge(NamedTuple):
     """One rank sends a slice to another, which `adds` it to its own or else stores it.
 
     Edges that agree in `route`, `adds` and a `step` other than -1 may be sent as one message.
@@ -36,7 +36,7 @@ class Edge(NamedTuple):
 
 
 @dataclass(slots=True)
-class Node:
+class TreeNode:
     """One rank's part in one slice.
 
     The rank adds what its `reduce_children` send, in their order, with its own input after the
@@ -47,11 +47,11 @@ class Node:
 
     input: int | None = None  # Which of the rank's input parts holds the slice, if any.
     output: int | None = None
-    reduce_children: list[Edge] = field(default_factory=list)
+    reduce_children: list[TreeEdge] = field(default_factory=list)
     input_position: int = 0
-    reduce_parent: Edge | None = None
-    bcast_parent: Edge | None = None
-    bcast_children: list[Edge] = field(default_factory=list)
+    reduce_parent: TreeEdge | None = None
+    bcast_parent: TreeEdge | None = None
+    bcast_children: list[TreeEdge] = field(default_factory=list)
 
 
 class Slice(NamedTuple):
@@ -61,10 +61,10 @@ class Slice(NamedTuple):
     start: float
     stop: float
     root: int
-    edges: Sequence[Edge]  # Those that add come first.
-    nodes: dict[int, Node]  # By rank.
+    edges: Sequence[TreeEdge]  # Those that add come first.
+    nodes: dict[int, TreeNode]  # By rank.
 
-    def rounds(self, *, adds: bool) -> Iterator[tuple[int, Edge]]:
+    def rounds(self, *, adds: bool) -> Iterator[tuple[int, TreeEdge]]:
         """Yield the edges that add, or the others, with the first round in which each can send.
 
         An edge's round comes after those of the edges into its source, and not before its step.
@@ -109,35 +109,34 @@ class Program:
         totals, reached = defaultdict[int, float](float), defaultdict[int, float](float)
         for part, rate in zip(parts, rates, strict=True):
             totals[part] += rate
-        phases = self._edges(self.reduce, adds=True), self._edges(self.broadcast, adds=False)
-        for index, (inward, outward) in enumerate(zip(*phases, strict=True)):
-            check_cancelled()
+        for index, edges in enumerate(self.edges()):
             part = parts[index]
             start = reached[part] / totals[part]
             reached[part] += rates[index]
             if wanted is None or wanted[index]:
-                edges = [live[rank] for live in (inward, outward) for rank in sorted(live)]
                 nodes = self._nodes(part, roots[index], edges)
                 yield Slice(part, start, reached[part] / totals[part], roots[index], edges, nodes)
         for rank in self.copiers:
             part = rank * self.rank_count + rank
             yield Slice(part, 0.0, 1.0, rank, [], self._nodes(part, rank, []))
 
-    def _edges(self, runs: Runs, *, adds: bool) -> Iterator[dict[int, Edge]]:
-        """Yield each slice's edges of one phase, by the rank at the end away from the root."""
+    def edges(self) -> Iterator[list[TreeEdge]]:
+        """Yield the edges of each slice that travels: those that add, then the others."""
         starting, stopping = defaultdict(list), defaultdict(list)
-        for rank, route, step, first, stop in zip(*(each.tolist() for each in runs), strict=True):
-            nodes = self.routes[route]
-            starting[first].append((rank, Edge(nodes[0], nodes[-1], route, step, adds)))
-            stopping[stop].append(rank)
-        live: dict[int, Edge] = {}
+        for adds, runs in ((True, self.reduce), (False, self.broadcast)):
+            for rank, route, step, first, stop in np.transpose(runs).tolist():
+                ends = self.routes[route][0], self.routes[route][-1]
+                starting[first].append(((not adds, rank), TreeEdge(*ends, route, step, adds)))
+                stopping[stop].append((not adds, rank))
+        live: dict[tuple[bool, int], TreeEdge] = {}
         for index in range(len(self.roots)):
-            for rank in stopping[index]:
-                del live[rank]
+            check_cancelled()
+            for key in stopping[index]:
+                del live[key]
             live.update(starting[index])
-            yield live
+            yield [live[key] for key in sorted(live)]
 
-    def _nodes(self, part: int, root: int, edges: Sequence[Edge]) -> dict[int, Node]:
+    def _nodes(self, part: int, root: int, edges: Sequence[TreeEdge]) -> dict[int, TreeNode]:
         nodes = self._inputs_and_outputs(part, root)
         for edge in edges:
             sender, receiver = nodes[edge.source], nodes[edge.target]
@@ -150,17 +149,17 @@ class Program:
                 receiver.bcast_parent = edge
         return nodes
 
-    def _inputs_and_outputs(self, part: int, root: int) -> dict[int, Node]:
+    def _inputs_and_outputs(self, part: int, root: int) -> dict[int, TreeNode]:
         kind = self.collective
         if kind.personal:
             sender, receiver = divmod(part, self.rank_count)
-            nodes = {sender: Node(), receiver: Node()}
+            nodes = {sender: TreeNode(), receiver: TreeNode()}
             nodes[sender].input = 0 if kind.name == "gather" else receiver
             nodes[receiver].output = 0 if kind.name == "scatter" else sender
             return nodes
         position = 0 if kind.rooted else part
         reads, writes = position if kind.inward else None, position if kind.outward else None
-        nodes = {rank: Node(reads, writes) for rank in range(self.rank_count)}
+        nodes = {rank: TreeNode(reads, writes) for rank in range(self.rank_count)}
         if not kind.inward:
             nodes[root].input = 0
         if not kind.outward:

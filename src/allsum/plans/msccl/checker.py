@@ -9,8 +9,8 @@ from typing import Any
 from allsum.errors import InputError
 from allsum.network.documents import FilePath, place, read_text
 from allsum.plans.msccl import rules
+from allsum.plans.msccl.algo import Algo
 from allsum.plans.msccl.interpreter import interpret
-from allsum.plans.msccl.program import Program
 from allsum.plans.msccl.xml_format import foreign_forms, read_xml
 
 MAX_PROBLEMS = 10
@@ -21,7 +21,7 @@ MAX_EVENTS = 2**21
 class Check:
     """`problems` hold for every runtime. `obstacles` says, by runtime, why it would not run it."""
 
-    program: Program
+    program: Algo
     problems: tuple[str, ...]
     obstacles: Mapping[str, tuple[str, ...]]
 
@@ -71,7 +71,7 @@ def check_text(text: str) -> Check:
     return Check(program, problems or tuple(islice(_run(program), MAX_PROBLEMS)), obstacles)
 
 
-def _run(program: Program) -> Iterator[str]:
+def _run(program: Algo) -> Iterator[str]:
     steps = (step for gpu in program.gpus for block in gpu.blocks for step in block.steps)
     events = sum(1 if step.kind == "nop" else step.count for step in steps)
     # A sum takes a bit for each GPU.

@@ -7,16 +7,20 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from allsum.errors import Error, InputError
 from allsum.network.documents import FilePath, show, write_text
+from allsum.plans.forest import Runs
 from allsum.plans.model import OPTIMAL_GAP, Plan, finite_or_none
 from allsum.plans.msccl import rules
+from allsum.plans.msccl.algo import SPELLINGS, Algo, Gpu, Step, ThreadBlock
 from allsum.plans.msccl.checker import MAX_EVENTS, Check, check_text
 from allsum.plans.msccl.layout import layouts
-from allsum.plans.msccl.messages import list_messages, stops
-from allsum.plans.msccl.program import SPELLINGS, Block, Gpu, Program, Step
+from allsum.plans.msccl.messages import Message, Stops, list_messages, stops
 from allsum.plans.msccl.rounding import MAX_CHUNKS, Rounder, Rounding
 from allsum.plans.msccl.xml_format import PROTOCOLS, write_xml
+from allsum.plans.program import Program, lower
 from allsum.plans.verifier import load_verified_plan
 
 MAX_RANKS = 512
@@ -75,7 +79,7 @@ def export(
     _check_request(plan, chunks)
     runtime = _choose("runtime", runtime, tuple(rules.RUNTIMES))
     ranks = len(plan.network.ranks)
-    blank = Program(
+    blank = Algo(
         name=re.sub(r"[^A-Za-z0-9]+", "_", f"allsum {plan.collective} {plan.algorithm}")[:60],
         protocol=_choose("protocol", protocol, PROTOCOLS),
         spelling=rules.spelling_for(plan.collective, runtime),
@@ -87,18 +91,20 @@ def export(
         max_bytes=MAX_BYTES,
         gpus=[],
     )
-    rounder, reasons = Rounder(plan), []
+    program, routes = lower(plan), [stops(plan.graph, route) for route in plan.routes]
+    rounder, reasons = Rounder(plan, program), []
     # A chunk is sent and received up to twice a rank. Half of the events are kept for relays.
     choices = rounder.choices(MAX_EVENTS // (8 * ranks)) if chunks is None else [rounder.to(chunks)]
     for rounding in choices:
-        if (peers := _most_peers(plan, rounding)) > rules.PORTABLE.blocks:
+        if (peers := _most_peers(program, routes, rounding)) > rules.PORTABLE.blocks:
             reasons.append(f"{peers} blocks on a GPU, where the limit is {rules.PORTABLE.blocks}")
             continue
-        program = _fit(blank, plan, rounding)
-        if excess := next(rules.excesses(program, rules.PORTABLE), None):
+        messages, scratch = list_messages(program, routes, rounding.counts.tolist())
+        algo = _fit(replace(blank, chunks=rounding.chunks), messages, scratch)
+        if excess := next(rules.excesses(algo, rules.PORTABLE), None):
             reasons.append(excess)
             continue
-        xml = write_xml(program)
+        xml = write_xml(algo)
         verdict = check_text(xml)
         if faults := verdict.problems or verdict.obstacles[runtime]:
             raise Error(f"the export failed its own check, which is a bug in allsum: {faults[0]}")
@@ -129,34 +135,31 @@ def _check_request(plan: Plan, chunks: int | None) -> None:
         )
 
 
-def _most_peers(plan: Plan, rounding: Rounding) -> int:
+def _most_peers(program: Program, routes: Stops, rounding: Rounding) -> int:
     """Each peer that a rank sends to, or receives from, takes a block."""
-    used: set[int] = set()
-    for tree, count in zip(plan.trees, rounding.counts, strict=True):
-        for edges in (tree.reduce, tree.broadcast):
-            if count and edges is not None:
-                used.update(edges[edges >= 0].tolist())
-    pairs = {pair for route in used for pair in pairwise(stops(plan.graph, plan.routes[route]))}
+    runs = Runs.joined([program.reduce, program.broadcast])
+    before = np.append(0, np.cumsum(rounding.counts))
+    used = np.unique(runs.route[before[runs.stop] > before[runs.first]])
+    pairs = {pair for route in used.tolist() for pair in pairwise(routes[route])}
     return max(max(Counter(side).values()) for side in zip(*pairs, strict=True))
 
 
-def _fit(blank: Program, plan: Plan, rounding: Rounding) -> Program:
+def _fit(blank: Algo, messages: list[Message], scratch: list[int]) -> Algo:
     """Return the program in the first layout within the limits, or else in the last."""
-    messages, scratch = list_messages(plan, rounding.counts.tolist())
     for layout in layouts(messages, len(scratch)):
         gpus = [Gpu({"s": size}, blocks) for size, blocks in zip(scratch, layout, strict=True)]
         channels = 1 + max(block.channel for blocks in layout for block in blocks)
-        program = replace(blank, chunks=rounding.chunks, channels=channels, gpus=gpus)
+        algo = replace(blank, channels=channels, gpus=gpus)
         for rank, gpu in enumerate(gpus):
-            gpu.sizes |= {buffer: program.buffer_chunks(buffer) for buffer in "io"}
-            if plan.collective == "all-gather":
+            gpu.sizes |= {buffer: algo.buffer_chunks(buffer) for buffer in "io"}
+            if algo.collective == "all-gather":
                 _copy_own_part(gpu.blocks, rank, gpu.sizes["i"])
-        if not any(rules.excesses(program, rules.PORTABLE)):
+        if not any(rules.excesses(algo, rules.PORTABLE)):
             break
-    return program
+    return algo
 
 
-def _copy_own_part(blocks: list[Block], rank: int, part: int) -> None:
+def _copy_own_part(blocks: list[ThreadBlock], rank: int, part: int) -> None:
     for start in range(0, part, rules.MAX_COUNT):
         count = min(rules.MAX_COUNT, part - start)
         shortest = min(blocks, key=lambda block: len(block.steps))

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from allsum.plans.msccl.program import KINDS, Block, Program, Spot, Step, locate
+from allsum.plans.msccl.algo import KINDS, Address, Algo, Step, ThreadBlock, locate
 from allsum.plans.msccl.races import History
 
 # The least that a connection holds under any protocol.
@@ -31,7 +31,7 @@ class _Thread:
     number: int
     rank: int
     index: int
-    block: Block
+    block: ThreadBlock
     inbox: _Queue
     outbox: _Queue
     done: list[int] = field(default_factory=list)
@@ -40,10 +40,10 @@ class _Thread:
     waiters: list["_Thread"] = field(default_factory=list)
 
 
-def interpret(program: Program, in_place: bool) -> Iterator[str]:
+def interpret(program: Algo, in_place: bool) -> Iterator[str]:
     """Yield a deadlock, or else a race and the wrong results. The program must have no fault."""
     run = _Run(program, in_place)
-    if stuck := run.until_still():
+    if stuck := run.until_blocked():
         yield f"deadlock: {'; '.join(stuck[:3])}" + (
             f"; and {len(stuck) - 3} more blocks wait" if len(stuck) > 3 else ""
         )
@@ -55,7 +55,7 @@ def interpret(program: Program, in_place: bool) -> Iterator[str]:
 
 
 class _Run:
-    def __init__(self, program: Program, in_place: bool) -> None:
+    def __init__(self, program: Algo, in_place: bool) -> None:
         self._program, self.history = program, History()
         self._part = program.chunks // len(program.gpus)
         # In place, the smaller of input and output is this rank's part of the larger.
@@ -77,7 +77,7 @@ class _Run:
                 outbox.ends.append(thread)
         self._ready = deque(self._threads.values())
 
-    def until_still(self) -> list[str]:
+    def until_blocked(self) -> list[str]:
         """Run until nothing can move. Return what each unfinished block waits for."""
         while self._ready:
             thread = self._ready.popleft()
@@ -155,8 +155,8 @@ class _Run:
             self._ready.extend(thread.waiters)
             thread.waiters.clear()
 
-    def _cell(self, rank: int, spot: Spot, chunk: int = 0) -> Cell:
-        buffer, offset = spot
+    def _cell(self, rank: int, address: Address, chunk: int = 0) -> Cell:
+        buffer, offset = address
         if buffer == self._inner:
             return rank, "o" if buffer == "i" else "i", rank * self._shift + offset + chunk
         return rank, buffer, offset + chunk

@@ -1,4 +1,4 @@
-"""Deals messages out to channels and thread blocks.
+"""Assigns messages to channels and thread blocks.
 
 Every block keeps the order of the one list of messages, and waits only for earlier ones. So the
 earliest unfinished message can always move, and the program cannot deadlock.
@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from allsum.plans.msccl.algo import Step, StepId, ThreadBlock
 from allsum.plans.msccl.messages import Message
-from allsum.plans.msccl.program import Block, Step, StepId
 from allsum.plans.msccl.rules import PEERS_PER_CHANNEL, PORTABLE
 
 Pair = tuple[int, int]
@@ -20,8 +20,8 @@ Pair = tuple[int, int]
 _MESSAGES_PER_BLOCK = PORTABLE.steps - 4  # The rest is room for waits and copies.
 
 
-def layouts(messages: Sequence[Message], ranks: int) -> Iterator[list[list[Block]]]:
-    """Yield each rank's blocks, in layouts that keep ever more of a GPU busy or share blocks.
+def layouts(messages: Sequence[Message], ranks: int) -> Iterator[list[list[ThreadBlock]]]:
+    """Yield each rank's blocks, in layouts that use ever more blocks, and then share them.
 
     One block does not fill a fast link, so a pair gets connections by its load. Each takes a
     stretch of the pair's messages, which lets successive slices of a large buffer overlap.
@@ -70,12 +70,12 @@ def _channels(by_pair: dict[Pair, list[int]], widths: dict[Pair, int]) -> dict[i
 
 def _assemble(
     messages: Sequence[Message], channels: dict[int, int], ranks: int, shared: bool
-) -> list[list[Block]]:
+) -> list[list[ThreadBlock]]:
     peers: dict[Pair, tuple[set[int], set[int]]] = {}
     for index, message in enumerate(messages):
         peers.setdefault((message.sender, channels[index]), (set(), set()))[0].add(message.receiver)
         peers.setdefault((message.receiver, channels[index]), (set(), set()))[1].add(message.sender)
-    gpus: list[list[Block]] = [[] for _ in range(ranks)]
+    gpus: list[list[ThreadBlock]] = [[] for _ in range(ranks)]
     senders, receivers = {}, {}
     for (rank, channel), (targets, sources) in sorted(peers.items()):
         sends = sorted(targets, key=lambda peer: (rank - peer) % ranks)
@@ -83,7 +83,7 @@ def _assemble(
         padding = [] if shared else [-1] * len(sends)
         for send, recv in itertools.zip_longest(sends, padding + receives, fillvalue=-1):
             senders[rank, send, channel] = receivers[recv, rank, channel] = len(gpus[rank])
-            gpus[rank].append(Block(send, recv, channel))
+            gpus[rank].append(ThreadBlock(send, recv, channel))
     arrivals: list[StepId] = []
     for index, m in enumerate(messages):
         connection = m.sender, m.receiver, channels[index]
@@ -95,7 +95,7 @@ def _assemble(
     return gpus
 
 
-def _append(blocks: list[Block], index: int, step: Step, needs: list[StepId]) -> StepId:
+def _append(blocks: list[ThreadBlock], index: int, step: Step, needs: list[StepId]) -> StepId:
     """Add a step that waits for the last one needed of each other block."""
     steps = blocks[index].steps
     waits = [need for need in dict(sorted(needs)).items() if need[0] != index]

@@ -1,4 +1,4 @@
-"""Gives each tree of a plan a whole number of equal chunks, losing as little rate as it can."""
+"""Gives each slice of a program a whole number of equal chunks, losing as little rate as it can."""
 
 import math
 from collections.abc import Iterator
@@ -8,16 +8,17 @@ import numpy as np
 
 from allsum.network.graph import Floats, Ints
 from allsum.plans.model import Plan
+from allsum.plans.program import Program
 from allsum.plans.traffic import arcs_of
 
 MAX_CHUNKS = 2048
 SMALL_LOSS = 0.005
-_EXCHANGES = 64
+_MAX_MOVES = 64
 
 
 @dataclass(frozen=True, eq=False)
 class Rounding:
-    """The chunks of each tree, and the rate that the links allow with those shares."""
+    """The chunks of each slice, and the rate that the links allow with those shares."""
 
     counts: Ints
     rate: float
@@ -29,15 +30,13 @@ class Rounding:
 
 
 class Rounder:
-    """Trees form *groups* that share the buffer equally: one for all-reduce, else one a root."""
+    """The parts of the buffer get equal numbers of chunks. A group is the slices of one part."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, program: Program) -> None:
         self._rate = plan.rate
-        self._shares = np.array(plan.rates) / sum(plan.rates)
-        self._seconds = _seconds_per_byte(plan)
-        roots = np.array([tree.root for tree in plan.trees])
-        roots *= plan.collective != "all-reduce"
-        self.groups = [np.flatnonzero(roots == root) for root in np.unique(roots)]
+        self._shares = program.rates / sum(program.rates.tolist())
+        self._seconds = _seconds_per_byte(plan, program)
+        self.groups = [np.flatnonzero(program.parts == part) for part in np.unique(program.parts)]
 
     def choices(self, most_chunks: int) -> Iterator[Rounding]:
         """Yield roundings, the most wanted first.
@@ -60,7 +59,7 @@ class Rounder:
         yield from sorted(lossy, key=lambda rounding: -float(f"{rounding.rate:.9g}"))
 
     def to(self, chunks: int) -> Rounding:
-        """Round down, hand out what is left where it hurts least, then try single exchanges."""
+        """Round down, put the remaining chunks where they cost least, then try single moves."""
         wanted = self._shares * chunks
         counts = np.floor(wanted + 1e-3).astype(np.intp)
         busy = counts @ self._seconds
@@ -68,42 +67,40 @@ class Rounder:
         for turn in range(max(left)):
             for group in (g for g, count in zip(self.groups, left, strict=True) if count > turn):
                 group = group[np.argsort(counts[group] - wanted[group], kind="stable")]
-                tree = group[_strain(busy + self._seconds[group]).argmin()]
-                counts[tree] += 1
-                busy += self._seconds[tree]
-        for _ in range(_EXCHANGES if any(left) and busy.any() else 0):
-            if not self._exchange(counts):
+                best = group[_congestion(busy + self._seconds[group]).argmin()]
+                counts[best] += 1
+                busy += self._seconds[best]
+        for _ in range(_MAX_MOVES if any(left) and busy.any() else 0):
+            if not self._move_chunk(counts):
                 break
         slowest = float((counts @ self._seconds).max(initial=0))
         return Rounding(counts, chunks / slowest if slowest else math.inf)
 
-    def _exchange(self, counts: Ints) -> bool:
-        """Move one chunk off the busiest link, if that eases the network."""
+    def _move_chunk(self, counts: Ints) -> bool:
+        """Move one chunk off the busiest link, if that lowers the congestion."""
         busy = counts @ self._seconds
         givers = np.flatnonzero(counts * self._seconds[:, busy.argmax()])
-        for giver in givers[np.argsort(_strain(busy - self._seconds[givers]))[:8]]:
+        for giver in givers[np.argsort(_congestion(busy - self._seconds[givers]))[:8]]:
             group = next(group for group in self.groups if giver in group)
-            strain = _strain(busy - self._seconds[giver] + self._seconds[group])
-            if strain.min() < _strain(busy[None])[0] * (1 - 1e-9):
+            congestion = _congestion(busy - self._seconds[giver] + self._seconds[group])
+            if congestion.min() < _congestion(busy[None])[0] * (1 - 1e-9):
                 counts[giver] -= 1
-                counts[group[strain.argmin()]] += 1
+                counts[group[congestion.argmin()]] += 1
                 return True
         return False
 
 
-def _strain(busy: Floats) -> Floats:
+def _congestion(busy: Floats) -> Floats:
     """For each row, the longest time on a link. The mean square settles ties."""
-    strain: Floats = busy.max(axis=1, initial=0) + 1e-3 * np.linalg.norm(busy, axis=1)
-    return strain
+    congestion: Floats = busy.max(axis=1, initial=0) + 1e-3 * np.linalg.norm(busy, axis=1)
+    return congestion
 
 
-def _seconds_per_byte(plan: Plan) -> Floats:
-    """Return how long each arc is busy for one byte on each tree."""
+def _seconds_per_byte(plan: Plan, program: Program) -> Floats:
+    """Return how long each arc is busy for one byte of each slice."""
     graph = plan.graph
-    arcs = [arcs_of(graph, route) for route in plan.routes]
-    crossings = np.zeros((len(plan.trees), len(graph.capacity)))
-    for row, tree in zip(crossings, plan.trees, strict=True):
-        for edges in (tree.reduce, tree.broadcast):
-            if edges is not None:
-                np.add.at(row, [arc for edge in edges[edges >= 0] for arc in arcs[edge]], 1)
+    arcs = [arcs_of(graph, route) for route in program.routes]
+    crossings = np.zeros((len(program.rates), len(graph.capacity)))
+    for row, edges in zip(crossings, program.edges(), strict=True):
+        np.add.at(row, [arc for edge in edges for arc in arcs[edge.route]], 1)
     return (crossings / graph.capacity)[:, crossings.any(axis=0)]

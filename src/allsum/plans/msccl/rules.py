@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from allsum.plans.msccl.program import KINDS, SPELLINGS, Block, Gpu, Program, Step, locate
+from allsum.plans.msccl.algo import KINDS, SPELLINGS, Algo, Gpu, Step, ThreadBlock, locate
 
 MAX_COUNT = 71
 PEERS_PER_CHANNEL = 32
@@ -34,7 +34,7 @@ def spelling_for(collective: str, runtime: str) -> str:
     return SPELLINGS[collective][runtime != "microsoft"]
 
 
-def excesses(program: Program, limits: Limits) -> Iterator[str]:
+def excesses(program: Algo, limits: Limits) -> Iterator[str]:
     """Yield each limit that the program passes."""
     elements = max(sum(1 + len(block.steps) for block in gpu.blocks) for gpu in program.gpus)
     for used, limit, what in (
@@ -48,7 +48,7 @@ def excesses(program: Program, limits: Limits) -> Iterator[str]:
             yield f"{used:,} {what}, where the limit is {limit:,}"
 
 
-def obstacles(program: Program, runtime: str) -> Iterator[str]:
+def obstacles(program: Algo, runtime: str) -> Iterator[str]:
     """Yield the reasons why one runtime would not run the program."""
     yield from excesses(program, RUNTIMES[runtime])
     if program.spelling != (word := spelling_for(program.collective, runtime)):
@@ -64,7 +64,7 @@ def obstacles(program: Program, runtime: str) -> Iterator[str]:
         yield 'maxBytes="0" matches no size there'
 
 
-def faults(program: Program) -> Iterator[str]:
+def faults(program: Algo) -> Iterator[str]:
     """Yield what is wrong for every runtime. A program with no fault is safe to interpret."""
     count = len(program.gpus)
     if program.chunks < 1 or (program.collective != "all-reduce" and program.chunks % count):
@@ -87,7 +87,7 @@ def faults(program: Program) -> Iterator[str]:
     yield from _unmatched(program)
 
 
-def _gpu_faults(program: Program, gpu: Gpu) -> Iterator[str]:
+def _gpu_faults(program: Algo, gpu: Gpu) -> Iterator[str]:
     for buffer in "io":
         if gpu.sizes[buffer] not in (0, due := program.buffer_chunks(buffer)):
             yield f"{buffer}_chunks is {gpu.sizes[buffer]}, not {due} or 0"
@@ -103,7 +103,7 @@ def _gpu_faults(program: Program, gpu: Gpu) -> Iterator[str]:
                 yield f"{peers} blocks {way} on channel {channel}; {PEERS_PER_CHANNEL} may"
 
 
-def _step_fault(gpu: Gpu, block: Block, step: Step) -> str | None:
+def _step_fault(gpu: Gpu, block: ThreadBlock, step: Step) -> str | None:
     kind = KINDS[step.kind]
     if step.kind != "nop" and not 1 <= step.count <= MAX_COUNT:
         return f"cnt is {step.count}, not from 1 to {MAX_COUNT}"
@@ -116,7 +116,7 @@ def _step_fault(gpu: Gpu, block: Block, step: Step) -> str | None:
     return None
 
 
-def _wait_fault(gpu: Gpu, block: Block, number: int) -> str | None:
+def _wait_fault(gpu: Gpu, block: ThreadBlock, number: int) -> str | None:
     step = block.steps[number]
     if step.after is None:
         # The runtimes fold each nop into the next step, and count steps by their dependencies.
@@ -132,7 +132,7 @@ def _wait_fault(gpu: Gpu, block: Block, number: int) -> str | None:
     return None
 
 
-def _unmatched(program: Program) -> Iterator[str]:
+def _unmatched(program: Algo) -> Iterator[str]:
     """Both ends of a connection must list the same counts in the same order."""
     sent: dict[tuple[int, int, int], list[int]] = {}
     received: dict[tuple[int, int, int], list[int]] = {}

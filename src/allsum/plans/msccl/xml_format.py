@@ -6,7 +6,7 @@ from xml.parsers import expat
 
 from allsum.errors import InputError
 from allsum.network.documents import show
-from allsum.plans.msccl.program import KINDS, SPELLINGS, Block, Gpu, Program, Spot, Step
+from allsum.plans.msccl.algo import KINDS, SPELLINGS, Address, Algo, Gpu, Step, ThreadBlock
 
 PROTOCOLS = ("Simple", "LL", "LL128")
 
@@ -21,7 +21,7 @@ _FOREIGN_FORMS = (
 )
 
 
-def write_xml(program: Program) -> str:
+def write_xml(program: Algo) -> str:
     """Return the program's file. Its name must need no escaping, which the runtimes lack."""
     lines = [
         f'<algo name="{program.name}" proto="{program.protocol}" nchannels="{program.channels}" '
@@ -41,7 +41,7 @@ def write_xml(program: Program) -> str:
     return "\n".join([*lines, "</algo>\n"])
 
 
-def read_xml(text: str) -> Program:
+def read_xml(text: str) -> Algo:
     """Return the program in `text`, or raise `InputError` with the line at fault."""
     if not text.strip():
         raise InputError("the file is empty")
@@ -103,20 +103,20 @@ class _Attributes:
     def flag(self, name: str) -> bool:
         return self.text(name, ("0", "1")) == "1"
 
-    def spot(self, side: str) -> Spot:
+    def address(self, side: str) -> Address:
         return self.text(f"{side}buf", ("i", "o", "s")), self.number(f"{side}off")
 
 
 class _Reader:
     """Builds a program from the parser's events. GPUs and blocks may come in any order."""
 
-    program: Program
+    program: Algo
 
     def __init__(self) -> None:
         self._depth = self._gpu_count = 0
         self._gpus: dict[int, Gpu] = {}
-        self._blocks: dict[int, Block] = {}
-        self._gpu, self._block = Gpu({}, []), Block(-1, -1, 0)
+        self._blocks: dict[int, ThreadBlock] = {}
+        self._gpu, self._block = Gpu({}, []), ThreadBlock(-1, -1, 0)
 
     def enter(self, tag: str, values: Mapping[str, str]) -> None:
         if _NESTING[self._depth : self._depth + 1] != (tag,):
@@ -138,7 +138,7 @@ class _Reader:
 
     def _algo(self, given: _Attributes) -> None:
         self._gpu_count = given.number("ngpus")
-        self.program = Program(
+        self.program = Algo(
             name=given.text("name"),
             protocol=given.text("proto", PROTOCOLS),
             spelling=given.text("coll", sorted({s for pair in SPELLINGS.values() for s in pair})),
@@ -157,7 +157,7 @@ class _Reader:
             raise InputError(f"a second <gpu> has id {given.number('id')}")
 
     def _add_block(self, given: _Attributes) -> None:
-        self._block = Block(given.number("send"), given.number("recv"), given.number("chan"))
+        self._block = ThreadBlock(given.number("send"), given.number("recv"), given.number("chan"))
         if self._blocks.setdefault(given.number("id"), self._block) is not self._block:
             raise InputError(f"a second <tb> has id {given.number('id')}")
 
@@ -167,8 +167,8 @@ class _Reader:
             raise InputError(f"step {given.number('s')} stands where step {len(steps)} is due")
         after = given.number("depid"), given.number("deps")
         kind, count = given.text("type", KINDS), given.number("cnt")
-        spots = given.spot("src"), given.spot("dst")
-        steps.append(Step(kind, *spots, count, after if after[0] >= 0 else None))
+        addresses = given.address("src"), given.address("dst")
+        steps.append(Step(kind, *addresses, count, after if after[0] >= 0 else None))
         steps[-1].signals = given.flag("hasdep")
 
 

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from allsum._core.programs import WHOLE
 from allsum.cancellation import check_cancelled
 from allsum.plans.chunking import ChunkRule
-from allsum.plans.program import Edge, Node, Program, Slice
+from allsum.plans.program import Program, Slice, TreeEdge, TreeNode
 from allsum.runtime.programs.inline import InlineMode
 from allsum.runtime.programs.writer import Writer
 from allsum.runtime.routing.table import Route, RoutingTable
@@ -53,8 +53,8 @@ class ProgramEncoder:
         sums = list(accumulate(rates, initial=0.0))
         nodes, relays = [], 0
         for (start, stop), (_, route) in zip(pairwise(sums), routes, strict=True):
-            edge, hops = Edge(route[0], route[-1], 0, -1, adds=False), self._hops(route)
-            node = Node(input=0, bcast_children=[edge])
+            edge, hops = TreeEdge(route[0], route[-1], 0, -1, adds=False), self._hops(route)
+            node = TreeNode(input=0, bcast_children=[edge])
             nodes.append(self._node(node, start / sums[-1], stop / sums[-1], {edge: (hops, 0, 0)}))
             relays = max(relays, len(hops) - 1)
         rule = ChunkRule.for_pipeline(self.network, sums[-1], relays) if relays else ChunkRule()
@@ -75,7 +75,7 @@ class ProgramEncoder:
             nodes[source].append(self._node(each.nodes[source], each.start, each.stop, found))
 
     def _node(
-        self, node: Node, start: float, stop: float, addresses: Mapping[Edge, _Address]
+        self, node: TreeNode, start: float, stop: float, addresses: Mapping[TreeEdge, _Address]
     ) -> bytes:
         parents, children = [node.reduce_parent] if node.reduce_parent else [], node.bcast_children
         # A root with no output keeps its result in scratch memory, and so sends it as a sum.
@@ -105,13 +105,13 @@ class _Addresses:
     def __init__(self, hops: Callable[[int], Route]) -> None:
         self.hops = hops
         self._incoming = defaultdict[int, int](int)
-        self._batches: dict[Edge, int] = {}
+        self._batches: dict[TreeEdge, int] = {}
 
     def next_index(self, receiver: int) -> int:
         self._incoming[receiver] += 1
         return self._incoming[receiver] - 1
 
-    def assign(self, edges: Iterable[Edge]) -> dict[Edge, _Address]:
+    def assign(self, edges: Iterable[TreeEdge]) -> dict[TreeEdge, _Address]:
         found, batches = {}, self._batches
         for edge in edges:
             batch = batches.setdefault(edge, len(batches) + 1) if edge.step >= 0 else 0
@@ -119,7 +119,9 @@ class _Addresses:
         return found
 
 
-def _add_edges(words: Writer, edges: Sequence[Edge], addresses: Mapping[Edge, _Address]) -> None:
+def _add_edges(
+    words: Writer, edges: Sequence[TreeEdge], addresses: Mapping[TreeEdge, _Address]
+) -> None:
     words.add(len(edges))
     for edge in edges:
         hops, index, batch = addresses[edge]

@@ -11,8 +11,8 @@ from allsum import _core
 from allsum._core.programs import ProgramKey
 from allsum.cancellation import cancelled_by
 from allsum.network import Network
-from allsum.runtime.job import crashed
 from allsum.runtime.routing.table import RoutingTable
+from allsum.runtime.shutdown import crashed
 from allsum.settings import Settings
 
 if TYPE_CHECKING:  # A group on one machine plans nothing, and starts sooner without the planner.

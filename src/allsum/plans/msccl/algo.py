@@ -1,4 +1,7 @@
-"""A program: each GPU runs blocks side by side, and each block runs its steps in order."""
+"""An MSCCL program, named `Algo` after its root element.
+
+Each GPU runs thread blocks side by side, and each block runs its steps in order.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,7 +14,7 @@ SPELLINGS = {
 }
 
 
-class Kind(NamedTuple):
+class StepKind(NamedTuple):
     """A type of step. It adds up what it receives and reads, then writes or sends the sum."""
 
     receives: bool = False
@@ -21,19 +24,19 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "s": Kind(reads=True, sends=True),
-    "r": Kind(receives=True, writes=True),
-    "rcs": Kind(receives=True, writes=True, sends=True),
-    "rrc": Kind(receives=True, reads=True, writes=True),
-    "rrs": Kind(receives=True, reads=True, sends=True),
-    "rrcs": Kind(receives=True, reads=True, writes=True, sends=True),
-    "cpy": Kind(reads=True, writes=True),
-    "re": Kind(reads=True, writes=True),  # Also adds what the target held.
-    "nop": Kind(),
+    "s": StepKind(reads=True, sends=True),
+    "r": StepKind(receives=True, writes=True),
+    "rcs": StepKind(receives=True, writes=True, sends=True),
+    "rrc": StepKind(receives=True, reads=True, writes=True),
+    "rrs": StepKind(receives=True, reads=True, sends=True),
+    "rrcs": StepKind(receives=True, reads=True, writes=True, sends=True),
+    "cpy": StepKind(reads=True, writes=True),
+    "re": StepKind(reads=True, writes=True),  # Also adds what the target held.
+    "nop": StepKind(),
 }
 
 # A buffer ("i" input, "o" output or "s" scratch) and an offset in chunks.
-Spot = tuple[str, int]
+Address = tuple[str, int]
 # A block of the same GPU, and a step of that block.
 StepId = tuple[int, int]
 
@@ -43,15 +46,15 @@ class Step:
     """Handles `count` chunks once the step `after` is done. Only one that `signals` is awaited."""
 
     kind: str
-    source: Spot
-    target: Spot
+    source: Address
+    target: Address
     count: int
     after: StepId | None = None
     signals: bool = False
 
 
 @dataclass(slots=True)
-class Block:
+class ThreadBlock:
     """A thread block. `send` and `recv` are its peers, or -1."""
 
     send: int
@@ -65,11 +68,11 @@ class Gpu:
     """`sizes` holds the chunks in each buffer."""
 
     sizes: dict[str, int]
-    blocks: list[Block]
+    blocks: list[ThreadBlock]
 
 
 @dataclass(slots=True)
-class Program:
+class Algo:
     """`spelling` is the collective as the file has it. What a file leaves out is None."""
 
     name: str
