@@ -18,22 +18,6 @@ Balancer::Balancer(std::shared_ptr<const Problem> problem, Floats capacity, Ints
       gains_(capacity_.size()),
       uses_(capacity_.size()) {}
 
-double Balancer::rate() const {
-  double fullest = 0;
-  for (std::size_t row = 0; row < loads_.size(); ++row) {
-    fullest = std::max(fullest, loads_[row] / capacity_[row]);
-  }
-  return 1 / fullest;
-}
-
-int Balancer::depth() const {
-  int deepest = 0;
-  for (const Slice& slice : slices_) {
-    for (const auto& tree : slice.trees) deepest = std::max(deepest, tree->depth);
-  }
-  return deepest;
-}
-
 void Balancer::tune(double sharpness, double bound, int limit) {
   sharpness_ = sharpness, limit_ = limit;
   full_ = std::max(1 / rate(), 1 / bound);

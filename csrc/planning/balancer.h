@@ -29,8 +29,7 @@ class Balancer {
   // Tries to better the next `count` slices, and the weights of as many pairs several times over.
   void improve(int count);
 
-  double rate() const;
-  int depth() const;
+  double rate() const { return rate_of(loads_, capacity_); }
   const Problem& problem() const { return *problem_; }
   const Floats& prices() const { return strains_; }
   const std::vector<Slice>& slices() const { return slices_; }

@@ -2,9 +2,16 @@
 
 #include <algorithm>
 #include <numeric>
-#include <tuple>
 
 namespace allsum::planning {
+
+double rate_of(const Floats& loads, const Floats& capacity) {
+  double fullest = 0;
+  for (std::size_t index = 0; index < loads.size(); ++index) {
+    fullest = std::max(fullest, loads[index] / capacity[index]);
+  }
+  return 1 / fullest;
+}
 
 Adjacency::Adjacency(int hosts, int size, const Ints& near, const Ints& far)
     : starts_(size + 1), steps_(near.size()) {
@@ -39,26 +46,6 @@ Shape::Shape(const Graph& graph, const Tree& tree)
   for (std::size_t index = order.size() - 1; index > 0; --index) {
     const int host = order[index];
     height[parent[host]] = std::max(height[parent[host]], height[host] + 1);
-  }
-}
-
-void cheapest_paths(const Graph& graph, std::span<const double> prices, bool hosts_relay,
-                    int source, std::span<double> cost, std::span<int> last_arc) {
-  std::ranges::fill(cost, kInfinity);
-  std::ranges::fill(last_arc, -1);
-  Ints length(graph.size);
-  MinHeap<std::tuple<double, int, int>> heap;
-  heap.emplace(cost[source] = 0, 0, source);
-  while (!heap.empty()) {
-    const auto [so_far, arcs, vertex] = heap.top();
-    heap.pop();
-    if (so_far > cost[vertex] || arcs > length[vertex]) continue;
-    for (const auto [arc, head] : graph.out[vertex]) {
-      const double offer = so_far + prices[arc];
-      if (std::pair(offer, arcs + 1) >= std::pair(cost[head], length[head])) continue;
-      cost[head] = offer, length[head] = arcs + 1, last_arc[head] = arc;
-      if (hosts_relay || !graph.is_host(head)) heap.emplace(offer, arcs + 1, head);
-    }
   }
 }
 

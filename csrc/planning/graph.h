@@ -20,6 +20,9 @@ inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 template <class T>
 using MinHeap = std::priority_queue<T, std::vector<T>, std::greater<>>;
 
+// Returns the factor by which `loads` can grow until the fullest link is full.
+double rate_of(const Floats& loads, const Floats& capacity);
+
 // An arc, and the vertex at its far end.
 struct Step {
   int arc, vertex;
@@ -102,11 +105,6 @@ class Random {
  private:
   std::uint64_t state_;
 };
-
-// Dijkstra's algorithm; of equally cheap paths the shortest wins. Fills `cost` and `last_arc`
-// (-1 for none), which have an entry for each vertex.
-void cheapest_paths(const Graph& graph, std::span<const double> prices, bool hosts_relay,
-                    int source, std::span<double> cost, std::span<int> last_arc);
 
 // For each of `roots`, the least depth of a tree.
 Ints least_depths(const Graph& graph, const Ints& roots);

@@ -1,29 +1,14 @@
-// Gives each hop of a classical algorithm one path, round the load of the others.
+// Gives each hop of a classical algorithm one path, avoiding the load of the others.
 #pragma once
 
-#include <cstdint>
-#include <span>
-#include <vector>
+#include "planning/graph.h"
 
-namespace allsum::classical {
+namespace allsum::planning {
 
-using Path = std::vector<std::int32_t>;  // Arcs.
+// Routes the hops in their order, `passes` times over, and returns the arcs of each. A hop takes
+// the least loaded of its shortest paths or, with `detours`, of all paths. An arc of no capacity
+// is closed, and a hop that has no path gets an empty one.
+std::vector<Ints> route_hops(const Graph& graph, const Floats& capacity, const Ints& sources,
+                             const Ints& targets, const Floats& loads, bool detours, int passes);
 
-// An arc of no capacity is closed.
-struct Arcs {
-  std::int32_t vertex_count;
-  std::span<const std::int32_t> tails, heads;
-  std::span<const double> capacity;
-};
-
-struct Hops {
-  std::span<const std::int32_t> sources, targets;
-  std::span<const double> loads;
-};
-
-// Routes the hops in their order, `passes` times over. Each takes the least loaded of its shortest
-// paths or, with `detours`, of all paths. A hop that has no path gets an empty one. Throws
-// std::invalid_argument if a number is out of range.
-std::vector<Path> route(const Arcs& arcs, const Hops& hops, bool detours, int passes);
-
-}  // namespace allsum::classical
+}  // namespace allsum::planning

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "planning/shortest_paths.h"
 #include "planning/tariff.h"
 
 namespace allsum::planning {
@@ -9,46 +10,38 @@ namespace allsum::planning {
 // Calls `visit(pair, arcs)` with each pair's cheapest path as of its source's turn.
 template <class Visit>
 void Spreader::for_each_cheapest(Visit visit) {
-  Floats tolled, cost(graph_.size);
-  Ints last_arc(graph_.size), arcs;
+  ShortestPaths paths(graph_);
+  Floats tolled;
+  Ints arcs;
   int source = -1;
   for (Pair& pair : pairs_) {
     if (std::exchange(source, pair.source) != pair.source) {
       tolled = prices_;
       for (double& price : tolled) price += toll_;
-      cheapest_paths(graph_, tolled, true, source, cost, last_arc);
+      paths.search_all(source, tolled, true);
       work_ += 80.0 * graph_.size + 6.0 * graph_.arc_count();
     }
-    arcs.clear();
-    for (int vertex = pair.target; vertex != source; vertex = graph_.tails[arcs.back()]) {
-      arcs.push_back(last_arc[vertex]);
-    }
-    std::ranges::reverse(arcs);
+    paths.path_to(pair.target, arcs);
     visit(pair, arcs);
     work_ += (50 + 20.0 * std::ssize(arcs)) * std::ssize(pair.paths);
   }
 }
 
-Spreader::Spreader(Graph graph, Floats capacity, std::vector<Pair> pairs)
+Spreader::Spreader(Graph graph, Floats capacity, const Ints& sources, const Ints& targets,
+                   const Floats& demands)
     : graph_(std::move(graph)),
       capacity_(std::move(capacity)),
       loads_(capacity_.size()),
       gains_(capacity_.size()),
-      pairs_(std::move(pairs)),
       uses_(capacity_.size()) {
+  for (std::size_t pair = 0; pair < demands.size(); ++pair) {
+    pairs_.push_back({sources[pair], targets[pair], demands[pair], {}});
+  }
   for (const double room : capacity_) prices_.push_back(1 / room);
   for_each_cheapest([&](Pair& pair, const Ints& arcs) {
     pair.paths = {{arcs, pair.demand}};
     for (const int arc : arcs) loads_[arc] += pair.demand;
   });
-}
-
-double Spreader::rate() const {
-  double fullest = 0;
-  for (std::size_t arc = 0; arc < loads_.size(); ++arc) {
-    fullest = std::max(fullest, loads_[arc] / capacity_[arc]);
-  }
-  return 1 / fullest;
 }
 
 void Spreader::sweep(double sharpness) {

@@ -19,12 +19,13 @@ class Spreader {
   };
 
   // Starts each pair on one short, wide path. Pairs with the same source should be adjacent.
-  Spreader(Graph graph, Floats capacity, std::vector<Pair> pairs);
+  Spreader(Graph graph, Floats capacity, const Ints& sources, const Ints& targets,
+           const Floats& demands);
 
   // Gives every pair a turn. A price falls by e when a load falls by 1/`sharpness` of the fullest.
   void sweep(double sharpness);
 
-  double rate() const;
+  double rate() const { return rate_of(loads_, capacity_); }
   double work() const { return work_; }
   const Floats& prices() const { return prices_; }
   const std::vector<Pair>& pairs() const { return pairs_; }

@@ -4,11 +4,15 @@
 #include <nanobind/stl/vector.h>
 
 #include <numeric>
+#include <tuple>
+#include <type_traits>
 
 #include "planning/balancer.h"
 #include "planning/cuts.h"
 #include "planning/fitter.h"
+#include "planning/hop_routing.h"
 #include "planning/moats.h"
+#include "planning/shortest_paths.h"
 #include "planning/spreader.h"
 #include "planning/strength.h"
 #include "python/gil.h"
@@ -20,210 +24,171 @@ namespace {
 namespace nb = nanobind;
 using Unlocked = nb::call_guard<WithoutGil>;
 
+// `Floats` and `Ints` cross to and from Python as NumPy arrays. Other types cross as they are.
 template <class T>
 using Input = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+template <class T, class Plain = std::decay_t<T>>
+using Argument =
+    std::conditional_t<std::is_same_v<Plain, Floats>, Input<double>,
+                       std::conditional_t<std::is_same_v<Plain, Ints>, Input<std::int64_t>, Plain>>;
 
-Floats floats(const Input<double>& array) { return {array.data(), array.data() + array.size()}; }
-Ints ints(const Input<std::int64_t>& array) { return {array.data(), array.data() + array.size()}; }
-
+Floats from_python(const Input<double>& array) {
+  return {array.data(), array.data() + array.size()};
+}
+Ints from_python(const Input<std::int64_t>& array) {
+  return {array.data(), array.data() + array.size()};
+}
 template <class T>
-nb::object to_array(std::vector<T> values) {
-  auto* kept = new std::vector<T>(std::move(values));
-  const nb::capsule owner(kept, [](void* p) noexcept { delete static_cast<std::vector<T>*>(p); });
-  return nb::ndarray<nb::numpy, T>(kept->data(), {kept->size()}, owner).cast();
+const T& from_python(const T& value) {
+  return value;
 }
 
-template <class Compute>
-auto unlocked(Compute compute) {
-  WithoutGil released;
-  return compute();
+nb::object to_python(double value) { return nb::float_(value); }
+template <class T>
+nb::object to_python(std::vector<T> values) {
+  if constexpr (std::is_arithmetic_v<T>) {
+    auto* kept = new std::vector<T>(std::move(values));
+    const nb::capsule owner(kept, [](void* p) noexcept { delete static_cast<std::vector<T>*>(p); });
+    return nb::ndarray<nb::numpy, T>(kept->data(), {kept->size()}, owner).cast();
+  } else {
+    return nb::cast(values);
+  }
+}
+template <class... T>
+nb::object to_python(std::tuple<T...> parts) {
+  return std::apply([](T&... part) { return nb::make_tuple(to_python(std::move(part))...); },
+                    parts);
 }
 
-// Trees as the arrays of planning/problems.py's `Batch`.
-class Batch {
- public:
-  void add(const Problem& problem, int direction, const Tree& tree) {
-    const Shape shape(problem.directions[direction], tree);
-    directions_.push_back(direction);
-    roots_.push_back(tree.root);
-    depths_.push_back(tree.depth);
-    mean_depths_.push_back(std::reduce(shape.depth.begin(), shape.depth.end(), 0.0) /
-                           problem.hosts());
-    arcs_.insert(arcs_.end(), tree.arcs.begin(), tree.arcs.end());
-    starts_.push_back(std::ssize(arcs_));
-  }
+// Binds `function` as a method of its first argument, which runs without the GIL.
+template <class Result, class Self, class... Args>
+auto method(Result (*function)(const Self&, Args...)) {
+  return [function](const Self& self, Argument<Args>... args) {
+    return to_python([&] {
+      WithoutGil released;
+      return function(self, from_python(args)...);
+    }());
+  };
+}
 
-  nb::tuple arrays() && {
-    return nb::make_tuple(to_array(std::move(directions_)), to_array(std::move(roots_)),
-                          to_array(std::move(depths_)), to_array(std::move(mean_depths_)),
-                          to_array(std::move(starts_)), to_array(std::move(arcs_)));
-  }
+template <class Class, class... Args>
+void construct(Class* self, Argument<Args>... args) {
+  new (self) Class(from_python(args)...);
+}
 
- private:
-  std::vector<std::int64_t> directions_, roots_, depths_, starts_ = {0};
-  Floats mean_depths_;
-  Ints arcs_;
-};
+using Longs = std::vector<std::int64_t>;
+// The arrays of `Trees` in _core/planning.pyi.
+using Trees = std::tuple<Longs, Longs, Longs, Floats, Longs, Ints>;
 
-nb::tuple paths_from(const Graph& graph, Input<double> prices, bool hosts_relay,
-                     Input<std::int64_t> sources) {
-  const std::size_t size = graph.size;
-  Floats cost(sources.size() * size);
+Trees no_trees() { return {{}, {}, {}, {}, Longs{0}, {}}; }
+
+void append(Trees& trees, const Problem& problem, int direction, const Tree& tree) {
+  auto& [directions, roots, depths, mean_depths, starts, arcs] = trees;
+  const Shape shape(problem.directions[direction], tree);
+  directions.push_back(direction);
+  roots.push_back(tree.root);
+  depths.push_back(tree.depth);
+  mean_depths.push_back(std::reduce(shape.depth.begin(), shape.depth.end(), 0.0) / problem.hosts());
+  arcs.insert(arcs.end(), tree.arcs.begin(), tree.arcs.end());
+  starts.push_back(std::ssize(arcs));
+}
+
+std::tuple<Floats, Ints> cheapest_paths(const Graph& graph, const Floats& prices, bool hosts_relay,
+                                        const Ints& sources, bool fewest_arcs) {
+  Floats cost(sources.size() * graph.size);
   Ints last_arc(cost.size());
-  unlocked([&] {
-    for (std::size_t index = 0; index < sources.size(); ++index) {
-      cheapest_paths(graph, {prices.data(), prices.size()}, hosts_relay, sources(index),
-                     std::span(cost).subspan(index * size, size),
-                     std::span(last_arc).subspan(index * size, size));
+  ShortestPaths paths(graph);
+  for (std::size_t cell = 0; const int source : sources) {
+    fewest_arcs ? paths.search_all(source, prices, hosts_relay)
+                : paths.search_all<Ties::first_found>(source, prices, hosts_relay);
+    for (int vertex = 0; vertex < graph.size; ++vertex, ++cell) {
+      cost[cell] = paths[vertex].cost, last_arc[cell] = paths[vertex].arc;
     }
-  });
-  return nb::make_tuple(to_array(std::move(cost)), to_array(std::move(last_arc)));
+  }
+  return {std::move(cost), std::move(last_arc)};
 }
 
-void bind_graph(nb::module_& module) {
-  nb::class_<Graph>(module, "Graph")
-      .def("__init__",
-           [](Graph* self, int hosts, int size, Input<std::int64_t> tails,
-              Input<std::int64_t> heads) {
-             new (self) Graph(hosts, size, ints(tails), ints(heads));
-           })
-      .def("cheapest_paths", &paths_from)
-      .def("cheapest_trees",
-           [](const Graph& graph, Input<double> prices) {
-             return to_array(unlocked([&] { return Moats(graph, floats(prices)).cost_by_root(); }));
-           })
-      .def("least_depths",
-           [](const Graph& graph, Input<std::int64_t> roots) {
-             return to_array(unlocked([&] { return least_depths(graph, ints(roots)); }));
-           })
-      .def("starved_side",
-           [](const Graph& graph, Input<double> capacity, Input<double> shares, const Ints& sinks) {
-             return unlocked(
-                 [&] { return starved_side(graph, floats(capacity), floats(shares), sinks); });
-           })
-      .def("drained_flow",
-           [](const Graph& graph, Input<double> capacity, Input<double> supply, int sink) {
-             return to_array(unlocked(
-                 [&] { return drained_flow(graph, floats(capacity), floats(supply), sink); }));
-           })
-      .def("weakest_partition", [](const Graph& graph, Input<double> capacity,
-                                   Input<std::int64_t> opposite, double rate) {
-        return to_array(unlocked(
-            [&] { return weakest_partition(graph, floats(capacity), ints(opposite), rate); }));
-      });
+Floats cheapest_trees(const Graph& graph, const Floats& prices) {
+  return Moats(graph, prices).cost_by_root();
 }
 
-void bind_problem(nb::module_& module) {
-  nb::class_<Problem>(module, "Problem")
-      .def("__init__",
-           [](Problem* self, std::vector<Graph> directions, Input<std::int64_t> row_of_arc,
-              Input<std::int64_t> opposite) {
-             new (self) Problem(std::move(directions), ints(row_of_arc), ints(opposite));
-           })
-      .def("propose", [](const Problem& problem, Input<double> prices, Input<std::int64_t> roots,
-                         int exact, int limit, std::uint64_t seed) {
-        Batch batch;
-        double work = 0;
-        unlocked([&] {
-          Random random(seed);
-          for (const auto& [direction, tree] :
-               problem.propose(floats(prices), ints(roots), exact, limit, random, work)) {
-            batch.add(problem, direction, tree);
-          }
-        });
-        return nb::make_tuple(std::move(batch).arrays(), work);
-      });
+std::tuple<Trees, double> propose(const Problem& problem, const Floats& prices, const Ints& roots,
+                                  int exact, int limit, std::uint64_t seed) {
+  Trees trees = no_trees();
+  Random random(seed);
+  double work = 0;
+  for (const auto& [direction, tree] : problem.propose(prices, roots, exact, limit, random, work)) {
+    append(trees, problem, direction, tree);
+  }
+  return {std::move(trees), work};
 }
 
 template <class Search>
-nb::tuple packing_of(const Search& search) {
-  Batch batch;
+std::tuple<Trees, Floats> trees_of(const Search& search) {
+  Trees trees = no_trees();
   Floats weights;
   for (const Slice& slice : search.slices()) {
     for (int direction = 0; direction < std::ssize(slice.trees); ++direction) {
-      batch.add(search.problem(), direction, *slice.trees[direction]);
+      append(trees, search.problem(), direction, *slice.trees[direction]);
       weights.push_back(slice.weight);
     }
   }
-  return nb::make_tuple(std::move(batch).arrays(), to_array(std::move(weights)));
+  return {std::move(trees), std::move(weights)};
 }
 
-void bind_balancer(nb::module_& module) {
-  nb::class_<Balancer>(module, "Balancer")
-      .def("__init__",
-           [](Balancer* self, std::shared_ptr<const Problem> problem, Input<double> capacity,
-              Input<std::int64_t> roots, Input<std::int64_t> least_depths, Input<double> shares) {
-             new (self) Balancer(std::move(problem), floats(capacity), ints(roots),
-                                 ints(least_depths), floats(shares));
-           })
-      .def("copy", [](const Balancer& balancer) { return balancer; })
-      .def("tune", &Balancer::tune)
-      .def("plant", &Balancer::plant, Unlocked())
-      .def("split", &Balancer::split, Unlocked())
-      .def("improve", &Balancer::improve, Unlocked())
-      .def("prices", [](const Balancer& balancer) { return to_array(balancer.prices()); })
-      .def("packing", &packing_of<Balancer>)
-      .def("__len__", [](const Balancer& balancer) { return balancer.slices().size(); })
-      .def_prop_ro("rate", &Balancer::rate)
-      .def_prop_ro("depth", &Balancer::depth)
-      .def_prop_ro("work", &Balancer::work);
-}
-
-void bind_fitter(nb::module_& module) {
-  nb::class_<Fitter>(module, "Fitter")
-      .def("__init__",
-           [](Fitter* self, std::shared_ptr<const Problem> problem, Input<double> capacity,
-              Input<std::int64_t> roots, double bound) {
-             new (self) Fitter(std::move(problem), floats(capacity), ints(roots), bound);
-           })
-      .def("improve", &Fitter::improve, Unlocked())
-      .def("prices", [](const Fitter& fitter) { return to_array(fitter.prices()); })
-      .def("packing", &packing_of<Fitter>)
-      .def_prop_ro("rate", &Fitter::rate)
-      .def_prop_ro("work", &Fitter::work);
-}
-
-nb::tuple paths_of(const Spreader& spreader) {
-  std::vector<std::int64_t> pairs, starts = {0};
+std::tuple<Longs, Longs, Ints, Floats> paths_of(const Spreader& search) {
+  Longs pairs, starts = {0};
   Ints arcs;
   Floats weights;
-  for (int pair = 0; pair < std::ssize(spreader.pairs()); ++pair) {
-    for (const Spreader::Path& path : spreader.pairs()[pair].paths) {
+  for (int pair = 0; pair < std::ssize(search.pairs()); ++pair) {
+    for (const Spreader::Path& path : search.pairs()[pair].paths) {
       pairs.push_back(pair);
       arcs.insert(arcs.end(), path.arcs.begin(), path.arcs.end());
       starts.push_back(std::ssize(arcs));
       weights.push_back(path.weight);
     }
   }
-  return nb::make_tuple(nb::make_tuple(to_array(std::move(pairs)), to_array(std::move(starts)),
-                                       to_array(std::move(arcs))),
-                        to_array(std::move(weights)));
+  return {std::move(pairs), std::move(starts), std::move(arcs), std::move(weights)};
 }
 
-void bind_spreader(nb::module_& module) {
-  nb::class_<Spreader>(module, "Spreader")
-      .def("__init__",
-           [](Spreader* self, const Graph& graph, Input<double> capacity, const Ints& sources,
-              const Ints& targets, Input<double> demands) {
-             std::vector<Spreader::Pair> pairs;
-             for (std::size_t pair = 0; pair < demands.size(); ++pair) {
-               pairs.push_back({sources[pair], targets[pair], demands(pair), {}});
-             }
-             new (self) Spreader(graph, floats(capacity), std::move(pairs));
-           })
-      .def("sweep", &Spreader::sweep, Unlocked())
-      .def("prices", [](const Spreader& spreader) { return to_array(spreader.prices()); })
-      .def("packing", &paths_of)
-      .def_prop_ro("rate", &Spreader::rate)
-      .def_prop_ro("work", &Spreader::work);
+// Binds what all searches have in common.
+template <class Search, class... Args>
+nb::class_<Search> bind_search(nb::module_& module, const char* name) {
+  return nb::class_<Search>(module, name)
+      .def("__init__", &construct<Search, Args...>)
+      .def("prices", [](const Search& search) { return to_python(search.prices()); })
+      .def_prop_ro("rate", &Search::rate)
+      .def_prop_ro("work", &Search::work);
 }
 
 const Submodule kPlanning("planning", [](nb::module_& module) {
-  bind_graph(module);
-  bind_problem(module);
-  bind_balancer(module);
-  bind_fitter(module);
-  bind_spreader(module);
+  using SharedProblem = std::shared_ptr<const Problem>;
+  nb::class_<Graph>(module, "Graph")
+      .def("__init__", &construct<Graph, int, int, Ints, Ints>)
+      .def("cheapest_paths", method(cheapest_paths))
+      .def("cheapest_trees", method(cheapest_trees))
+      .def("least_depths", method(least_depths))
+      .def("starved_side", method(starved_side))
+      .def("drained_flow", method(drained_flow))
+      .def("weakest_partition", method(weakest_partition))
+      .def("route_hops", method(route_hops));
+  nb::class_<Problem>(module, "Problem")
+      .def("__init__", &construct<Problem, std::vector<Graph>, Ints, Ints>)
+      .def("propose", method(propose));
+  bind_search<Balancer, SharedProblem, Floats, Ints, Ints, Floats>(module, "Balancer")
+      .def("copy", [](const Balancer& search) { return search; })
+      .def("tune", &Balancer::tune)
+      .def("plant", &Balancer::plant, Unlocked())
+      .def("split", &Balancer::split, Unlocked())
+      .def("improve", &Balancer::improve, Unlocked())
+      .def("packing", method(trees_of<Balancer>))
+      .def("__len__", [](const Balancer& search) { return search.slices().size(); });
+  bind_search<Fitter, SharedProblem, Floats, Ints, double>(module, "Fitter")
+      .def("improve", &Fitter::improve, Unlocked())
+      .def("packing", method(trees_of<Fitter>));
+  bind_search<Spreader, Graph, Floats, Ints, Ints, Floats>(module, "Spreader")
+      .def("sweep", &Spreader::sweep, Unlocked())
+      .def("packing", method(paths_of));
 });
 
 }  // namespace

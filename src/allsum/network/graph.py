@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,6 +83,13 @@ class Graph:
         opposite = np.array(arcs, dtype=np.intp)
         duplex = -1 not in arcs and np.array_equal(self.capacity[opposite], self.capacity)
         return opposite if duplex else None
+
+    def arcs_leaving(self, chosen: NDArray[np.bool_]) -> list[list[tuple[int, int]]]:
+        """Return, for each vertex, the chosen arcs that leave it, each with its head."""
+        leaving: list[list[tuple[int, int]]] = [[] for _ in range(self.size)]
+        for (tail, head), arc in compress(self.arc_between.items(), chosen.tolist()):
+            leaving[tail].append((arc, head))
+        return leaving
 
     def route(self, source: int, path: Sequence[int], target: int) -> Route:
         """Turn a path of vertices into a route of nodes between two ranks on its end hosts."""

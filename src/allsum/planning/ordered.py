@@ -18,8 +18,8 @@ from allsum.cancellation import check_cancelled
 from allsum.network import Network
 from allsum.network.graph import Graph, Route
 from allsum.planning.packing.tree_packing import packings
-from allsum.planning.shortest import PathsFrom
 from allsum.plans import Plan, Tree
+from allsum.plans.cheapest import CheapestPaths, cheapest_paths
 from allsum.plans.collectives import Collective
 from allsum.plans.forest import Edges
 from allsum.plans.routes import RouteTable
@@ -89,7 +89,9 @@ class _Draft:
 
     def routes_from(self, source: int, targets: Sequence[int], share: float) -> list[Route]:
         graph, paths = self._graph, self._paths(self._graph, source, share)
-        return [graph.route(source, paths.to(graph.vertices[rank]), rank) for rank in targets]
+        return [
+            graph.route(source, paths.vertices(0, graph.vertices[rank]), rank) for rank in targets
+        ]
 
     def chain(self, ranks: Sequence[int]) -> list[Route]:
         """Route each link of a chain round the earlier ones, and round all loaded before."""
@@ -107,7 +109,7 @@ class _Draft:
             self._load(found[index], -tree.rate)
             paths = self._paths(graph.reversed, tree.root, tree.rate)
             found[index] = [
-                graph.route(rank, paths.to(graph.vertices[rank])[::-1], tree.root)
+                graph.route(rank, paths.vertices(0, graph.vertices[rank])[::-1], tree.root)
                 for rank in ranks
                 if rank != tree.root
             ]
@@ -124,10 +126,13 @@ class _Draft:
         rate = 1 / float((arc_loads(shares) / self._graph.capacity).max())
         return replace(shares, rate=rate, trees=shares.forest.scaled(rate))
 
-    def _paths(self, graph: Graph, rank: int, share: float) -> PathsFrom:
+    def _paths(self, graph: Graph, rank: int, share: float) -> CheapestPaths:
         # A high power stands in for the busiest link, and still tells shorter paths from longer.
         busy = (np.maximum(self._loads, 0.0) + share) / graph.capacity
-        return PathsFrom(graph, (busy / busy.max()) ** 4 + 1e-12, graph.vertices[rank])
+        prices = (busy / busy.max()) ** 4 + 1e-12
+        return cheapest_paths(
+            graph, prices, True, np.array([graph.vertices[rank]]), fewest_arcs=False
+        )
 
     def _load(self, routes: Sequence[Route], share: float) -> None:
         check_cancelled()

@@ -2,12 +2,15 @@
 
 import math
 from collections import deque
+from collections.abc import Iterator, Mapping
+
+import numpy as np
 
 from allsum.cancellation import check_cancelled
 from allsum.errors import InputError
 from allsum.network import NetworkSource, load_network
 from allsum.network.graph import Graph, Route
-from allsum.planning.flows import PathFinder, Residual
+from allsum.network.shortest_paths import ShortestPaths
 
 NEGLIGIBLE = 1e-9
 
@@ -28,19 +31,20 @@ def plan_send(
     start, end = graph.vertices[source], graph.vertices[target]
     if start == end:
         return [(math.inf, graph.route(source, [start], target))]
-    residual = Residual(graph)
+    residual = _Residual(graph)
     total = 0.0
     while paths := _shortest_augmenting_paths(residual, start, end, total * NEGLIGIBLE):
         check_cancelled()
         total += sum(map(residual.push, paths))
     flow = residual.room[1::2]
-    finder = PathFinder(graph, (arc for arc, rate in enumerate(flow) if rate > 0))
-    routes = []
+    leaving, routes = graph.arcs_leaving(np.array(flow) > 0), []
 
-    def cost(arc: int) -> float:
-        return total / flow[arc] if flow[arc] > total * NEGLIGIBLE else math.inf
+    def edges(vertex: int, costs: Mapping[int, float]) -> Iterator[tuple[int, float, int]]:
+        for arc, head in leaving[vertex]:
+            if flow[arc] > total * NEGLIGIBLE:
+                yield head, costs[vertex] + total / flow[arc], arc
 
-    while arcs := finder.cheapest(start, end, cost):
+    while arcs := ShortestPaths(start, 0.0, edges, end).path_to(end):
         rate = min(flow[arc] for arc in arcs)
         for arc in arcs:
             flow[arc] -= rate
@@ -48,8 +52,35 @@ def plan_send(
     return sorted(routes, key=lambda pair: (-pair[0], len(pair[1]), pair[1]))
 
 
+class _Residual:
+    """The room left by a flow. Edge 2a runs along arc a, and edge 2a + 1 takes flow back."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.tails = [end for pair in graph.arc_between for end in pair]
+        self.into: list[list[int]] = [[] for _ in range(graph.size)]
+        for edge in range(len(self.tails)):
+            self.into[self.tails[edge ^ 1]].append(edge)
+        self.room = [room for capacity in graph.capacity.tolist() for room in (capacity, 0.0)]
+
+    def push(self, edges: list[int]) -> float:
+        """Send as much as fits along `edges`, and return the amount."""
+        amount = min(self.room[edge] for edge in edges)
+        for edge in edges:
+            self.room[edge] -= amount
+            self.room[edge ^ 1] += amount
+        return amount
+
+    def follow(self, edge: int, onward: dict[int, int]) -> list[int]:
+        """Return the path that starts with `edge` and leaves each vertex by its `onward` edge."""
+        edges = []
+        while edge >= 0:
+            edges.append(edge)
+            edge = onward[self.tails[edge ^ 1]]
+        return edges
+
+
 def _shortest_augmenting_paths(
-    residual: Residual, start: int, end: int, floor: float
+    residual: _Residual, start: int, end: int, floor: float
 ) -> list[list[int]]:
     """Run Bellman-Ford back from `end`. Taking flow off an arc counts as minus one link."""
     length, onward = {end: 0}, {end: -1}

@@ -45,11 +45,16 @@ def native_graph(graph: Graph) -> native.Graph:
 
 
 def cheapest_paths(
-    graph: Graph, prices: Floats, hosts_relay: bool, sources: Ints | None = None
+    graph: Graph,
+    prices: Floats,
+    hosts_relay: bool,
+    sources: Ints | None = None,
+    *,
+    fewest_arcs: bool = True,
 ) -> CheapestPaths:
-    """Search from `sources`, or else from every host. Of equally cheap paths, the shortest wins."""
+    """Search from `sources`, or else from every host. `fewest_arcs` decides among equal costs."""
     sources = np.arange(graph.host_count) if sources is None else sources
-    cost, last_arc = native_graph(graph).cheapest_paths(prices, hosts_relay, sources)
+    cost, last_arc = native_graph(graph).cheapest_paths(prices, hosts_relay, sources, fewest_arcs)
     return CheapestPaths(graph, cost.reshape(-1, graph.size), last_arc.reshape(-1, graph.size))
 
 

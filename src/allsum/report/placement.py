@@ -1,15 +1,14 @@
 """Where to draw each vertex of a graph."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.optimize import isotonic_regression
-from scipy.sparse import csr_array
-from scipy.sparse.csgraph import shortest_path
 from scipy.spatial import KDTree
 
 from allsum.network.graph import Floats, Graph, Ints
+from allsum.plans.cheapest import cheapest_paths
 
 _MOST_IN_A_ROW = 48
 _MOST_TO_RELAX = 1500
@@ -90,12 +89,10 @@ def _lattice_columns(graph: Graph) -> int | None:
     return None
 
 
-def _adjacency(graph: Graph) -> csr_array:
-    return csr_array((np.ones(len(graph.tails)), (graph.tails, graph.heads)), (graph.size,) * 2)
-
-
 def _hops(graph: Graph, sources: Ints) -> Floats:
-    hops: Floats = shortest_path(_adjacency(graph), "D", directed=False, indices=sources)
+    tails, heads = np.append(graph.tails, graph.heads), np.append(graph.heads, graph.tails)
+    undirected = replace(graph, tails=tails, heads=heads)
+    hops = cheapest_paths(undirected, np.ones(len(tails)), True, sources).cost
     hops[np.isinf(hops)] = hops[np.isfinite(hops)].max() + 1
     return hops
 

@@ -1,30 +1,21 @@
 """Divides the links among the groups of one step, so that each can plan alone. Pure.
 
-One linear programme packs spanning trees for all the groups at once, at the highest rate that all
-can reach. Its columns are generated: under the links' prices, a group's cheapest tree is a minimum
-spanning tree of the cheapest paths between its hosts. A link is then divided as it is loaded.
+Trees are packed for all the groups at once, and each link is then divided as they load it.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
 
 from allsum.network import Network
-from allsum.network.graph import Floats, Graph, Ints
+from allsum.network.graph import Graph
 from allsum.runtime.routing.table import RoutingTable
 from allsum.shuffle.schedule import Partition
 
 Ends = tuple[int, int]  # Two hosts or switches, the lower first.
 Claim = tuple[int, int, int, float]  # A link's ends, a group's number, and its share of the link.
 
-_ROUNDS = (4, 300)
-_MOST_WORK = 1 << 24  # In arcs that shortest-path searches visit.
-_DETOUR_COST = 1e-3  # The part of the rate that is worth giving up to halve all routes.
-_WIDEST = 1e6  # Times the slowest link. The solver cannot tell more from no limit.
-_TOLERANCE = 1e-7
+_LEAST_RATE = 1e-7  # Of the slowest link. Less is the solver's rounding.
 
 
 def claim_links(network: Network, partition: Partition) -> list[Claim]:
@@ -37,11 +28,14 @@ def claim_links(network: Network, partition: Partition) -> list[Claim]:
     }
     if len(hosts) < 2:
         return []
-    arcs = list(network.arcs)
+    from allsum.planning.packing.group_trees import pack_group_trees
+
+    arcs, numbers = list(network.arcs), list(hosts)
+    packing = pack_group_trees(graph, list(hosts.values()))
     loads: dict[Ends, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-    for number, rate, tree in _pack(graph, hosts):
-        for arc in tree:
-            loads[min(arcs[arc]), max(arcs[arc])][number] += rate
+    for rate, tree in zip(packing.rates.tolist(), packing.columns, strict=True):
+        for arc in tree.arcs.tolist() if rate > _LEAST_RATE else ():
+            loads[min(arcs[arc]), max(arcs[arc])][numbers[tree.group]] += rate
     return [
         (*ends, number, load / sum(users.values()))
         for ends, users in loads.items()
@@ -87,87 +81,3 @@ class SharedFabric(RoutingTable):
             if (share := self._shares.get((a, b)))
         )
         return replace(network, links=links), meaning
-
-
-def _pack(graph: Graph, hosts: dict[int, list[int]]) -> list[tuple[int, float, list[int]]]:
-    """Return trees as their group, their rate and the arcs that they cross."""
-    arc_count = len(graph.capacity)
-    solver = _begin(np.minimum(graph.capacity / graph.capacity.min(), _WIDEST), len(hosts))
-    trees: list[tuple[int, list[int]]] = []
-    prices, worths = graph.capacity.min() / graph.capacity, np.full(len(hosts), np.inf)
-    hop_cost, rates = 0.0, []
-    for _ in range(int(np.clip(_MOST_WORK // (graph.host_count * arc_count), *_ROUNDS))):
-        cheapest = _pricer(graph, prices + hop_cost)
-        offers = [cheapest(spanned) for spanned in hosts.values()]
-        hop_cost = hop_cost or _DETOUR_COST / sum(map(len, offers))
-        known = len(trees)
-        for row, (number, tree) in enumerate(zip(hosts, offers, strict=True)):
-            if prices[tree].sum() + hop_cost * len(tree) < worths[row] - _TOLERANCE:
-                rows, counts = np.unique([*tree, arc_count + row], return_counts=True)
-                counts[-1] = -1
-                solver.addCol(hop_cost * len(tree), 0, np.inf, len(rows), rows, counts)
-                trees.append((number, tree))
-        if len(trees) == known:
-            break
-        solver.run()
-        solution = solver.getSolution()
-        prices, worths = np.split(np.abs(solution.row_dual), [arc_count])
-        rates = solution.col_value[1:]
-    return [
-        (number, rate, tree)
-        for (number, tree), rate in zip(trees, rates, strict=True)
-        if rate > _TOLERANCE
-    ]
-
-
-def _begin(capacity: Floats, groups: int) -> Any:
-    """Return a solver with a row for each arc and each group, and the common rate as a column."""
-    import highspy
-
-    solver: Any = highspy.Highs()
-    solver.setOptionValue("output_flag", False)
-    solver.setOptionValue("threads", 1)
-    limits = np.append(capacity, np.zeros(groups))
-    solver.addRows(len(limits), np.full(len(limits), -np.inf), limits, 0, [], [], [])
-    solver.addCol(-1, 0, np.inf, groups, np.arange(len(capacity), len(limits)), np.ones(groups))
-    return solver
-
-
-def _pricer(graph: Graph, prices: Floats) -> Callable[[list[int]], list[int]]:
-    """Return what finds the arcs of the cheapest tree on some hosts, up it and down it."""
-    from scipy.sparse import csr_array
-    from scipy.sparse.csgraph import dijkstra
-
-    opposite = graph.opposite
-    if opposite is not None:  # Come back the same way, so that both directions are shared alike.
-        prices = (prices + prices[opposite]) / 2
-    ends = graph.tails.astype(np.int32), graph.heads.astype(np.int32)
-    costs, before = dijkstra(
-        csr_array((prices, ends), (graph.size,) * 2),
-        indices=range(graph.host_count),
-        return_predecessors=True,
-    )
-
-    def path(source: int, target: int) -> list[int]:
-        arcs = []
-        while target != source:
-            arcs.append(graph.arc_between[before[source, target], target])
-            target = before[source, target]
-        return arcs
-
-    def cheapest(hosts: list[int]) -> list[int]:
-        one_way, arcs = costs[np.ix_(hosts, hosts)], []
-        for a, b in _spanning_tree(one_way + one_way.T):
-            there = path(hosts[a], hosts[b])
-            arcs += there
-            arcs += path(hosts[b], hosts[a]) if opposite is None else opposite[there].tolist()
-        return arcs
-
-    return cheapest
-
-
-def _spanning_tree(costs: Floats) -> Ints:
-    from scipy.sparse.csgraph import minimum_spanning_tree
-
-    # SciPy takes a tiny entry for no edge. Raising all alike leaves the best tree as it is.
-    return np.transpose(minimum_spanning_tree(costs + 1).nonzero())

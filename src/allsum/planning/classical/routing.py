@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from allsum._core import classical as native
 from allsum.cancellation import check_cancelled
 from allsum.network.graph import Floats, Graph, Ints
+from allsum.plans.cheapest import native_graph
 
 # A search for a detour may cross every arc, so detours are tried up to this many hops times arcs.
 _DETOUR_WORK = 2**22
@@ -40,16 +40,12 @@ def routings(
     `capacity` replaces the graph's, and closes an arc with a zero. If a hop is left without a
     path, nothing is yielded.
     """
-    tails, heads, starts, ends = (
-        array.astype(np.int32) for array in (graph.tails, graph.heads, sources, targets)
-    )
     capacity = graph.capacity if capacity is None else capacity
+    router = native_graph(graph)
     passes = 1 + (len(loads) <= _SECOND_PASS_HOPS)
     apart = np.count_nonzero(sources != targets)
-    for detours in (False, True) if apart * len(tails) <= _DETOUR_WORK else (False,):
+    for detours in (False, True) if apart * len(capacity) <= _DETOUR_WORK else (False,):
         check_cancelled()
-        paths = native.route(
-            graph.size, tails, heads, capacity, starts, ends, loads, detours, passes
-        )
+        paths = router.route_hops(capacity, sources, targets, loads, detours, passes)
         if sum(map(bool, paths)) == apart:
             yield Routing.of(graph, paths, loads)

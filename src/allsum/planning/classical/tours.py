@@ -4,15 +4,13 @@ On a duplex network, a walk round a spanning tree crosses each of its links once
 tree of the widest links, it is as wide as any ring can be.
 """
 
-import heapq
 import itertools
 import math
-
-import numpy as np
+from collections.abc import Iterator, Mapping
 
 from allsum.network.graph import Graph
+from allsum.network.shortest_paths import ShortestPaths
 
-_Arcs = list[list[tuple[int, int]]]  # For each vertex, the arcs that leave it, with their heads.
 _SHORTENING_STEPS = 2**21
 
 
@@ -47,27 +45,14 @@ def tree_tour(graph: Graph, width: float) -> tuple[list[int], list[list[int]]]:
     return order, hops
 
 
-def _leaving(graph: Graph, width: float) -> _Arcs:
-    leaving: _Arcs = [[] for _ in range(graph.size)]
-    arcs = np.flatnonzero(graph.capacity >= width)
-    ends = zip(arcs.tolist(), graph.tails[arcs].tolist(), graph.heads[arcs].tolist(), strict=True)
-    for arc, tail, head in ends:
-        leaving[tail].append((arc, head))
-    return leaving
-
-
 def _widest_from_first(graph: Graph) -> float:
-    leaving, capacity = _leaving(graph, 0.0), graph.capacity.tolist()
-    widths: dict[int, float] = {}
-    heap = [(-math.inf, 0)]
-    while heap:
-        narrowness, vertex = heapq.heappop(heap)
-        if vertex not in widths:
-            widths[vertex] = -narrowness
-            for arc, head in leaving[vertex]:
-                if head not in widths:
-                    heapq.heappush(heap, (max(narrowness, -capacity[arc]), head))
-    return min(widths[host] for host in range(graph.host_count))
+    leaving, capacity = graph.arcs_leaving(graph.capacity > 0), graph.capacity.tolist()
+
+    def edges(vertex: int, costs: Mapping[int, float]) -> Iterator[tuple[int, float, int]]:
+        return ((head, max(costs[vertex], -capacity[arc]), arc) for arc, head in leaving[vertex])
+
+    costs = ShortestPaths(0, -math.inf, edges).costs
+    return -max(costs[host] for host in range(graph.host_count))
 
 
 def _walk(graph: Graph, width: float) -> list[int]:
@@ -76,7 +61,7 @@ def _walk(graph: Graph, width: float) -> list[int]:
     It takes hosts before switches, and first those with the fewest ways on, which would otherwise
     be left stranded.
     """
-    leaving, entering = _leaving(graph, width), _leaving(graph.reversed, width)
+    leaving, entering = (g.arcs_leaving(g.capacity >= width) for g in (graph, graph.reversed))
     ways_on = [len(arcs) for arcs in leaving]
     seen = [False] * graph.size
     walk: list[int] = []
@@ -100,29 +85,25 @@ def _walk(graph: Graph, width: float) -> list[int]:
 
 def _shorten(graph: Graph, width: float, order: list[int], hops: list[list[int]]) -> None:
     """Give each hop, longest first, the shortest path that has room for it."""
-    leaving, tails = _leaving(graph, width), graph.tails.tolist()
+    leaving = graph.arcs_leaving(graph.capacity >= width)
     room: list[float] = (graph.capacity // width).tolist()
     for arc in itertools.chain.from_iterable(hops):
         room[arc] -= 1
-    steps = _SHORTENING_STEPS
+    steps, target = _SHORTENING_STEPS, 0
+
+    def edges(vertex: int, costs: Mapping[int, int]) -> Iterator[tuple[int, int, int]]:
+        # Each vertex costs its place in the queue, which makes the search breadth first.
+        nonlocal steps
+        if target not in costs:
+            steps -= len(leaving[vertex])
+            yield from ((head, len(costs), arc) for arc, head in leaving[vertex] if room[arc] > 0)
+
     for index in sorted(range(len(hops)), key=lambda index: -len(hops[index])):
         if steps < 0 or len(hops[index]) <= 2:
             return
         for arc in hops[index]:
             room[arc] += 1
         target = order[(index + 1) % len(order)]
-        queue, last_arc = [order[index]], {order[index]: -1}
-        for vertex in queue:
-            if target in last_arc:
-                break
-            steps -= len(leaving[vertex])
-            for arc, head in leaving[vertex]:
-                if room[arc] > 0 and head not in last_arc:
-                    last_arc[head] = arc
-                    queue.append(head)
-        hops[index] = []
-        while (arc := last_arc[target]) >= 0:
-            hops[index].append(arc)
+        hops[index] = ShortestPaths(order[index], 0, edges).path_to(target)
+        for arc in hops[index]:
             room[arc] -= 1
-            target = tails[arc]
-        hops[index].reverse()

@@ -29,7 +29,7 @@ def spread(problem: PathProblem, ceiling: Ceiling, watch: Watch) -> Packing:
         if (sweeps - 1 - sweep) % SWEEPS_BETWEEN_BOUNDS == 0:
             ceiling.consider(prices)
             prices = np.zeros_like(prices)
-    paths, weights = spreader.packing()
+    pairs, starts, arcs, weights = spreader.packing()
     heaviest_first = np.argsort(-weights, kind="stable")  # The simplex starts from the first.
-    columns = problem.batch(*paths).columns(heaviest_first)
+    columns = problem.batch(pairs, starts, arcs).columns(heaviest_first)
     return fit(problem, ceiling.capacity, columns, weights[heaviest_first], fill=True)

@@ -1,7 +1,7 @@
 """Finding the cut that limits a collective most."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,10 +40,10 @@ def tightest_cut(graph: Graph, collective: Collective, root: int | None) -> set[
     return min(cuts, key=lambda cut: cut_bound(graph, collective, root, cut))
 
 
-def _starved(graph: Graph, shares: Floats, sinks: Iterable[int]) -> set[int]:
+def _starved(graph: Graph, shares: Floats, sinks: Sequence[int]) -> set[int]:
     """Return the set around a sink with the least bandwidth in, per share that starts outside."""
     check_cancelled()
-    return set(native_graph(graph).starved_side(graph.capacity, shares, list(sinks)))
+    return set(native_graph(graph).starved_side(graph.capacity, shares, np.array(sinks)).tolist())
 
 
 def sparsest_cut(graph: Graph, prices: Floats, known: Iterable[set[int]]) -> set[int]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from allsum.cancellation import check_cancelled
 from allsum.network.graph import Floats
-from allsum.planning.packing.problems import Problem, TreeProblem
+from allsum.planning.packing.problems import CollectiveProblem, TreeProblem
 from allsum.plans.bounds import cut_bound, price_bound
 from allsum.plans.cheapest import native_graph
 
@@ -17,7 +17,7 @@ CLOSE = 1 - 2e-8  # Two rates this near count as equal.
 class Ceiling:
     """`bound`, `capacity` and the searches' rates are in multiples of `unit` bytes per second."""
 
-    def __init__(self, problem: Problem, cut: set[int]) -> None:
+    def __init__(self, problem: CollectiveProblem, cut: set[int]) -> None:
         self.problem, graph = problem, problem.graph
         at_cut = cut_bound(graph, problem.collective, problem.root, cut)
         # The cut bound sets the scale. A row that could carry far more than that is trimmed, which

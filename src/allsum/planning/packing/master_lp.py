@@ -32,9 +32,16 @@ class Master:
     """
 
     def __init__(
-        self, problem: Problem, capacity: Floats, stopped: Callable[[float], bool]
+        self,
+        problem: Problem,
+        capacity: Floats,
+        stopped: Callable[[float], bool],
+        penalised: bool = False,
     ) -> None:
-        """`stopped` is told `work` now and then during a solve, and may cut that short."""
+        """`stopped` is told `work` now and then during a solve, and may cut that short.
+
+        If `penalised`, the columns' penalties count against the rate from the start.
+        """
         import highspy
 
         self._problem, self._capacity, self._stopped = problem, capacity, stopped
@@ -44,7 +51,7 @@ class Master:
             self._highs.setOptionValue(option, value)
         self.columns: list[Column] = []
         self._known: dict[tuple[int, int, bytes], float] = {}
-        self._holding = False
+        self._penalised = penalised
         self._entries = 0
         self._dense = 0
         self.work = 0.0
@@ -80,7 +87,7 @@ class Master:
         cells = np.append(owners * height + rows, each * height + groups)
         cells, values = np.unique(cells, return_counts=True)
         starts, index = np.searchsorted(cells, each * height), cells % height
-        costs = np.array([column.penalty for column in fresh]) * self._holding
+        costs = np.array([column.penalty for column in fresh]) * self._penalised
         lower, upper = np.zeros(len(fresh)), np.full(len(fresh), np.inf)
         self._highs.addCols(len(fresh), costs, lower, upper, len(index), starts, index, values)
         self.columns += fresh
@@ -89,13 +96,15 @@ class Master:
 
     def offer(self, batch: Batch, only_improving: bool = True) -> int:
         """Add the columns that would improve the last solution, and return how many."""
-        cost = batch.costs(self.prices[self._problem.row_of_arc]) + batch.penalties * self._holding
+        cost = (
+            batch.costs(self.prices[self._problem.row_of_arc]) + batch.penalties * self._penalised
+        )
         improving = cost < self._worth[batch.groups] * (1 - 1e-9) - 1e-9
         return self.add(batch.columns(np.flatnonzero(improving | (not only_improving))))
 
     def hold(self, rate: float) -> None:
         """From now on keep the rate at `rate`, and minimise the penalty."""
-        self._holding = True
+        self._penalised = True
         costs = np.array([0.0] * self._mixes + [column.penalty for column in self.columns])
         self._highs.changeColsCost(len(costs), np.arange(len(costs)), costs)
         self._highs.changeRowBounds(self._total_row, rate, np.inf)

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from allsum._core import planning as native
 from allsum.network.graph import Floats, Graph, Ints
-from allsum.planning.flows import drain
+from allsum.planning.packing.flow_paths import drain
 from allsum.plans.cheapest import cheapest_paths, native_graph
 from allsum.plans.collectives import Collective
 
@@ -60,17 +60,26 @@ class Batch:
         ]
 
 
-class Problem(ABC):
-    """What the search needs to know about a collective on a graph."""
+class Problem:
+    """What the master LP needs to know: rows, groups and mixes."""
 
     mix_of_group: Ints
     share_of_group: Floats
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.row_of_arc = np.arange(len(graph.capacity))
+        self.capacity = graph.capacity
+
+
+class CollectiveProblem(Problem, ABC):
+    """What column generation needs besides."""
+
     least_depth: int | None = None  # None if `propose` takes no limit on depth.
 
     def __init__(self, graph: Graph, collective: Collective, root: int | None) -> None:
-        self.graph, self.collective, self.root = graph, collective, root
-        self.row_of_arc = np.arange(len(graph.capacity))
-        self.capacity = graph.capacity
+        super().__init__(graph)
+        self.collective, self.root = collective, root
 
     @abstractmethod
     def propose(
@@ -82,7 +91,7 @@ class Problem(ABC):
         """
 
 
-class PathProblem(Problem):
+class PathProblem(CollectiveProblem):
     """Gather, scatter and all-to-all: a maximum concurrent flow."""
 
     def __init__(self, graph: Graph, collective: Collective, root: int | None) -> None:
@@ -123,7 +132,7 @@ class PathProblem(Problem):
 
     def spreader(self, capacity: Floats) -> native.Spreader:
         """Return a spreader that holds one path for each pair."""
-        ends = self.sources.tolist(), self.targets.tolist()
+        ends = self.sources, self.targets
         return native.Spreader(native_graph(self.graph), capacity, *ends, self.share_of_group)
 
     def batch(self, groups: Ints, starts: Ints, arcs: Arcs) -> Batch:
@@ -137,7 +146,7 @@ def _path_penalty(hops: Any) -> Any:
     return hops + hops**2 / 16
 
 
-class TreeProblem(Problem):
+class TreeProblem(CollectiveProblem):
     """All-reduce, all-gather, reduce-scatter, broadcast and reduce.
 
     Group `d * len(roots) + i` holds the trees away from `roots[i]` in `directions[d]`. All-reduce

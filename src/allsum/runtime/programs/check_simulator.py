@@ -40,7 +40,8 @@ class CheckSimulator:
         self._messages = [(task - 1, task, _NO_ROUTE) for (_, i), task in task_of.items() if i]
         for source, rank in enumerate(members):
             check_cancelled()
-            paths = cheapest_paths(graph, prices, True, np.array([graph.vertices[source]]))
+            start = np.array([graph.vertices[source]])
+            paths = cheapest_paths(graph, prices, True, start, fewest_arcs=False)
             for index, step in enumerate(steps[rank]):
                 for other in step.sends:
                     target = member_of[other]
