@@ -38,13 +38,13 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 def run(args: argparse.Namespace) -> int:
     """Count, prove or plot, and report."""
     from allsum.coded import check, sweep
-    from allsum.coded.schedules import Layout, find_collective
+    from allsum.coded.schedules import RingLayout, find_collective
 
     collective, nodes = find_collective(args.collective), _nodes(args.nodes)
     placement = args.placement.strip().lower()
     if args.plot is not None and not args.plot.lower().endswith(".svg"):
         raise InputError(f"--plot: the drawing is SVG, so name it *.svg, not {args.plot!r}")
-    sweeping, least = args.sweep or args.plot is not None, Layout.read(nodes, 1, 1, placement)
+    sweeping, least = args.sweep or args.plot is not None, RingLayout.read(nodes, 1, 1, placement)
     most_load, most_distance = least.limits if sweeping else (1, 1)
     loads = _numbers("--load", args.load) or sweep.doublings(most_load)
     distances = _numbers("--distance", args.distance) or sweep.doublings(most_distance)

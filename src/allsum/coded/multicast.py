@@ -1,7 +1,7 @@
 """Opens a ring's multicast sockets, and finds out whether every rank's neighbours hear it.
 
-Each rank sends to a group of its own, which only its neighbours join. Nothing is sent with a TTL
-above 1, or on an interface that the job's connections do not use.
+Each rank sends to a multicast group of its own, which only its neighbours join. Nothing is sent
+with a TTL above 1, or on an interface that the job's connections do not use.
 """
 
 import contextlib
@@ -19,10 +19,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from allsum._core import coded as native
-from allsum.coded.control import Control
 from allsum.coded.model import Medium
 from allsum.errors import Error
+from allsum.runtime.agreement import share
 from allsum.runtime.fault_messages import name_ranks
+from allsum.runtime.group import Group
 from allsum.runtime.system import LOOPBACK_DEVICE
 from allsum.runtime.transport.interfaces import Interface
 
@@ -52,21 +53,20 @@ _PORTS = range(20000, 32768)  # Below those that the kernel hands out.
 _PORTS_TRIED = 4
 _MOST_INTERFACES = 16
 _LISTEN_S = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8)  # Switches take a while to learn of a new member.
-_WHAT = "a coded ring's set-up"
+_LABEL = "a coded ring's set-up"
 
 
-class UnavailableError(Error):
+class NoMulticastError(Error):
     """Multicast does not work here. Every rank raises it, with the same cause."""
 
 
-def open_channel(control: Control, medium: Medium) -> native.Channel:
+def open_channel(ranks: Group, rank: int, medium: Medium) -> native.Channel:
     """Return this rank's channel. Every rank must call it."""
-    rank = control.comm.rank
-    version, interfaces, datagram_bytes = _agree_on_interfaces(control)
-    nonce, ports = secrets.randbits(62), control.group.job.ports or _PORTS
+    version, interfaces, datagram_bytes = _agree_on_interfaces(ranks)
+    nonce, ports = secrets.randbits(62), ranks.job.ports or _PORTS
     offered = [ports[(nonce + turn) % len(ports)] for turn in range(_PORTS_TRIED)]
-    nonce, *offered = control.share(_WHAT, [nonce, *offered])[0].tolist()
-    key = control.group.job.derive_key(b"coded ring %d" % nonce)
+    nonce, *offered = share(ranks, _LABEL, [nonce, *offered])[0].tolist()
+    key = ranks.job.derive_key(b"coded ring %d" % nonce)
     for port in offered:
         with contextlib.ExitStack() as opened:
             sockets, error, buffer_bytes = _Sockets(key, version, port, opened, [], {}), 0, 0
@@ -74,30 +74,30 @@ def open_channel(control: Control, medium: Medium) -> native.Channel:
                 buffer_bytes = sockets.open(rank, medium.neighbours(rank), interfaces)
             except OSError as failure:
                 error = failure.errno or -1
-            errors, buffers = control.share(_WHAT, [error, buffer_bytes]).T
+            errors, buffers = share(ranks, _LABEL, [error, buffer_bytes]).T
             if not errors.any():
-                sender = _choose_sender(control, medium, sockets, datagram_bytes)
+                sender = _choose_sender(ranks, rank, medium, sockets, datagram_bytes)
                 return sockets.hand_over(rank, sender, datagram_bytes, int(buffers.min()))
     first = int(np.flatnonzero(errors)[0])
-    raise UnavailableError(f"rank {first} could not open its sockets: {os.strerror(errors[first])}")
+    raise NoMulticastError(f"rank {first} could not open its sockets: {os.strerror(errors[first])}")
 
 
-def _agree_on_interfaces(control: Control) -> tuple[int, list[Interface], int]:
+def _agree_on_interfaces(ranks: Group) -> tuple[int, list[Interface], int]:
     """Return an IP version that all ranks have, this rank's interfaces, and a datagram's size."""
     import psutil
 
-    job, states = control.group.job, psutil.net_if_stats()
-    spread_out = len({job.paths.host_of[rank] for rank in control.group.members}) > 1
+    job, states = ranks.job, psutil.net_if_stats()
+    spread_out = len({job.paths.host_of[rank] for rank in ranks.members}) > 1
     own: dict[int, dict[str, Interface]] = {version: {} for version in _GROUPS}
     for each in job.devices if spread_out and job.devices else [_LOOPBACK]:
         if each.device in states:
             own[ipaddress.ip_address(each.address).version].setdefault(each.device, each)
     mtus = [min((states[device].mtu for device in found), default=0) for found in own.values()]
-    for version, mtu in zip(own, control.share(_WHAT, mtus).min(axis=0).tolist(), strict=True):
+    for version, mtu in zip(own, share(ranks, _LABEL, mtus).min(axis=0).tolist(), strict=True):
         if mtu:
             datagram_bytes = min(mtu - _IP_AND_UDP_BYTES[version], _LARGEST_DATAGRAM)
             return version, list(own[version].values())[:_MOST_INTERFACES], datagram_bytes
-    raise UnavailableError("the ranks' interfaces have no version of IP in common")
+    raise NoMulticastError("the ranks' interfaces have no version of IP in common")
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,29 +171,31 @@ def _window_bytes(neighbours: int) -> int:
     return min(_WINDOW_BYTES, _WINDOWS_BYTES // (neighbours + 1))
 
 
-def _choose_sender(control: Control, medium: Medium, sockets: _Sockets, datagram_bytes: int) -> int:
+def _choose_sender(
+    ranks: Group, rank: int, medium: Medium, sockets: _Sockets, datagram_bytes: int
+) -> int:
     """Return an interface on which all of this rank's neighbours hear it."""
-    rank, ranks = control.comm.rank, np.arange(medium.nodes)
+    nodes = np.arange(medium.nodes)
     heard = dict.fromkeys(sockets.listeners, 0)  # A bit for each of that neighbour's interfaces.
-    working = np.zeros_like(ranks)
+    working = np.zeros_like(nodes)
     for copies, seconds in enumerate(_LISTEN_S, 1):
         for interface, sender in enumerate([] if working[rank] else sockets.senders):
             with contextlib.suppress(OSError):
                 for _ in range(copies):
                     sender.send(sockets.hello(rank, interface, datagram_bytes))
         _listen(sockets, heard, datagram_bytes, seconds)
-        masks = control.share(_WHAT, list(heard.values()))
+        masks = share(ranks, _LABEL, list(heard.values()))
         by_sender = np.empty_like(masks)
         for place, offset in enumerate(medium.neighbours()):
-            by_sender[medium.shift(ranks, offset), place] = masks[:, place]
+            by_sender[medium.shift(nodes, offset), place] = masks[:, place]
         working = np.bitwise_and.reduce(by_sender, axis=1)
         if working.all():
             return int(working[rank]).bit_length() - 1
     if by_sender.all():
         who = name_ranks(np.flatnonzero(working == 0).tolist())
-        raise UnavailableError(f"no single interface of {who} reaches all the neighbours")
+        raise NoMulticastError(f"no single interface of {who} reaches all the neighbours")
     who = name_ranks(np.flatnonzero(~by_sender.all(axis=1)).tolist())
-    raise UnavailableError(f"multicast from {who} does not reach all the neighbours")
+    raise NoMulticastError(f"multicast from {who} does not reach all the neighbours")
 
 
 def _listen(sockets: _Sockets, heard: dict[int, int], datagram_bytes: int, seconds: float) -> None:

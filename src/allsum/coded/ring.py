@@ -14,15 +14,16 @@ from numpy.typing import ArrayLike
 
 from allsum._core import coded as native
 from allsum.coded import multicast
-from allsum.coded.control import Control
 from allsum.coded.model import ALL_GATHER, ALL_TO_ALL, Schedule
 from allsum.coded.program import compile_program
-from allsum.coded.schedules import Layout
+from allsum.coded.schedules import RingLayout
 from allsum.coded.transfer import transfer
 from allsum.coded.values import Rows, Uneven, arrays_of, bytes_of, canonical_bytes, describe
 from allsum.errors import Error, InputError, MismatchError
+from allsum.runtime.agreement import abort_on_error, share
 from allsum.runtime.arrays import Array, parted
-from allsum.runtime.communicator import Communicator
+from allsum.runtime.calls import Call
+from allsum.runtime.communicator import Communicator, group_of
 
 T = TypeVar("T")
 
@@ -72,22 +73,24 @@ class Ring:
             raise InputError(f"Ring takes what allsum.init() returns, not {type(comm).__name__}")
         if not isinstance(transport, str) or transport not in _TRANSPORTS:
             raise InputError(f"the transport must be auto, multicast or tcp, not {transport!r}")
-        layout = Layout.read(comm.size if torus is None else torus, load, distance, placement)
+        layout = RingLayout.read(comm.size if torus is None else torus, load, distance, placement)
         medium = layout.medium
         if torus is not None and (medium.rows == 1 or medium.nodes != comm.size):
             raise InputError(f"torus must be the (rows, columns) of {comm.size} ranks, not {torus}")
-        self._control, self._layout, self._coded = Control(comm), layout, bool(coded)
+        self._comm, self._layout, self._coded = comm, layout, bool(coded)
         self._placed = self.schedule(ALL_GATHER)
         self._files = self._placed.files(comm.rank)
         self._programs: dict[str, native.Program] = {}
         self._channel: native.Channel | None = None
-        self._transport, self._insists = "tcp", transport == "multicast"
+        self._transport, self._needs_multicast = "tcp", transport == "multicast"
         self._traffic, self._lock, self._closed = Traffic(), threading.RLock(), False
 
         load, distance, coded = layout.load, medium.distance, self._coded
         options = f"{load=}, {distance=}, {placement=}, {coded=}"
         options += f", torus=({medium.rows}, {medium.columns})" * (medium.rows > 1)
-        names = self._control.share(f"Ring({options}, {transport=})", [secrets.randbits(24)])
+        names = share(
+            group_of(self._comm), f"Ring({options}, {transport=})", [secrets.randbits(24)]
+        )
         self._name = f"ring {names[0, 0]:06x}"
         if transport != "tcp" and layout.load < comm.size:
             self._open()
@@ -126,7 +129,7 @@ class Ring:
 
         `values[f][j]` is for rank j. Ranks that map one file must give equal bits.
         """
-        arrays, size = arrays_of("all_to_all", values, self._files), self._control.comm.size
+        arrays, size = arrays_of("all_to_all", values, self._files), self._comm.size
         parted("all_to_all", arrays[0], size)
         return self._collect(ALL_TO_ALL, arrays, size, arrays[0].shape[1:])
 
@@ -141,11 +144,11 @@ class Ring:
         if not callable(map) or not callable(reduce):
             raise InputError("map_reduce takes two functions: map(file) and reduce(values)")
         self._prepare(ALL_TO_ALL)
-        size = self._control.comm.size
+        size = self._comm.size
         values = Uneven.read({file: map(file) for file in self._files}, size)
         with self._lock:
             what = f"{self._name}'s map_reduce of {values}"
-            longest = int(self._control.share(what, [values.longest]).max())
+            longest = int(share(group_of(self._comm), what, [values.longest]).max())
             packed = self.all_to_all({file: values.pack(file, longest) for file in self._files})
         return reduce([values.unpack(row) for row in packed])
 
@@ -162,24 +165,26 @@ class Ring:
 
     def __repr__(self) -> str:
         return (
-            f"<allsum.coded.Ring of {self._control.comm.size}: load {self._layout.load}, "
+            f"<allsum.coded.Ring of {self._comm.size}: load {self._layout.load}, "
             f"distance {self._layout.medium.distance}, transport {self._transport}>"
         )
 
     def _open(self) -> None:
         self._channel, self._transport = None, "tcp"
         try:
-            with self._control.together():
-                self._channel = multicast.open_channel(self._control, self._layout.medium)
+            with abort_on_error(group_of(self._comm)):
+                self._channel = multicast.open_channel(
+                    group_of(self._comm), self._comm.rank, self._layout.medium
+                )
             self._transport = "multicast"
-        except multicast.UnavailableError as cause:
-            if self._insists:
+        except multicast.NoMulticastError as cause:
+            if self._needs_multicast:
                 self._closed = True
                 raise Error(f"the coded ring cannot use multicast: {cause}") from None
             self._warn(f"{cause}. Values go over the TCP links, where coding saves nothing")
 
     def _warn(self, text: str) -> None:
-        if self._control.comm.rank == 0:
+        if self._comm.rank == 0:
             _log.warning("allsum: coded ring: %s", text)
 
     def _prepare(self, collective: str) -> native.Program:
@@ -187,13 +192,13 @@ class Ring:
             raise InputError("the ring has been closed")
         if collective not in self._programs:
             schedule = self.schedule(collective)
-            self._programs[collective] = compile_program(schedule, self._control.comm.rank)
+            self._programs[collective] = compile_program(schedule, self._comm.rank)
         return self._programs[collective]
 
     def _collect(
         self, collective: str, arrays: list[Array], targets: int, shape: tuple[int, ...]
     ) -> Array:
-        comm, dtype = self._control.comm, arrays[0].dtype
+        comm, dtype = self._comm, arrays[0].dtype
         with self._lock:
             program = self._prepare(collective)
             given = [canonical_bytes(array, targets) for array in arrays]
@@ -202,7 +207,7 @@ class Ring:
             deadline, self._traffic = time.monotonic() + comm.timeout, Traffic()
             what = f"{self._name}'s {collective} of {describe(dtype, arrays[0].shape)}"
             needed = wanted.size > 0 and len(given) < comm.size
-            with self._control.together():
+            with abort_on_error(group_of(self._comm)):
                 self._agree(what, given)
                 if needed and not self._broadcast(program, given, wanted, deadline):
                     self._use_links(what, collective, given[0], wanted)
@@ -213,7 +218,9 @@ class Ring:
     def _agree(self, what: str, given: list[Rows]) -> None:
         """Check the call, and that copies of a value are equal: others would decode to garbage."""
         copied = len(given) > 1
-        sums = self._control.share(what, [zlib.crc32(rows.data) if copied else 0 for rows in given])
+        sums = share(
+            group_of(self._comm), what, [zlib.crc32(rows.data) if copied else 0 for rows in given]
+        )
         ranks = np.arange(len(sums))
         files = np.stack([self._layout.medium.shift(ranks, file) for file in self._placed.held], 1)
         for rank, place in np.argwhere(sums != sums[files, 0])[:1].tolist():
@@ -230,7 +237,7 @@ class Ring:
         """Return whether multicast did the job."""
         if self._channel is None:
             return False
-        delivered = transfer(self._control, self._channel, program, given, wanted, deadline)
+        delivered = transfer(group_of(self._comm), self._channel, program, given, wanted, deadline)
         self._traffic = Traffic(*self._channel.counts())
         if not delivered:
             self._warn("multicast stalled, so this call starts again over the TCP links")
@@ -239,14 +246,15 @@ class Ring:
 
     def _use_links(self, what: str, collective: str, own: Rows, wanted: Rows) -> None:
         """Each rank sends its own file's values, uncoded, by the communicator's plans."""
-        rank, size = self._control.comm.rank, len(wanted)
+        rank, size = self._comm.rank, len(wanted)
         if collective == ALL_GATHER:
-            self._control.all_gather(what, own[0], wanted)
+            call = Call("all_gather", own[0], wanted, label=what, internal=True)
             received = size - 1
         else:
             holders = {(rank - file) % size for file in self._placed.held}
             parts = [row[:0] if target in holders else row for target, row in enumerate(own)]
             out = [row[:0] if file in self._files else row for file, row in enumerate(wanted)]
-            self._control.all_to_all(what, parts, out)
+            call = Call("all_to_all", parts, out, label=what, uneven=True, internal=True)
             received = size - len(holders)
+        group_of(self._comm).native.run(call)
         self._traffic = replace(self._traffic, link_bytes=received * wanted.shape[1])

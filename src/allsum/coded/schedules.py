@@ -18,7 +18,7 @@ PLACEMENTS = ("cyclic", "spread")
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class RingLayout:
     """A medium, with each file mapped by `load` of its nodes."""
 
     medium: Medium
@@ -26,7 +26,7 @@ class Layout:
     placement: str
 
     @classmethod
-    def read(cls, nodes: object, load: object, distance: object, placement: object) -> "Layout":
+    def read(cls, nodes: object, load: object, distance: object, placement: object) -> "RingLayout":
         """Check a user's parameters. `nodes` is a count, or a torus's rows and columns."""
         if not isinstance(placement, str) or placement not in PLACEMENTS:
             raise InputError(f"the placement must be cyclic or spread, not {placement!r}")
@@ -105,7 +105,7 @@ def schedule(
 
     Each file is mapped by `load` nodes, and a broadcast reaches `distance` nodes each way.
     """
-    return Layout.read(nodes, load, distance, placement).schedule(collective, bool(coded))
+    return RingLayout.read(nodes, load, distance, placement).schedule(collective, bool(coded))
 
 
 def lower_bound(
@@ -120,7 +120,7 @@ def lower_bound(
 
     It holds for any placement, except that of a cyclic all-to-all, which holds for that one.
     """
-    return Layout.read(nodes, load, distance, placement).lower_bound(collective)
+    return RingLayout.read(nodes, load, distance, placement).lower_bound(collective)
 
 
 def _within(name: str, value: object, least: int, most: int) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import TYPE_CHECKING
 
-from allsum.coded.schedules import Layout
+from allsum.coded.schedules import RingLayout
 from allsum.errors import InputError
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Case:
     uncoded: Fraction
 
     @classmethod
-    def count(cls, collective: str, layout: Layout) -> "Case":
+    def count(cls, collective: str, layout: RingLayout) -> "Case":
         coded, uncoded = (layout.schedule(collective, c).communication_load for c in (True, False))
         bound = layout.lower_bound(collective)
         return cls(layout.load, layout.medium.distance, coded, bound, uncoded)
@@ -44,14 +44,14 @@ def doublings(most: int) -> list[int]:
 
 def layouts(
     nodes: object, loads: Sequence[int], distances: Sequence[int], placement: str
-) -> list[Layout]:
+) -> list[RingLayout]:
     """Return a layout for each load and distance, or refuse the sweep before any work is done."""
     if len(loads) * len(distances) > MOST_CASES:
         raise InputError(
             f"{len(loads):,} loads by {len(distances):,} distances is more than the "
             f"{MOST_CASES:,} cases that a sweep may have"
         )
-    return [Layout.read(nodes, r, d, placement) for r in loads for d in distances]
+    return [RingLayout.read(nodes, r, d, placement) for r in loads for d in distances]
 
 
 def plot(cases: Sequence[Case], title: str) -> "Figure":

@@ -7,15 +7,16 @@ import numpy as np
 
 from allsum import errors
 from allsum._core import coded as native
-from allsum.coded.control import Control
 from allsum.coded.values import Rows
+from allsum.runtime.agreement import start_max
+from allsum.runtime.group import Group
 
 _SCRATCH_BYTES = 16 << 20
 _LEAST_STRIPE_BYTES = 256
 _PATIENCE_S = (1.0, 5.0)  # With a silent neighbour: a quarter of the time-out, within these.
 _SLICE_S = 0.05  # Between looks for faults and Ctrl-C.
-_POLL_S = (0.001, 0.02)  # Between looks at the verdict.
-_LEAST_VERDICT_S = 1.0
+_POLL_S = (0.001, 0.02)  # Between looks at the ranks' agreement.
+_LEAST_AGREEMENT_S = 1.0
 
 
 class _Outcome(enum.IntEnum):
@@ -25,7 +26,7 @@ class _Outcome(enum.IntEnum):
 
 
 def transfer(
-    control: Control,
+    group: Group,
     channel: native.Channel,
     program: native.Program,
     given: list[Rows],
@@ -34,25 +35,26 @@ def transfer(
 ) -> bool:
     """Fill the rows of `wanted` that this rank is not given. Return whether every rank could."""
     stripe_bytes = max(_SCRATCH_BYTES // max(program.scratch, 1), _LEAST_STRIPE_BYTES)
-    timeout_s = control.comm.timeout
+    timeout_s = group.native.timeout
     try:
         channel.begin(program, given, wanted, stripe_bytes)
-        outcome = _run(control, channel, deadline)
+        outcome = _run(group, channel, deadline)
     finally:
         channel.end()
     if outcome == _Outcome.LATE:
         raise errors.TimeoutError(
-            f"Timed out after {timeout_s:g} s: every rank is in the coded ring's call, but it "
-            "needs longer than that"
+            f"Timed out after {timeout_s:g} s: all ranks entered the coded ring's call, but it "
+            "did not finish in time. Raise `timeout`."
         )
     return outcome == _Outcome.DECODED
 
 
-def _run(control: Control, channel: native.Channel, deadline: float) -> _Outcome:
-    patience_s = min(max(control.comm.timeout / 4, _PATIENCE_S[0]), _PATIENCE_S[1])
+def _run(group: Group, channel: native.Channel, deadline: float) -> _Outcome:
+    patience_s = min(max(group.native.timeout / 4, _PATIENCE_S[0]), _PATIENCE_S[1])
     outcome = np.array([_Outcome.DECODED], np.uint8)
     while (state := channel.work(_SLICE_S, patience_s)) == native.State.WORKING:
-        control.raise_fault()
+        if fault := group.native.fault():
+            raise group.messages.error(fault)
         if time.monotonic() > deadline:
             outcome[0] = _Outcome.LATE
             channel.give_up()
@@ -61,9 +63,9 @@ def _run(control: Control, channel: native.Channel, deadline: float) -> _Outcome
 
     # A rank that has stopped never joins this call, which then names it. Until the call ends, a
     # neighbour may still need a repair or a report.
-    left_s = max(round(deadline - time.monotonic(), 1), _LEAST_VERDICT_S)
-    verdict, poll_s = control.start_max("a coded ring's verdict", outcome, left_s), _POLL_S[0]
-    while not verdict.wait(0 if state == native.State.DECODED else poll_s):
+    left_s = max(round(deadline - time.monotonic(), 1), _LEAST_AGREEMENT_S)
+    agreement, poll_s = start_max(group, "a coded ring's outcome", outcome, left_s), _POLL_S[0]
+    while not agreement.wait(0 if state == native.State.DECODED else poll_s):
         state = channel.work(poll_s if state == native.State.DECODED else 0, patience_s)
         poll_s = min(poll_s * 1.1, _POLL_S[1])
     return _Outcome(outcome[0])

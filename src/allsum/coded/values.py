@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allsum.errors import InputError
-from allsum.runtime.arrays import TYPES, Array, as_array
+from allsum.runtime.arrays import Array, as_array
 
 Rows = NDArray[np.uint8]
 _LENGTH = np.dtype("<u8")
@@ -40,7 +40,7 @@ def arrays_of(call: str, values: object, files: Sequence[int]) -> list[Array]:
 
 def describe(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
     """Return words that are the same exactly where the type and shape are."""
-    return f"{TYPES[dtype][1] or dtype.name} of shape {shape}"
+    return f"{dtype.descr if dtype.names else dtype} of shape {shape}"
 
 
 def bytes_of(array: Array, rows: int) -> Rows:

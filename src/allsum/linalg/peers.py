@@ -9,28 +9,23 @@ import numpy as np
 
 from allsum.errors import Error, InputError
 from allsum.linalg.csr import Array
-from allsum.runtime.communicator import Communicator
+from allsum.runtime.agreement import abort_on_error, broadcast_json, share
+from allsum.runtime.communicator import Communicator, group_of
 
-_MESSAGE_BYTES = 400
+_LABEL = "a Kaczmarz solve"
 
 
 class Peers:
-    """The ranks of `comm`. A failure here is held back until the next exchange tells the others."""
+    """The solve's ranks. A failure here is raised once the next collective has told the others."""
 
     def __init__(self, comm: Communicator) -> None:
-        self._comm = comm
+        self._comm, self._group = comm, group_of(comm)
         self._failure: Exception | None = None
-        self._shared = False
+        self._known_to_all: list[BaseException] = []
 
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """Abort the group on what cannot wait for an exchange, such as Ctrl-C."""
-        try:
-            yield
-        except BaseException as error:
-            if not self._shared and not isinstance(error, Error):
-                self._comm.abort(f"its solve ended with {error!r}")
-            raise
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """Abort the group on what cannot wait for the next collective, such as Ctrl-C."""
+        return abort_on_error(self._group, self._known_to_all)
 
     @contextlib.contextmanager
     def agreeing(self) -> Iterator[None]:
@@ -39,8 +34,7 @@ class Peers:
             yield
         except Exception as error:
             self._failure = self._failure or error
-        if self._comm.all_reduce(np.array([self._failure is not None], np.uint8), "max")[0]:
-            raise self._share_failure()
+        self._raise_any_failure()
 
     def deferring(self, hook: Callable[..., object]) -> Callable[..., None]:
         """Wrap one of the caller's hooks."""
@@ -59,7 +53,7 @@ class Peers:
         failed = self._failure is not None
         sums: Array = self._comm.all_reduce(np.append(np.frombuffer(data), failed))
         if sums[-1]:
-            raise self._share_failure()
+            self._raise_any_failure()
         return sums[:-1]
 
     def largest(self, value: float) -> float:
@@ -82,17 +76,16 @@ class Peers:
                 )
         return table[:, 0].tolist(), int(table[0, 1])
 
-    def _share_failure(self) -> Exception:
-        failure, text = self._failure, ""
+    def _raise_any_failure(self) -> None:
+        failure = self._failure
+        failed = np.flatnonzero(share(self._group, _LABEL, [failure is not None])).tolist()
+        if not failed:
+            return
+        own = [True, str(failure)] if isinstance(failure, InputError) else [False, repr(failure)]
+        bad_input, text = broadcast_json(self._group, _LABEL, own, failed[0])
         if failure is not None:
-            text = f"I{failure}" if isinstance(failure, InputError) else f"E{failure!r}"
-        message = text.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
-        messages = self._comm.all_gather(np.frombuffer(message, np.uint8))
-        self._shared = True
-        if failure is not None:
-            return failure
-        rank = np.flatnonzero(messages[:, 0])[0]
-        text = messages[rank].tobytes().rstrip(b"\0").decode(errors="replace")
-        if text[0] == "I":
-            return InputError(f"on rank {rank}, {text[1:]}")
-        return Error(f"the solve ended because rank {rank} raised {text[1:]}")
+            self._known_to_all.append(failure)
+            raise failure
+        if bad_input:
+            raise InputError(f"on rank {failed[0]}, {text}")
+        raise Error(f"the solve ended because rank {failed[0]} raised {text}")

@@ -8,7 +8,7 @@ from allsum.errors import InputError
 from allsum.runtime import arrays
 from allsum.runtime.arrays import Array
 from allsum.runtime.communicator import Communicator
-from allsum.shuffle.circuit import Circuit
+from allsum.shuffle.cycle import GroupCycle
 from allsum.shuffle.schedule import Partition
 
 _AVERAGED = ("float", "bfloat", "complex")
@@ -35,7 +35,7 @@ class Groups:
         if not isinstance(comm, Communicator):
             raise InputError(f"Groups needs a Communicator, not {type(comm).__name__}")
         size_bytes = arrays.whole_number("size_bytes", size_bytes)
-        self._circuit = Circuit(comm, group_size, schedule, seed, size_bytes, "arrays")
+        self._cycle = GroupCycle(comm, group_size, schedule, seed, size_bytes, "arrays")
         self._steps = 0
 
     @property
@@ -46,12 +46,12 @@ class Groups:
     @property
     def partitions(self) -> tuple[Partition, ...]:
         """The groups of each step, as ranks. The steps go round this cycle."""
-        return tuple(self._circuit.partitions)
+        return tuple(self._cycle.partitions)
 
     def average(self, x: Array) -> Array:
         """Take a step: replace `x` by its mean over this rank's group, and return it."""
         _check("average", x)
-        self._circuit.wait(self._circuit.start_average(x, self._steps))
+        self._cycle.wait(self._cycle.start_average(x, self._steps))
         self._steps += 1
         return x
 
@@ -59,13 +59,13 @@ class Groups:
         """Replace `x` by its mean over all ranks, once they agree on their steps. Return it."""
         _check("synchronize", x)
         label = f"synchronize() after {self._steps} steps"
-        self._circuit.agree(label)
-        self._circuit.average_all(x, label)
+        self._cycle.agree(label)
+        self._cycle.average_all(x, label)
         return x
 
     def close(self) -> None:
         """Leave the groups. The communicator stays open."""
-        self._circuit.close()
+        self._cycle.close()
 
     def __enter__(self) -> Self:
         return self
@@ -76,8 +76,8 @@ class Groups:
 
 def _check(call: str, x: Array) -> None:
     if not isinstance(x, np.ndarray):
-        raise arrays.refuse_target(call, x)
-    if not (x.dtype.name.startswith(_AVERAGED) and arrays.TYPES[x.dtype][0]):
+        raise InputError(f"{call} writes into a NumPy array, not a {type(x).__name__}")
+    if not (x.dtype.name.startswith(_AVERAGED) and x.dtype.isnative):
         raise InputError(f"{call} needs floating-point or complex numbers, not {x.dtype}")
     if not x.flags.writeable:
         raise InputError(f"{call} writes into its argument, which is read-only")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from allsum import errors
 from allsum.network.documents import show
 from allsum.runtime.arrays import whole_number
-from allsum.shuffle.circuit import Circuit
+from allsum.shuffle.cycle import GroupCycle
 from allsum.shuffle.schedule import Partition, mixing_steps
 from allsum.torch.errors import InputError, translate
 from allsum.torch.shuffle import replica
@@ -78,8 +78,8 @@ class ShuffleExchange(Optimizer):
             self._rule = find_rule(optimizer) if correction and comm.size > 1 else None
             self._trained = self._trainable()
             size_bytes = min(sum(each.nbytes for each in self._trained), self._bucket_bytes)
-            self._circuit = Circuit(comm, group_size, schedule, seed, size_bytes, self._describe())
-            replica.copy_first(self._circuit, self._tensors())
+            self._cycle = GroupCycle(comm, group_size, schedule, seed, size_bytes, self._describe())
+            replica.copy_first(self._cycle, self._tensors())
         self._mixing_steps = mixing_steps(comm.size, group_size)
         self._known = set(self._tensors())
         self._steps, self._borrowed_state = 0, False
@@ -109,7 +109,7 @@ class ShuffleExchange(Optimizer):
     @property
     def partitions(self) -> tuple[Partition, ...]:
         """The groups of each step, as ranks. The steps go round this cycle."""
-        return tuple(self._circuit.partitions)
+        return tuple(self._cycle.partitions)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters, and average them over this step's group."""
@@ -138,8 +138,8 @@ class ShuffleExchange(Optimizer):
             self._average(self._trained)
             buffers = self._buffers()
             counts = {b: None for b in buffers if not (b.is_floating_point() or b.is_complex())}
-            replica.average(self._circuit, (each for each in buffers if each not in counts))
-            replica.copy_first(self._circuit, counts)
+            replica.average(self._cycle, (each for each in buffers if each not in counts))
+            replica.copy_first(self._cycle, counts)
 
     def distance(self) -> float:
         """Return how far replicas are from their mean, relative to its length. All must call it.
@@ -148,7 +148,7 @@ class ShuffleExchange(Optimizer):
         """
         with _torch_call():
             self._meet("distance()")
-            return replica.distance(self._circuit, self._trained)
+            return replica.distance(self._cycle, self._trained)
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's state, with its replica's trained parameters and buffers."""
@@ -156,7 +156,7 @@ class ShuffleExchange(Optimizer):
         own = {
             "format": _FORMAT,
             "steps": self._steps,
-            "rank": [self._circuit.comm.rank, self._circuit.comm.size],
+            "rank": [self._cycle.comm.rank, self._cycle.comm.size],
             "parameters": {
                 index: parameter.detach().clone()
                 for index, parameter in enumerate(self._parameters())
@@ -186,7 +186,7 @@ class ShuffleExchange(Optimizer):
         self._trained = [parameters[index] for index in own["parameters"]]
         self._known.update(self._trained)
         self._steps = own["steps"]
-        self._borrowed_state = own["rank"] != [self._circuit.comm.rank, self._circuit.comm.size]
+        self._borrowed_state = own["rank"] != [self._cycle.comm.rank, self._cycle.comm.size]
 
     def _match(self, own: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:
         """Pair our tensors with the saved ones, or refuse before anything has changed."""
@@ -221,15 +221,15 @@ class ShuffleExchange(Optimizer):
             for bucket in self._buckets:
                 if isinstance(bucket, Corrected):
                     bucket.turn = self._steps
-                flights.append(self._circuit.start_average(bucket.pack(), self._steps))
+                flights.append(self._cycle.start_average(bucket.pack(), self._steps))
             for bucket, calls in zip(self._buckets, flights, strict=True):
-                self._circuit.wait(calls)
+                self._cycle.wait(calls)
                 bucket.unpack()
         self._steps += 1
 
     def _meet(self, call: str) -> None:
         self._refresh()
-        self._circuit.agree(f"{call} after {self._steps} steps, for {self._describe()}")
+        self._cycle.agree(f"{call} after {self._steps} steps, for {self._describe()}")
 
     def _refresh(self) -> None:
         """Follow a change of what is trained, or of its state. All ranks must have made it."""
@@ -244,24 +244,24 @@ class ShuffleExchange(Optimizer):
         replica.check_tensors(self._tensors())
         label = f"a start after {self._steps} steps, for {self._describe()}"
         # Drifts must sum to zero, and copies of one rank's do not.
-        if self._circuit.agree(label, self._borrowed_state):
+        if self._cycle.agree(label, self._borrowed_state):
             for state in self.state.values():
                 state.pop(DRIFT, None)
         trainable = self._trainable()
         staying = set(trainable)
         self._average([each for each in self._trained if each not in staying])
-        replica.copy_first(self._circuit, (p for p in self._parameters() if p not in self._known))
+        replica.copy_first(self._cycle, (p for p in self._parameters() if p not in self._known))
         self._known.update(self._parameters())
         self._trained, self._layout, self._borrowed_state = trainable, layout, False
         self._buckets = [
-            self._rule(batch, self.optimizer, self._circuit.comm.size, self._mixing_steps)
+            self._rule(batch, self.optimizer, self._cycle.comm.size, self._mixing_steps)
             if self._rule
             else Bucket(batch)
             for batch in batches(trainable, self._bucket_bytes, working_type)
         ]
 
     def _average(self, parameters: list[Tensor]) -> None:
-        replica.average(self._circuit, parameters)
+        replica.average(self._cycle, parameters)
         for parameter in parameters:
             if RESIDUAL in self.state.get(parameter, ()):
                 self.state[parameter][RESIDUAL].zero_()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from allsum.shuffle.circuit import Circuit
+from allsum.shuffle.cycle import GroupCycle
 from allsum.torch.errors import InputError
 from allsum.torch.shuffle.buckets import batches
 
@@ -76,33 +76,33 @@ def assign(tensor: Tensor, value: Tensor) -> None:
     tensor[once].copy_(value[once])
 
 
-def copy_first(circuit: Circuit, tensors: Iterable[Tensor]) -> None:
+def copy_first(cycle: GroupCycle, tensors: Iterable[Tensor]) -> None:
     """Give every rank the values of rank 0."""
     for batch in batches(tensors, _BATCH_BYTES, lambda tensor: tensor.dtype):
         flat = torch.cat([tensor.reshape(-1) for tensor in batch]).cpu()
         if len(flat):
-            circuit.broadcast(flat.view(torch.uint8).numpy(), "the model")
+            cycle.broadcast(flat.view(torch.uint8).numpy(), "the model")
             _write(batch, flat)
 
 
-def average(circuit: Circuit, tensors: Iterable[Tensor]) -> None:
+def average(cycle: GroupCycle, tensors: Iterable[Tensor]) -> None:
     """Give every rank the mean."""
-    for batch, _, mean in _means(circuit, tensors):
+    for batch, _, mean in _means(cycle, tensors):
         _write(batch, mean)
 
 
-def distance(circuit: Circuit, tensors: Iterable[Tensor]) -> float:
+def distance(cycle: GroupCycle, tensors: Iterable[Tensor]) -> float:
     """Return the root mean square of the replicas' distances from their mean, over its length."""
     squares = np.zeros(2)
-    for _, own, mean in _means(circuit, tensors):
+    for _, own, mean in _means(cycle, tensors):
         squares += [float((own - mean).norm()) ** 2, float(mean.norm()) ** 2]
-    circuit.average_all(squares, "the distance")
+    cycle.average_all(squares, "the distance")
     spread, length = map(math.sqrt, squares)
     return spread / length if length else math.inf if spread else 0.0
 
 
 def _means(
-    circuit: Circuit, tensors: Iterable[Tensor]
+    cycle: GroupCycle, tensors: Iterable[Tensor]
 ) -> Iterator[tuple[list[Tensor], Tensor, Tensor]]:
     """Yield batches, their flat values, and the means. In 64 bits, equal floats stay put."""
 
@@ -112,7 +112,7 @@ def _means(
     for batch in batches(tensors, _BATCH_BYTES, wide):
         own = torch.cat([tensor.reshape(-1).to("cpu", wide(tensor)) for tensor in batch])
         mean = own.clone()
-        circuit.average_all(mean.numpy(), "the model")
+        cycle.average_all(mean.numpy(), "the model")
         yield batch, own, mean
 
 
