@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from allsum import Error
-from allsum.lab.bench import Row, Settings, bench_launched
+from allsum.lab.bench import BenchRow, Settings, bench_launched
 from allsum.lab.job import Cluster, Emulation
 from allsum.network import NetworkSource, format_duration
 
@@ -17,10 +17,10 @@ PEERS = ("gloo", "mpi")
 class Case:
     """One collective at one size, by library. "mpi" is the faster of Open MPI's algorithms."""
 
-    rows: dict[str, Row]
+    rows: dict[str, BenchRow]
 
     @property
-    def own(self) -> Row:
+    def own(self) -> BenchRow:
         return self.rows["allsum"]
 
     def seconds(self, *libraries: str) -> float:

@@ -28,8 +28,8 @@ constexpr int kSocketBytes = 64 << 20;
 // Under load, rounds are a quarter of the shortest latency apart, but no more than this.
 constexpr Duration kLongestTick = 1ms;
 // Below this latency, looking for arrivals often enough would cost more than waking for each.
-constexpr Duration kShortestNap = 200us;
-constexpr Duration kLongestNap = 2ms;
+constexpr Duration kShortestSleep = 200us;
+constexpr Duration kLongestSleep = 2ms;
 
 void check(int result, const char* what) {
   if (result < 0) throw std::system_error(errno, std::generic_category(), what);
@@ -39,7 +39,7 @@ int set_option(int fd, int level, int name, int value) {
   return ::setsockopt(fd, level, name, &value, sizeof value);
 }
 
-Fd open_tap(int interface) {
+Fd open_packet_socket(int interface) {
   int raw = ::socket(AF_PACKET, SOCK_RAW | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
   check(raw, "opening a packet socket");
   Fd fd(raw);
@@ -71,7 +71,7 @@ bool is_tcp(std::span<const char> frame) {
 }
 
 // Room for one call's worth of arrivals, which all directions share.
-class Inbox {
+class ReceiveBatch {
  public:
   // Returns how many frames it now holds.
   int fill(int fd) {
@@ -120,19 +120,19 @@ class Inbox {
 
 class DelayLine::Direction {
  public:
-  Direction(int from, int to, const Treatment& treatment)
-      : from_(from), to_(to), treatment_(treatment), random_(treatment.seed) {}
+  Direction(int from, int to, const DelayOptions& options)
+      : from_(from), to_(to), options_(options), random_(options.seed) {}
 
-  // Takes in what has arrived, but not for ever. Returns how many frames found no room.
-  int receive(Inbox& inbox) {
+  // Reads what has arrived, up to 16 batches. Returns how many frames found no room.
+  int receive(ReceiveBatch& batch) {
     int refused = 0;
     for (int round = 0, count = kBatch; round < 16 && count == kBatch; ++round) {
-      count = inbox.fill(from_);
+      count = batch.fill(from_);
       for (int i = 0; i < count; ++i) {
         if (held_bytes_ > kMaxHeldBytes) {
           ++refused;
         } else {
-          admit(inbox.frame(i), inbox.arrival(i));
+          admit(batch.frame(i), batch.arrival(i));
         }
       }
     }
@@ -154,7 +154,7 @@ class DelayLine::Direction {
         messages[count++].msg_hdr.msg_iovlen = 1;
       }
       int sent = ::sendmmsg(to_, messages.data(), count, 0);
-      if (sent < 0 && errno == EAGAIN) return horizon + kShortestNap;
+      if (sent < 0 && errno == EAGAIN) return horizon + kShortestSleep;
       // Any other error means that the cable is pulled, and the frame is lost.
       for (int i = 0; i < std::max(sent, 1); ++i) {
         held_bytes_ -= frames_.front().bytes.size();
@@ -172,14 +172,14 @@ class DelayLine::Direction {
 
   void admit(std::span<const char> bytes, Time arrival) {
     // Stamps from two processors may cross, and must not reorder anything by themselves.
-    latest_ = std::max(latest_, arrival + treatment_.latency);
-    bool spared = treatment_.spare_tcp && is_tcp(bytes);
+    latest_ = std::max(latest_, arrival + options_.latency);
+    bool spared = options_.spare_tcp && is_tcp(bytes);
     auto happens = [&](double chance) {
       return !spared && chance > 0 && (random_() >> 11) * 0x1p-53 < chance;
     };
-    if (happens(treatment_.loss)) return;
-    for (int copies = happens(treatment_.duplicate) ? 2 : 1; copies > 0; --copies) {
-      Time due = happens(treatment_.reorder) ? latest_ + treatment_.hold : latest_;
+    if (happens(options_.loss)) return;
+    for (int copies = happens(options_.duplicate) ? 2 : 1; copies > 0; --copies) {
+      Time due = happens(options_.reorder) ? latest_ + options_.hold : latest_;
       auto place = frames_.end();
       while (place != frames_.begin() && std::prev(place)->due > due) --place;
       frames_.insert(place, Frame{due, {bytes.begin(), bytes.end()}});
@@ -189,7 +189,7 @@ class DelayLine::Direction {
 
   int from_;
   int to_;
-  Treatment treatment_;
+  DelayOptions options_;
   std::mt19937_64 random_;
   std::deque<Frame> frames_;  // In the order in which they are due.
   std::size_t held_bytes_ = 0;
@@ -204,13 +204,13 @@ DelayLine::~DelayLine() {
   if (thread_.joinable()) thread_.join();
 }
 
-void DelayLine::join(int near, int far, const Treatment& outward, const Treatment& back) {
-  int first = sockets_.emplace_back(open_tap(near)).get();
-  int second = sockets_.emplace_back(open_tap(far)).get();
-  auto add = [this](int from, int to, const Treatment& treatment) {
-    directions_.push_back(std::make_unique<Direction>(from, to, treatment));
+void DelayLine::join(int near, int far, const DelayOptions& outward, const DelayOptions& back) {
+  int first = sockets_.emplace_back(open_packet_socket(near)).get();
+  int second = sockets_.emplace_back(open_packet_socket(far)).get();
+  auto add = [this](int from, int to, const DelayOptions& options) {
+    directions_.push_back(std::make_unique<Direction>(from, to, options));
     poller_.add(from, directions_.back().get());
-    shortest_ = std::min(shortest_, treatment.latency);
+    shortest_ = std::min(shortest_, options.latency);
   };
   add(first, second, outward);
   add(second, first, back);
@@ -232,17 +232,17 @@ void DelayLine::run() {
   prepare_background_thread();
   ::prctl(PR_SET_NAME, "delay line");
   ::prctl(PR_SET_TIMERSLACK, 1);
-  // A wire does not wait for the ranks to finish computing. Without the right to this, ours does.
+  // Busy ranks must not delay frames. Without the right to raise the priority, this does nothing.
   ::setpriority(PRIO_PROCESS, 0, ::getpriority(PRIO_PROCESS, 0) - 10);
   const Duration tick = std::min(shortest_ / 4, kLongestTick);
-  Inbox inbox;
+  ReceiveBatch batch;
   std::array<Poller::Event, 64> events;
   Time last_sending{};
   while (!stopping_) {
     for (std::size_t seen = 0; seen < directions_.size(); seen += events.size()) {
       auto ready = poller_.wait(events, Duration::zero());
       for (const Poller::Event& event : ready) {
-        if (event.tag) overflowed_ += static_cast<Direction*>(event.tag)->receive(inbox);
+        if (event.tag) overflowed_ += static_cast<Direction*>(event.tag)->receive(batch);
       }
       if (ready.size() < events.size()) break;
     }
@@ -255,11 +255,11 @@ void DelayLine::run() {
     }
     if (next == Time::max()) {
       sleep_until(now + 1h, true);
-    } else if (shortest_ < kShortestNap) {
+    } else if (shortest_ < kShortestSleep) {
       sleep_until(next, true);
     } else {
-      // Whatever arrives during the nap is not due before its end.
-      sleep_until(std::clamp(next, last_sending + tick, now + std::min(shortest_, kLongestNap)),
+      // Whatever arrives during the sleep is not due before its end.
+      sleep_until(std::clamp(next, last_sending + tick, now + std::min(shortest_, kLongestSleep)),
                   false);
     }
   }

@@ -1,4 +1,4 @@
-// Stands in for netem: carries Ethernet frames between pairs of interfaces, late and unreliably.
+// Replaces netem: forwards Ethernet frames between pairs of interfaces, with delay and loss.
 //
 // A frame's delay counts from the kernel's stamp of its arrival, so the thread need not wake for
 // arrivals: it sleeps until a frame is due, and serves all that have gathered. Frames keep their
@@ -16,14 +16,14 @@
 namespace allsum::emulator {
 
 // What one direction does to its frames. The chances are drawn for each frame.
-struct Treatment {
+struct DelayOptions {
   Duration latency{};
   double loss = 0;
   double duplicate = 0;
   double reorder = 0;
   Duration hold{};  // How much later a reordered frame arrives.
   std::uint64_t seed = 0;
-  bool spare_tcp = false;  // TCP's frames take no chances.
+  bool spare_tcp = false;  // TCP's frames are only delayed.
 };
 
 class DelayLine {
@@ -32,10 +32,10 @@ class DelayLine {
   ~DelayLine();
 
   // Before `start` only. The interfaces are indices in this thread's network namespace.
-  void join(int near, int far, const Treatment& outward, const Treatment& back);
+  void join(int near, int far, const DelayOptions& outward, const DelayOptions& back);
   void start();
 
-  // Frames that were lost for want of time or memory, not by chance.
+  // Frames that were lost because the thread or its memory could not keep up.
   std::uint64_t overflowed();
 
  private:

@@ -11,7 +11,7 @@ namespace nb = nanobind;
 using namespace nb::literals;
 
 void bind(nb::module_& module) {
-  nb::class_<Treatment>(module, "Treatment")
+  nb::class_<DelayOptions>(module, "DelayOptions")
       .def(nb::init<Duration, double, double, double, Duration, std::uint64_t, bool>(), "latency"_a,
            "loss"_a, "duplicate"_a, "reorder"_a, "hold"_a, "seed"_a, "spare_tcp"_a);
   nb::class_<DelayLine>(module, "DelayLine")

@@ -10,8 +10,8 @@ from lab.support import ALLSUM, allsum, needs_mpi, needs_namespaces, needs_torch
 
 from allsum.lab.bench import COLLECTIVES, Settings
 from allsum.lab.bench.interfaces import interface_choices
-from allsum.lab.bench.launched import start_contenders
-from allsum.lab.bench.sampler import Request
+from allsum.lab.bench.launched import start_setups
+from allsum.lab.bench.sampler import SampleRequest
 from allsum.lab.job import Cluster, Emulation
 
 SIZE = 3 << 20
@@ -41,10 +41,10 @@ def bytes_sent():
     return sent
 
 
-def sent_by(contender, collective, ranks):
-    request = Request(collective, SIZE, tuple(range(ranks)), True, 1, contender.interfaces)
+def sent_by(setup, collective, ranks):
+    request = SampleRequest(collective, SIZE, tuple(range(ranks)), True, 1, setup.interfaces)
     before = bytes_sent()
-    assert not any(sample.wrong for sample in contender.sample(request))
+    assert not any(sample.wrong for sample in setup.sample(request))
     return bytes_sent() - before
 
 
@@ -71,8 +71,8 @@ def test_the_first_ranks_choices(source, options, expected):
 def test_a_peer_shares_each_call_between_two_rails(peer):
     cluster = cluster_on("rails:2x2@1Gbit/s")
     rails = [("link0", "link1"), ("link2", "link3")]
-    with start_contenders(cluster, Settings(sizes=[SIZE], against=[peer])) as contenders:
-        both = [one for one in contenders if "2 NICs" in one.note]
+    with start_setups(cluster, Settings(sizes=[SIZE], against=[peer])) as setups:
+        both = [one for one in setups if "2 NICs" in one.note]
         assert {one.library.removesuffix("-ring") for one in both} == {peer}
         for collective in sorted(set(COLLECTIVES) - {"barrier"}):
             sent = sent_by(both[0], collective, 2)

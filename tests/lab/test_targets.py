@@ -5,7 +5,7 @@ from xml.etree.ElementTree import parse
 import pytest
 
 from allsum import Error, InputError
-from allsum.lab.bench import Row, Settings
+from allsum.lab.bench import BenchRow, Settings
 from allsum.lab.job import Cluster
 from allsum.report.charts import Axis, bar_chart
 from benchmarks.targets import races, timing
@@ -45,7 +45,7 @@ def test_a_region_with_no_end_is_refused_and_the_page_kept(tmp_path, text):
 
 def test_mpi_counts_at_its_best_and_a_wrong_result_fails(monkeypatch):
     def row(library, size, time, wrong=0):
-        return Row(library, "all-reduce", 2, size, time, 0, 0, wrong, None, None, "", 1)
+        return BenchRow(library, "all-reduce", 2, size, time, 0, 0, wrong, None, None, "", 1)
 
     times = {8: (1.0, 2.0, 3.0), 16: (1.0, 3.0, 1.5)}
     libraries = "allsum", "mpi", "mpi-ring"

@@ -7,7 +7,7 @@ from report.browser import CHROMIUM, open_browser
 
 import allsum
 from allsum.cli import main
-from allsum.lab.bench import Row
+from allsum.lab.bench import BenchRow
 from allsum.lab.bench.page import bench_page
 from allsum.network import Link, Network
 from allsum.planning.classical import BUILDERS
@@ -135,7 +135,7 @@ def test_the_benchmark_command_plots_what_it_measured(browser, show, tmp_path):
 
 def test_the_benchmark_page(browser, show, tmp_path):
     rows = [
-        Row(library, name, 2, size, time, size / time, 0, wrong, 1e9, 0.5, "<i>", 3)
+        BenchRow(library, name, 2, size, time, size / time, 0, wrong, 1e9, 0.5, "<i>", 3)
         for library, wrong in (("allsum", 0), ("gloo", 1))
         for name, size, time in (("reduce", 8, 1e-6), ("reduce", 2**20, 1e-2), ("barrier", 0, 1e-6))
     ]

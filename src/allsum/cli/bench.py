@@ -12,7 +12,7 @@ from allsum.cli.run import add_cluster_options, read_cluster
 from allsum.errors import Error, InputError
 
 if TYPE_CHECKING:
-    from allsum.lab.bench import Row, Settings
+    from allsum.lab.bench import BenchRow, Settings
 
 _LINE = "{:<12} {:>10} {:>10} {:>12} {:>12} {:>6} {:>8}  {}"
 _HEADINGS = ("library", "size", "time", "algbw", "busbw", "wrong", "of bound", "")
@@ -97,7 +97,7 @@ def _bench(args: argparse.Namespace) -> int:
     return 0
 
 
-def _write_page(args: argparse.Namespace, rows: list["Row"], launched: bool) -> None:
+def _write_page(args: argparse.Namespace, rows: list["BenchRow"], launched: bool) -> None:
     from allsum.lab.bench.page import bench_page
     from allsum.network.documents import write_text
 
@@ -107,11 +107,11 @@ def _write_page(args: argparse.Namespace, rows: list["Row"], launched: bool) -> 
     write_text(args.html, bench_page(rows, where))
 
 
-def _print_table(measured: Iterable["Row"]) -> list["Row"]:
+def _print_table(measured: Iterable["BenchRow"]) -> list["BenchRow"]:
     """Print each row as it comes, under a heading for each collective."""
     from allsum.network import format_duration, format_size
 
-    rows: list[Row] = []
+    rows: list[BenchRow] = []
     for row in measured:
         if not rows or row.collective != rows[-1].collective:
             bound = f", tree bound {_rate(row.tree_bound)}" if row.tree_bound else ""

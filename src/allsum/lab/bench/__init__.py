@@ -2,7 +2,9 @@
 
 from allsum.lab.bench.joined import bench_joined
 from allsum.lab.bench.launched import bench_launched
-from allsum.lab.bench.race import Row
-from allsum.lab.bench.settings import COLLECTIVES, Settings
+from allsum.lab.bench.runner import BenchRow
+from allsum.lab.bench.settings import COLLECTIVES, BenchSettings
 
-__all__ = ["COLLECTIVES", "Row", "Settings", "bench_joined", "bench_launched"]
+Settings = BenchSettings  # The name that programs use, as examples/demo.py does.
+
+__all__ = ["COLLECTIVES", "BenchRow", "Settings", "bench_joined", "bench_launched"]

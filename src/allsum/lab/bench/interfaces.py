@@ -8,8 +8,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from ipaddress import IPv4Network
 
-from allsum.lab.emulator.layout import ROUTED_INTERFACE, wire
-from allsum.lab.job import Cluster
+from allsum.lab.emulator.layout import ROUTED_INTERFACE, lay_out
+from allsum.lab.job import Cluster, Emulation
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +25,7 @@ def interface_choices(cluster: Cluster) -> list[InterfaceChoice]:
     choices = [InterfaceChoice((cluster.interface,) * cluster.size)]
     if cluster.emulation is None:
         return choices
-    rails, has_other_links = _rails(cluster)
+    rails, has_other_links = _rails(cluster.emulation)
     if not rails:
         return choices
     names = tuple(",".join(rail[host] for rail in rails) for host in cluster.hosts)
@@ -37,17 +37,16 @@ def interface_choices(cluster: Cluster) -> list[InterfaceChoice]:
     return choices
 
 
-def _rails(cluster: Cluster) -> tuple[list[dict[str, str]], bool]:
+def _rails(emulation: Emulation) -> tuple[list[dict[str, str]], bool]:
     """Return the rails, and whether any machine has an interface outside them.
 
     A rail has one interface of every machine, by the machine's address, all on one subnet. Both
     peers assume that an interface reaches every rank, and fail on one that does not. So they use
     any other link only through the routes of the routed interface.
     """
-    assert cluster.emulation is not None
-    addresses = cluster.emulation.addresses
+    addresses = emulation.addresses
     subnets: dict[IPv4Network, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    ports = [port for cable in wire(cluster.emulation.network).cables for port in cable]
+    ports = [port for cable in lay_out(emulation.network).cables for port in cable]
     for port in ports:
         if port.address:
             subnets[port.address.network][addresses[port.node]].append(port.name)

@@ -1,4 +1,4 @@
-"""A benchmark inside a job that something else launched. Every rank runs every contender."""
+"""A benchmark inside a job that something else launched. Every rank runs every library."""
 
 import os
 from collections.abc import Iterator
@@ -11,15 +11,15 @@ import numpy as np
 
 import allsum
 from allsum.errors import InputError
-from allsum.lab.bench.course import survey
 from allsum.lab.bench.interfaces import InterfaceChoice
 from allsum.lab.bench.libraries import AllsumGroup, GlooGroup, Join, MpiGroup
-from allsum.lab.bench.race import Contender, Row, race
-from allsum.lab.bench.sampler import Request, Sample, Sampler
-from allsum.lab.bench.settings import Settings
+from allsum.lab.bench.reference import plan_reference
+from allsum.lab.bench.runner import BenchRow, LibrarySetup, run_cases
+from allsum.lab.bench.sampler import Sample, Sampler, SampleRequest
+from allsum.lab.bench.settings import BenchSettings
 
 
-def bench_joined(settings: Settings) -> Iterator[Row]:
+def bench_joined(settings: BenchSettings) -> Iterator[BenchRow]:
     """Every rank of the job must iterate over this. Only rank 0 gets the rows."""
     with ExitStack() as stack:
         comm = stack.enter_context(allsum.init())
@@ -37,18 +37,18 @@ def bench_joined(settings: Settings) -> Iterator[Row]:
         if "mpi" in settings.against:
             _check_mpi(comm.size)
             joins["mpi"] = lambda order, _: MpiGroup(order, comm.rank)
-        contenders = [
-            Contender(library, partial(_sample, comm, Sampler(join)), choice.note, choice.names)
+        setups = [
+            LibrarySetup(library, partial(_sample, comm, Sampler(join)), choice.note, choice.names)
             for library, join in joins.items()
             for choice in (_gloo_choices(comm.size) if library == "gloo" else [InterfaceChoice(())])
         ]
         network = comm.network if comm.network_given else None
-        rows = race(contenders, survey(network, comm.size, settings.collectives), settings)
+        rows = run_cases(setups, plan_reference(network, comm.size, settings.collectives), settings)
         yield from (row for row in rows if comm.rank == 0)
 
 
-def _sample(comm: Any, sampler: Sampler, request: Request) -> list[Sample]:
-    """Every rank learns every time, so all of them steer the race alike."""
+def _sample(comm: Any, sampler: Sampler, request: SampleRequest) -> list[Sample]:
+    """Every rank learns every time, so all of them choose the same next sample."""
     own = sampler.sample(request)
     everyone = comm.all_gather(np.array([own.seconds, own.wrong]))
     return [Sample(float(seconds), int(wrong)) for seconds, wrong in everyone]

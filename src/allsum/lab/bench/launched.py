@@ -1,4 +1,4 @@
-"""A benchmark that starts its own ranks: one set of processes for each contender."""
+"""A benchmark that starts its own ranks: one set of processes for each library."""
 
 import dataclasses
 import socket
@@ -17,11 +17,11 @@ import psutil
 from allsum.errors import Error, InputError
 from allsum.lab import linux
 from allsum.lab.bench import mpirun
-from allsum.lab.bench.course import survey
 from allsum.lab.bench.interfaces import InterfaceChoice, interface_choices
-from allsum.lab.bench.race import Contender, Row, race
-from allsum.lab.bench.sampler import Request, Sample
-from allsum.lab.bench.settings import RING_COLLECTIVES, Settings
+from allsum.lab.bench.reference import plan_reference
+from allsum.lab.bench.runner import BenchRow, LibrarySetup, run_cases
+from allsum.lab.bench.sampler import Sample, SampleRequest
+from allsum.lab.bench.settings import RING_COLLECTIVES, BenchSettings
 from allsum.lab.job import Cluster, Job, Process
 from allsum.lab.launcher import Launch
 from allsum.network import Network, format_size
@@ -34,8 +34,8 @@ _INTERPRETER_BYTES = 30 << 20
 
 
 @dataclass(frozen=True, slots=True)
-class _Team:
-    """The processes of one library. They serve a contender for each choice of interfaces."""
+class _RankSet:
+    """The processes of one library. They serve a set-up for each choice of interfaces."""
 
     library: str
     pinned: bool
@@ -44,40 +44,40 @@ class _Team:
     note: str = ""
 
 
-def bench_launched(cluster: Cluster, settings: Settings) -> Iterator[Row]:
-    """Start every contender on `cluster`, and yield the rows as they are measured."""
-    with start_contenders(cluster, settings) as contenders:
-        course = survey(_shaped_network(cluster), cluster.size, settings.collectives)
-        yield from race(contenders, course, settings)
+def bench_launched(cluster: Cluster, settings: BenchSettings) -> Iterator[BenchRow]:
+    """Start every library on `cluster`, and yield the rows as they are measured."""
+    with start_setups(cluster, settings) as setups:
+        reference = plan_reference(_shaped_network(cluster), cluster.size, settings.collectives)
+        yield from run_cases(setups, reference, settings)
 
 
 @contextmanager
-def start_contenders(cluster: Cluster, settings: Settings) -> Iterator[list[Contender]]:
+def start_setups(cluster: Cluster, settings: BenchSettings) -> Iterator[list[LibrarySetup]]:
     """Start the ranks of every library, and end them when the `with` block ends."""
-    teams = _teams(cluster, settings)
-    _check_memory(cluster, settings, len(teams))
+    rank_sets = list(_rank_sets(cluster, settings))
+    _check_memory(cluster, settings, len(rank_sets))
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="allsum-"))
         servers, processes = [], []
-        for number, team in enumerate(teams):
+        for number, rank_set in enumerate(rank_sets):
             directory = Path(scratch, str(number))
             servers.append(stack.enter_context(_listen(directory, cluster.size)))
-            processes += _processes(team, number, cluster, directory)
+            processes += _processes(rank_set, number, cluster, directory)
         channels = stack.enter_context(ExitStack())  # Closed after the job has been ended.
         job = Job(processes, cluster.emulation, scratch=scratch)
         # The workers' output must not mix with the results.
         launch = stack.enter_context(Launch(job, stdout=2))
-        contenders = []
-        for team, server in zip(teams, servers, strict=True):
+        setups = []
+        for rank_set, server in zip(rank_sets, servers, strict=True):
             workers = []
             for _ in range(cluster.size):
-                _await(launch, server, team)
+                _wait_readable(launch, server, rank_set)
                 workers.append(channels.enter_context(Connection(server.accept()[0].detach())))
-            sample = partial(_sample, launch, workers, team)
-            for choice in team.choices:
-                note = ", ".join(filter(None, (choice.note, team.note)))
-                contenders.append(Contender(team.library, sample, note, choice.names))
-        yield contenders
+            sample = partial(_sample, launch, workers, rank_set)
+            for choice in rank_set.choices:
+                note = ", ".join(filter(None, (choice.note, rank_set.note)))
+                setups.append(LibrarySetup(rank_set.library, sample, note, choice.names))
+        yield setups
 
 
 def _shaped_network(cluster: Cluster) -> Network | None:
@@ -92,17 +92,17 @@ def _shaped_network(cluster: Cluster) -> Network | None:
     return network if shaped else None
 
 
-def _teams(cluster: Cluster, settings: Settings) -> list[_Team]:
+def _rank_sets(cluster: Cluster, settings: BenchSettings) -> Iterator[_RankSet]:
     cpu_bound, choices = _shaped_network(cluster) is None, interface_choices(cluster)
     # A hidden network is measured afresh, and does not end up in the user's cache.
     own = {"ALLSUM_CACHE": "off"}
-    teams = [_Team("allsum", cpu_bound, own)]
+    yield _RankSet("allsum", cpu_bound, own)
     if "shared" in settings.against:
-        teams.append(_Team("allsum-shared", cpu_bound, own))
+        yield _RankSet("allsum-shared", cpu_bound, own)
     if "ring" in settings.against:
-        teams.append(_Team("allsum-ring", cpu_bound, own | {"ALLSUM_ALGORITHM": "ring"}))
+        yield _RankSet("allsum-ring", cpu_bound, own | {"ALLSUM_ALGORITHM": "ring"})
     if "gloo" in settings.against:
-        teams.append(_Team("gloo", pinned=False, choices=choices))  # Its threads are slower pinned.
+        yield _RankSet("gloo", pinned=False, choices=choices)  # Its threads are slower pinned.
     if "mpi" in settings.against:
         mpirun.require_open_mpi()
         algorithms: dict[str, dict[str, str]] = {"mpi": {}}
@@ -113,19 +113,18 @@ def _teams(cluster: Cluster, settings: Settings) -> list[_Team]:
             if choice is not choices[0]:
                 variables = variables | mpirun.link_speeds(cluster)
             if cpu_bound:
-                teams.append(_Team(library, cpu_bound, variables, [choice]))
+                yield _RankSet(library, cpu_bound, variables, [choice])
             note = "tuned malloc" if cpu_bound else ""
-            teams.append(_Team(library, cpu_bound, variables | mpirun.TUNED_MALLOC, [choice], note))
-    return teams
+            yield _RankSet(library, cpu_bound, variables | mpirun.TUNED_MALLOC, [choice], note)
 
 
-def _check_memory(cluster: Cluster, settings: Settings, teams: int) -> None:
+def _check_memory(cluster: Cluster, settings: BenchSettings, rank_sets: int) -> None:
     largest = max((size for _, size in settings.cases(cluster.size)), default=0)
-    needed = cluster.size * teams * (_BUFFERS * largest + _INTERPRETER_BYTES)
+    needed = cluster.size * rank_sets * (_BUFFERS * largest + _INTERPRETER_BYTES)
     available = psutil.virtual_memory().available
     if needed > available:
         raise InputError(
-            f"{cluster.size * teams} processes at {format_size(largest)} need about "
+            f"{cluster.size * rank_sets} processes at {format_size(largest)} need about "
             f"{format_size(needed)} of memory, and {format_size(available)} is available"
         )
 
@@ -139,47 +138,54 @@ def _listen(directory: Path, backlog: int) -> socket.socket:
         raise InputError(f"cannot make a socket in {directory} ({error}); set TMPDIR") from error
 
 
-def _processes(team: _Team, number: int, cluster: Cluster, directory: Path) -> list[Process]:
-    command = [sys.executable, "-P", "-m", "allsum.lab.bench.worker", team.library, str(directory)]
-    if team.pinned:
+def _processes(rank_set: _RankSet, number: int, cluster: Cluster, directory: Path) -> list[Process]:
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "allsum.lab.bench.worker",
+        rank_set.library,
+        str(directory),
+    ]
+    if rank_set.pinned:
         command += map(str, usable_cores())
-    if team.library.startswith("mpi"):
+    if rank_set.library.startswith("mpi"):
         command = mpirun.mpirun(cluster, directory, command)
-        variables = team.variables | {"OMP_NUM_THREADS": "1"}
-        return [Process(f"{team.library}'s mpirun", command, variables, cluster.hosts[0])]
+        variables = rank_set.variables | {"OMP_NUM_THREADS": "1"}
+        return [Process(f"{rank_set.library}'s mpirun", command, variables, cluster.hosts[0])]
     return [
         dataclasses.replace(
             process,
-            name=f"{team.library}'s {process.name}",
-            variables=process.variables | team.variables,
+            name=f"{rank_set.library}'s {process.name}",
+            variables=process.variables | rank_set.variables,
             reads_stdin=False,
         )
         for process in cluster.ranks(command, number)
     ]
 
 
-def _await(launch: Launch, source: socket.socket | Connection, team: _Team) -> None:
+def _wait_readable(launch: Launch, source: socket.socket | Connection, rank_set: _RankSet) -> None:
     """Wait until `source` is readable. Raise if the job ends first."""
     ready = wait([launch.channel, source], _TIMEOUT_SECONDS)
     if launch.channel in ready:
         launch.wait()
         raise Error("the benchmark's workers ended early")
     if not ready:
-        raise Error(f"{team.library} did not answer within {_TIMEOUT_SECONDS} s")
+        raise Error(f"{rank_set.library} did not answer within {_TIMEOUT_SECONDS} s")
 
 
 def _sample(
-    launch: Launch, workers: list[Connection], team: _Team, request: Request
+    launch: Launch, workers: list[Connection], rank_set: _RankSet, request: SampleRequest
 ) -> list[Sample]:
     samples = []
     try:
         for worker in workers:
             worker.send(request)
         for worker in workers:
-            _await(launch, worker, team)
+            _wait_readable(launch, worker, rank_set)
             samples.append(worker.recv())
     except (EOFError, ConnectionError):
         if launch.channel.poll(30):
             launch.wait()  # The supervisor knows who failed first, and how.
-        raise Error(f"a worker of {team.library} ended early") from None
+        raise Error(f"a worker of {rank_set.library} ended early") from None
     return samples

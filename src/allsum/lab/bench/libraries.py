@@ -9,10 +9,10 @@ import numpy as np
 
 from allsum.lab.bench.operands import Allocator, Operands
 
-Call = Callable[[], object]
+BoundCall = Callable[[], object]
 
 
-class Group(Protocol):
+class LibraryGroup(Protocol):
     """One rank's membership of a library's group."""
 
     rank: int
@@ -22,15 +22,15 @@ class Group(Protocol):
     def barrier(self) -> None:
         """Wait for every rank."""
 
-    def bind(self, operands: Operands, in_place: bool) -> Call:
+    def bind(self, operands: Operands, in_place: bool) -> BoundCall:
         """Return the call to time. `in_place` matters only where the library offers a choice."""
 
 
 # Makes the group that has a rank order, on each rank's interfaces.
-Join = Callable[[tuple[int, ...], tuple[str, ...]], Group]
+Join = Callable[[tuple[int, ...], tuple[str, ...]], LibraryGroup]
 
 
-def _choose(operands: Operands, rank: int, calls: dict[str, Call]) -> Call:
+def _choose(operands: Operands, rank: int, calls: dict[str, BoundCall]) -> BoundCall:
     if operands.collective != "send" or rank == 0:
         return calls[operands.collective]
     return calls["recv"] if rank == operands.receiver else lambda: None
@@ -48,11 +48,11 @@ class AllsumGroup:
     def barrier(self) -> None:
         self._comm.barrier()
 
-    def bind(self, operands: Operands, in_place: bool) -> Call:
+    def bind(self, operands: Operands, in_place: bool) -> BoundCall:
         comm, source, result = self._comm, operands.source, operands.result
         receiver = operands.receiver
         parts, whole = (source, result) if self.rank == 0 else (None, None)
-        calls: dict[str, Call] = {
+        calls: dict[str, BoundCall] = {
             "all-reduce": lambda: comm.all_reduce(result),
             "broadcast": lambda: comm.broadcast(result),
             "reduce": lambda: comm.reduce(result),
@@ -76,22 +76,22 @@ class GlooGroup:
     """
 
     def __init__(
-        self, store: Any, place: int, order: tuple[int, ...], interfaces: tuple[str, ...]
+        self, store: Any, job_rank: int, order: tuple[int, ...], interfaces: tuple[str, ...]
     ) -> None:
         import torch.distributed as dist
 
-        self.rank, self.size = order.index(place), len(order)
+        self.rank, self.size = order.index(job_rank), len(order)
         self.empty: Allocator = np.empty
-        names = interfaces[place]
+        names = interfaces[job_rank]
         self._pieces = names.count(",") + 1
-        own_keys = dist.PrefixStore(f"group {store.add(f'groups of {place}', 1)}", store)
+        own_keys = dist.PrefixStore(f"group {store.add(f'groups of {job_rank}', 1)}", store)
         with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=names):
             self._group = dist.ProcessGroupGloo(own_keys, self.rank, self.size)
 
     def barrier(self) -> None:
         self._group.barrier().wait()
 
-    def bind(self, operands: Operands, in_place: bool) -> Call:
+    def bind(self, operands: Operands, in_place: bool) -> BoundCall:
         import torch
 
         if operands.collective == "barrier":
@@ -128,7 +128,7 @@ class GlooGroup:
         sources, results = (
             [list(x.chunk(self.size))] if self.rank == 0 else [] for x in (source, result)
         )
-        calls: dict[str, Call] = {
+        calls: dict[str, BoundCall] = {
             "all-reduce": lambda: group.allreduce([result]),
             "broadcast": lambda: group.broadcast(result, 0),
             "reduce": lambda: group.reduce(result, 0),
@@ -146,10 +146,10 @@ class GlooGroup:
 class MpiGroup:
     """An MPI communicator. Open MPI's ring serves only the reduce-scatter that takes counts."""
 
-    def __init__(self, order: tuple[int, ...], place: int, ring: bool = False) -> None:
+    def __init__(self, order: tuple[int, ...], job_rank: int, ring: bool = False) -> None:
         from mpi4py import MPI
 
-        self.rank, self.size = order.index(place), len(order)
+        self.rank, self.size = order.index(job_rank), len(order)
         self.empty: Allocator = np.empty
         self._comm: Any = MPI.COMM_WORLD.Split(0, self.rank)
         self._in_place: Any = MPI.IN_PLACE
@@ -158,13 +158,13 @@ class MpiGroup:
     def barrier(self) -> None:
         self._comm.Barrier()
 
-    def bind(self, operands: Operands, in_place: bool) -> Call:
+    def bind(self, operands: Operands, in_place: bool) -> BoundCall:
         comm, source, result = self._comm, operands.source, operands.result
         receiver, counts = operands.receiver, [operands.result.size] * self.size
         addend = self._in_place if in_place else source
         to_root = addend if self.rank == 0 else source
         parts, whole = (source, result) if self.rank == 0 else (None, None)
-        calls: dict[str, Call] = {
+        calls: dict[str, BoundCall] = {
             "all-reduce": lambda: comm.Allreduce(addend, result),
             "broadcast": lambda: comm.Bcast(result),
             "reduce": lambda: comm.Reduce(to_root, whole),

@@ -65,7 +65,7 @@ class Operands:
         self.expected = expected if rank == only else None
 
     def reset(self) -> None:
-        """Put the input back for a collective that works in place; else spoil the old result."""
+        """Put the input back for a collective that works in place; else overwrite the result."""
         self.result[...] = self.source if self.collective in _IN_PLACE else -1
 
     def count_wrong(self) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
-from allsum.lab.bench.race import Row
+from allsum.lab.bench.runner import BenchRow
 from allsum.network import format_bandwidth, format_duration, format_size
 from allsum.network.units import counted
 from allsum.report.charts import Series
@@ -11,7 +11,7 @@ from allsum.report.curves import size_plots
 from allsum.report.document import Document, add_figures, add_table
 
 
-def bench_page(rows: Sequence[Row], where: str) -> str:
+def bench_page(rows: Sequence[BenchRow], where: str) -> str:
     """Return the page. `where` says what the ranks ran on."""
     document = Document(f"Benchmark on {counted(rows[0].ranks, 'rank')}", f"Measured {where}.")
     for collective in dict.fromkeys(row.collective for row in rows):
@@ -22,7 +22,7 @@ def bench_page(rows: Sequence[Row], where: str) -> str:
     return document.html()
 
 
-def _fill(section: Element, rows: Sequence[Row]) -> None:
+def _fill(section: Element, rows: Sequence[BenchRow]) -> None:
     sizes = sorted({row.size for row in rows})
     series = [
         Series(library, sorted((row.size, row.time) for row in rows if row.library == library))

@@ -1,16 +1,15 @@
 """Takes one rank's part in a timed, checked sample."""
 
-import time
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from itertools import repeat
 
 from allsum.lab.bench.libraries import Join
 from allsum.lab.bench.operands import Operands
+from allsum.lab.bench.timing import time_calls
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class SampleRequest:
     """Time `calls` calls. The library's rank i is the job's rank `order[i]`; `order[0]` is 0.
 
     `interfaces` has those of each of the job's ranks, or is empty for the library's own choice.
@@ -39,7 +38,7 @@ class Sampler:
         self._join = cache(join)
         self._operands = lru_cache(maxsize=1)(Operands)
 
-    def sample(self, request: Request) -> Sample:
+    def sample(self, request: SampleRequest) -> Sample:
         """Every rank must call this with the same request."""
         group = self._join(request.order, request.interfaces)
         receiver = request.order.index(1) if group.size > 1 else 0
@@ -51,13 +50,10 @@ class Sampler:
         # The second barrier finds every rank awake, so they leave it closer together.
         group.barrier()
         group.barrier()
-        start = time.perf_counter()
-        for _ in repeat(None, request.calls):
-            call()
-        seconds = time.perf_counter() - start
+        seconds = time_calls(call, request.calls)
         group.barrier()  # Checking must not take a core from a rank that is still being timed.
         if request.calls > 1:
-            # Sums in place have piled up, so check a fresh call.
+            # Repeated sums in place have changed the input, so check a fresh call.
             operands.reset()
             call()
-        return Sample(seconds / request.calls, operands.count_wrong())
+        return Sample(seconds, operands.count_wrong())

@@ -1,4 +1,4 @@
-"""What a benchmark measures, and against whom."""
+"""What a benchmark measures, and against which peers."""
 
 import importlib.util
 import math
@@ -26,8 +26,8 @@ _PEERS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
-    """Each contender gets `rounds` samples of each size, or fewer once it has used `seconds`."""
+class BenchSettings:
+    """Each library gets `rounds` samples of each size, or fewer once it has used `seconds`."""
 
     collectives: Sequence[str] = ("all-reduce",)
     sizes: Sequence[int] = (8, 1 << 10, 1 << 16, 1 << 20, 1 << 24)

@@ -8,7 +8,6 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from ipaddress import IPv4Interface, IPv4Network, IPv6Interface
 from pathlib import Path
 from typing import Any
@@ -18,9 +17,9 @@ from pyroute2 import IPRoute, NetlinkError
 from allsum.errors import InputError
 from allsum.lab import linux
 from allsum.lab.emulator.emulation import Emulation
-from allsum.lab.emulator.extra_topology import lay_out
-from allsum.lab.emulator.impairments import Splices, cut_end
-from allsum.lab.emulator.layout import ROUTED_INTERFACE, Cable, Port, Wiring, in_version
+from allsum.lab.emulator.extra_topology import full_layout
+from allsum.lab.emulator.impairments import ImpairedLinks, middle_end
+from allsum.lab.emulator.layout import ROUTED_INTERFACE, LinkLayout, VethEnd, VethPair, in_version
 
 _Address = IPv4Interface | IPv6Interface
 
@@ -58,22 +57,17 @@ _ON_HOSTS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Emulated:
-    """A network that has been built. `namespaces` holds a descriptor for each routed address."""
-
-    namespaces: dict[str, int]
-    splices: Splices
-
-
-def build(emulation: Emulation, checkpoint: Callable[[], None]) -> Emulated:
+def build(
+    emulation: Emulation, check_cancelled: Callable[[], None]
+) -> tuple[dict[str, int], ImpairedLinks]:
     """Isolate this process and build the network.
 
-    `checkpoint` is called now and then, and may raise to abandon a long build.
+    Returns the descriptor of each host's namespace by its routed address, and the impaired links.
+    `check_cancelled` is called now and then, and raises to abandon a long build.
     """
     linux.isolate()
     try:
-        return _Builder(emulation, lay_out(emulation)).build(checkpoint)
+        return _NetworkBuilder(emulation, full_layout(emulation)).build(check_cancelled)
     except (OSError, RuntimeError, NetlinkError) as error:
         raise linux.EmulatorUnavailableError(
             f"the emulator cannot build its network ({error}). It needs CAP_NET_ADMIN, a writable "
@@ -106,7 +100,7 @@ def _switch_name(switch: int) -> str:
     return f"switch{switch}"
 
 
-def _subnet(port: Port) -> IPv4Network | None:
+def _subnet(port: VethEnd) -> IPv4Network | None:
     return port.address.network if port.address else None
 
 
@@ -125,43 +119,43 @@ def _await_carrier(netlink: Any, name: str) -> None:
         time.sleep(0.01)
 
 
-class _Builder:
-    def __init__(self, emulation: Emulation, wiring: Wiring) -> None:
+class _NetworkBuilder:
+    def __init__(self, emulation: Emulation, layout: LinkLayout) -> None:
         self._emulation = emulation
-        self._wiring = wiring
-        self._splices = Splices(emulation)
+        self._layout = layout
+        self._impaired = ImpairedLinks(emulation)
         self._outer = linux.current_namespace()
         self._namespaces: dict[int, int] = {}
-        self._ports: dict[int, list[Port]] = {
-            node: [] for node in (*wiring.addresses, *wiring.forwarding)
+        self._ports: dict[int, list[VethEnd]] = {
+            node: [] for node in (*layout.addresses, *layout.forwarding)
         }
-        for cable in wiring.cables:
+        for cable in layout.cables:
             for port in cable:
                 self._ports[port.node].append(port)
         # Hosts' ports by subnet. Those on the management switch have none.
-        self._segments: dict[IPv4Network | None, list[Port]] = {}
-        for host in wiring.addresses:
+        self._segments: dict[IPv4Network | None, list[VethEnd]] = {}
+        for host in layout.addresses:
             for port in self._ports[host]:
                 self._segments.setdefault(_subnet(port), []).append(port)
 
-    def build(self, checkpoint: Callable[[], None]) -> Emulated:
+    def build(self, check_cancelled: Callable[[], None]) -> tuple[dict[str, int], ImpairedLinks]:
         _set_sysctls(_EVERYWHERE)
-        for host in self._wiring.addresses:
+        for host in self._layout.addresses:
             self._namespaces[host] = linux.new_namespace()
             _set_sysctls(_host_sysctls(self._emulation))
         with self._inside(self._outer) as netlink:
-            for cable in self._wiring.cables:
-                checkpoint()
-                self._lay(netlink, cable)
+            for cable in self._layout.cables:
+                check_cancelled()
+                self._add_link(netlink, cable)
             self._build_switches(netlink)
         for host, namespace in self._namespaces.items():
-            checkpoint()
+            check_cancelled()
             with self._inside(namespace) as netlink:
                 self._build_host(netlink, host)
         self._await_carriers()
-        self._splices.start()
+        self._impaired.start()
         names = self._emulation.addresses
-        return Emulated({names[host]: fd for host, fd in self._namespaces.items()}, self._splices)
+        return {names[host]: fd for host, fd in self._namespaces.items()}, self._impaired
 
     def _await_carriers(self) -> None:
         for node, ports in self._ports.items():
@@ -169,9 +163,9 @@ class _Builder:
                 for port in ports:
                     _await_carrier(netlink, port.name)
         with self._inside(self._outer) as netlink:
-            for cable in filter(self._splices.needed, self._wiring.cables):
+            for cable in filter(self._impaired.needed, self._layout.cables):
                 for port in cable:
-                    _await_carrier(netlink, cut_end(port))
+                    _await_carrier(netlink, middle_end(port))
 
     @contextmanager
     def _inside(self, namespace: int) -> Iterator[Any]:
@@ -182,16 +176,16 @@ class _Builder:
         finally:
             linux.enter_namespace(self._outer)
 
-    def _lay(self, netlink: Any, cable: Cable) -> None:
-        if not self._splices.needed(cable):
+    def _add_link(self, netlink: Any, cable: VethPair) -> None:
+        if not self._impaired.needed(cable):
             netlink.link("add", kind="veth", peer=self._veth(cable[1]), **self._veth(cable[0]))
             return
         for port in cable:
-            cut = {"ifname": cut_end(port), "mtu": self._emulation.mtu}
-            netlink.link("add", kind="veth", peer=self._veth(port), **cut)
-        self._splices.join(netlink, cable)
+            middle = {"ifname": middle_end(port), "mtu": self._emulation.mtu}
+            netlink.link("add", kind="veth", peer=self._veth(port), **middle)
+        self._impaired.join(netlink, cable)
 
-    def _veth(self, port: Port) -> dict[str, Any]:
+    def _veth(self, port: VethEnd) -> dict[str, Any]:
         return {
             "ifname": port.name,
             "address": port.mac,
@@ -199,13 +193,13 @@ class _Builder:
             "net_ns_fd": self._namespaces.get(port.node, self._outer),
         }
 
-    def _start_port(self, netlink: Any, port: Port, **settings: int) -> int:
+    def _start_port(self, netlink: Any, port: VethEnd, **settings: int) -> int:
         """Shape a port, bring it up and return its interface index."""
         index = socket.if_nametoindex(port.name)
         if port.bandwidth <= MAX_SHAPED_BANDWIDTH:
             self._shape(netlink, index, port.bandwidth)
-        if self._splices.impairment(port):
-            settings["gso_max_segs"] = 1  # Each frame takes its own chance, not each batch.
+        if self._impaired.impairment(port):
+            settings["gso_max_segs"] = 1  # Loss is drawn for each frame, not each batch.
         netlink.link("set", index=index, state="up", **settings)
         return index
 
@@ -215,17 +209,17 @@ class _Builder:
         batch = max(_JUMBO_FRAME_BYTES, frame, int(bandwidth * _BATCH_SECONDS))
         netlink.link("set", index=index, gso_max_segs=min(batch, _MAX_BATCH_BYTES) // frame or 1)
         # The bucket holds one batch to send and one to make up for a late timer, with a little
-        # to spare for rounding. More would flatter short transfers.
+        # to spare for rounding. More would make short transfers look too fast.
         burst = 2 * batch + 256
         # Sockets keep the queue short by themselves once they know the rate. Before that, every
         # host may send a full window at once, and a loss could stall it for 200 ms.
         limit = _QUEUED_BATCHES_PER_HOST * batch * len(self._namespaces)
         # While it looks for the rate, TCP overshoots by up to twice what the path holds.
-        limit = min(limit + int(2 * bandwidth * self._wiring.round_trip), 2**31)
+        limit = min(limit + int(2 * bandwidth * self._layout.round_trip), 2**31)
         netlink.tc("add", "tbf", index, _ROOT_HANDLE, rate=int(bandwidth), burst=burst, limit=limit)
 
     def _build_switches(self, netlink: Any) -> None:
-        for switch, table in self._wiring.forwarding.items():
+        for switch, table in self._layout.forwarding.items():
             bridge = self._add_bridge(netlink, _switch_name(switch))
             indices = {}
             for port in self._ports[switch]:
@@ -256,18 +250,18 @@ class _Builder:
             # A bridge without ports stands in for a dummy device, which not every kernel has.
             self._add_bridge(netlink, ROUTED_INTERFACE)
         for version in self._emulation.ip_versions:
-            own = in_version(self._wiring.addresses[host], version)
+            own = in_version(self._layout.addresses[host], version)
             _add_address(netlink, socket.if_nametoindex(ROUTED_INTERFACE), own)
             for table, port in enumerate(ports, _FIRST_TABLE):
                 if port.address:
                     address = in_version(port.address, version)
                     self._address_port(netlink, indices[port.link], address, table)
-                self._introduce_neighbours(netlink, port, indices[port.link], version)
-            for route in self._wiring.routes[host]:
-                way = {"oif": indices[route.link], "prefsrc": str(own.ip)}
+                self._add_static_neighbours(netlink, port, indices[port.link], version)
+            for route in self._layout.routes[host]:
+                via = {"oif": indices[route.link], "prefsrc": str(own.ip)}
                 if route.gateway:
-                    way["gateway"] = str(in_version(route.gateway, version).ip)
-                self._add_route(netlink, dst=str(in_version(route.destination, version)), **way)
+                    via["gateway"] = str(in_version(route.gateway, version).ip)
+                self._add_route(netlink, dst=str(in_version(route.destination, version)), **via)
 
     def _address_port(self, netlink: Any, index: int, address: _Address, table: int) -> None:
         _add_address(netlink, index, address)
@@ -278,11 +272,11 @@ class _Builder:
         )
         self._add_route(netlink, dst=str(address.network), oif=index, scope="link", table=table)
 
-    def _introduce_neighbours(self, netlink: Any, port: Port, index: int, version: int) -> None:
-        """Spare `port` from ARP, which loss would stall and whose table all namespaces share."""
+    def _add_static_neighbours(self, netlink: Any, port: VethEnd, index: int, version: int) -> None:
+        """Avoid ARP: loss would stall it, and all namespaces share the limit on its table."""
         for other in self._segments[_subnet(port)]:
             if other.node != port.node:
-                address = in_version(other.address or self._wiring.addresses[other.node], version)
+                address = in_version(other.address or self._layout.addresses[other.node], version)
                 entry = {"dst": str(address.ip), "lladdr": other.mac, "state": _PERMANENT}
                 netlink.neigh("add", family=_FAMILIES[version], ifindex=index, **entry)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from ipaddress import IPv4Address, IPv4Interface, IPv6Address, IPv6Interface
 
 from allsum.errors import InputError
-from allsum.lab.emulator.routes import Hop, Router
+from allsum.lab.emulator.routes import RouteChooser, RoutedHop
 from allsum.network import Link, Network, format_bandwidth, format_duration
 
 MAX_NODES = 256
@@ -28,8 +28,8 @@ _IPV6_PREFIX = IPv6Address("2001:2::")  # Set aside likewise.
 
 
 @dataclass(frozen=True, slots=True)
-class Port:
-    """End `side` of a cable. It has an address unless it is a switch's.
+class VethEnd:
+    """End `side` of a veth pair. It has an address unless it is a switch's.
 
     What it sends goes at `bandwidth`, takes `latency`, and is impaired if it is `lossy`. A switch
     sends `multicast` and `broadcast` frames only by ports that allow them, and nothing from one
@@ -59,11 +59,11 @@ class Port:
         return bytes([2, 0, 0, self.link >> 8, self.link & 255, self.side]).hex(":")
 
 
-Cable = tuple[Port, Port]
+VethPair = tuple[VethEnd, VethEnd]
 
 
 @dataclass(frozen=True, slots=True)
-class Route:
+class HostRoute:
     """A host reaches the address `destination` on link `link`, through `gateway` if any."""
 
     destination: str
@@ -72,7 +72,7 @@ class Route:
 
 
 @dataclass(frozen=True, slots=True)
-class Wiring:
+class LinkLayout:
     """Everything that the emulator builds. Hosts and switches are keyed by node number.
 
     `forwarding` gives each switch's link for each MAC address. `round_trip` is the seconds that
@@ -80,8 +80,8 @@ class Wiring:
     """
 
     addresses: dict[int, str]
-    cables: list[Cable]
-    routes: dict[int, list[Route]]
+    cables: list[VethPair]
+    routes: dict[int, list[HostRoute]]
     forwarding: dict[int, dict[str, int]]
     round_trip: float
 
@@ -127,8 +127,8 @@ def check_limits(network: Network) -> None:
             )
 
 
-def wire(network: Network) -> Wiring:
-    """Lay `network` out."""
+def lay_out(network: Network) -> LinkLayout:
+    """Return the interfaces, addresses and routes of `network`."""
     links = _cabled_links(network)
     switches = range(len(network.ranks), len(network.ranks) + len(network.switches))
     fabrics, spare_links = _find_fabrics(links, switches)
@@ -139,7 +139,7 @@ def wire(network: Network) -> Wiring:
     addresses = routed_addresses(network)
     paths = routed_paths(network)
     latencies = [sum(links[hop.link].latency for hop in path) for path in paths.values()]
-    return Wiring(
+    return LinkLayout(
         addresses=addresses,
         cables=cables,
         routes=_route_hosts(paths, addresses, interfaces),
@@ -148,12 +148,12 @@ def wire(network: Network) -> Wiring:
     )
 
 
-def routed_paths(network: Network) -> dict[tuple[int, int], list[Hop]]:
+def routed_paths(network: Network) -> dict[tuple[int, int], list[RoutedHop]]:
     """Return the hops from each host to each other's routed address."""
-    hosts, router = routed_addresses(network), Router(_hops(_cabled_links(network)))
+    hosts, chooser = routed_addresses(network), RouteChooser(_hops(_cabled_links(network)))
     paths = {}
     for destination in hosts:
-        first = router.towards(destination)
+        first = chooser.towards(destination)
         for source in first.keys() & hosts.keys():
             path = paths[source, destination] = [first[source]]
             while path[-1].target != destination:
@@ -207,42 +207,42 @@ def _assign_subnets(
 
 def _cable(
     index: int, link: Link, interfaces: dict[tuple[int, int], IPv4Interface], spare: bool
-) -> Cable:
+) -> VethPair:
     """A `spare` link closes a loop of switches, so it must flood nothing."""
 
-    def port(side: int, node: int, bandwidth: float) -> Port:
+    def port(side: int, node: int, bandwidth: float) -> VethEnd:
         address = interfaces.get((index, node))
-        plain = Port(index, side, node, bandwidth, link.latency, address)
+        plain = VethEnd(index, side, node, bandwidth, link.latency, address)
         return replace(plain, multicast=not spare, broadcast=not spare)
 
     back = link.bandwidth if link.duplex else link.bandwidth * RETURN_SHARE
     return port(0, link.source, link.bandwidth), port(1, link.target, back)
 
 
-def _hops(links: dict[int, Link]) -> Iterator[Hop]:
+def _hops(links: dict[int, Link]) -> Iterator[RoutedHop]:
     """Yield both directions of every link. Going against a one-way link is a last resort."""
     for index, link in links.items():
-        yield Hop(index, link.source, link.target, link.bandwidth)
-        yield Hop(index, link.target, link.source, link.bandwidth if link.duplex else 1e-6)
+        yield RoutedHop(index, link.source, link.target, link.bandwidth)
+        yield RoutedHop(index, link.target, link.source, link.bandwidth if link.duplex else 1e-6)
 
 
 def _route_hosts(
-    paths: dict[tuple[int, int], list[Hop]],
+    paths: dict[tuple[int, int], list[RoutedHop]],
     addresses: dict[int, str],
     interfaces: dict[tuple[int, int], IPv4Interface],
-) -> dict[int, list[Route]]:
-    routes: dict[int, list[Route]] = {host: [] for host in addresses}
+) -> dict[int, list[HostRoute]]:
+    routes: dict[int, list[HostRoute]] = {host: [] for host in addresses}
     for (host, destination), path in paths.items():
         arrival = next(hop for hop in path if hop.target in addresses)
         gateway = interfaces[arrival.link, arrival.target].ip
-        routes[host].append(Route(addresses[destination], path[0].link, str(gateway)))
+        routes[host].append(HostRoute(addresses[destination], path[0].link, str(gateway)))
     return routes
 
 
 def _route_switches(
-    links: dict[int, Link], cables: list[Cable], switches: range
+    links: dict[int, Link], cables: list[VethPair], switches: range
 ) -> dict[int, dict[str, int]]:
-    router = Router(
+    chooser = RouteChooser(
         hop for hop in _hops(links) if hop.source in switches and hop.target in switches
     )
     forwarding: dict[int, dict[str, int]] = {switch: {} for switch in switches}
@@ -250,6 +250,6 @@ def _route_switches(
         for near, far in (cable, cable[::-1]):
             if near.node in switches and far.node not in switches:
                 forwarding[near.node][far.mac] = near.link
-                for switch, hop in router.towards(near.node).items():
+                for switch, hop in chooser.towards(near.node).items():
                     forwarding[switch][far.mac] = hop.link
     return forwarding

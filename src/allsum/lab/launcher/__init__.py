@@ -21,7 +21,7 @@ _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class ProcessFailure:
     """A process that failed. A negative `status` is the signal that killed it."""
 
     name: str
@@ -36,7 +36,7 @@ class Failure:
 class JobError(Error):
     """Processes of a job failed. `failures` is in the order in which they ended."""
 
-    def __init__(self, failures: list[Failure]) -> None:
+    def __init__(self, failures: list[ProcessFailure]) -> None:
         first, *later = failures
         tail = f"; {len(later)} more failed after it" if later else ""
         super().__init__(f"{first}{tail}")
@@ -63,7 +63,7 @@ class Launch:
                 env=os.environ | _ONE_THREAD,
                 stdout=stdout,
                 pass_fds=[theirs.fileno()],
-                # What kills our process group must spare the one that cleans up.
+                # The supervisor cleans up, so a signal to our process group must not reach it.
                 start_new_session=True,
             )
         self.channel.send(job)

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 # A prompt or progress bar has no newline, so an unfinished line waits only this long.
-_PATIENCE_SECONDS = 0.5
+_PARTIAL_LINE_SECONDS = 0.5
 _READ_BYTES = 65536
 
 
 @dataclass(slots=True)
-class _Stream:
+class _LineBuffer:
     target: int
     held: bytes = b""
     since: float = 0.0
@@ -40,9 +40,9 @@ def relay(targets: Mapping[int, int]) -> None:
     """Copy each pipe to its target until all have ended. Closes the pipes."""
     with selectors.DefaultSelector() as selector:
         for pipe, target in targets.items():
-            selector.register(pipe, selectors.EVENT_READ, _Stream(target))
+            selector.register(pipe, selectors.EVENT_READ, _LineBuffer(target))
         while keys := list(selector.get_map().values()):
-            timeout = _PATIENCE_SECONDS if any(key.data.held for key in keys) else None
+            timeout = _PARTIAL_LINE_SECONDS if any(key.data.held for key in keys) else None
             ready = {key.fd for key, _ in selector.select(timeout)}
             now = time.monotonic()
             for key in keys:
@@ -51,7 +51,7 @@ def relay(targets: Mapping[int, int]) -> None:
                     os.close(key.fd)
 
 
-def _advance(pipe: int, stream: _Stream, readable: bool, now: float) -> bool:
+def _advance(pipe: int, stream: _LineBuffer, readable: bool, now: float) -> bool:
     """Move one stream on. Return whether it is still open."""
     try:
         if readable:
@@ -60,7 +60,7 @@ def _advance(pipe: int, stream: _Stream, readable: bool, now: float) -> bool:
                 stream.flush()
                 return False
             stream.accept(data)
-        if stream.held and now - stream.since >= _PATIENCE_SECONDS:
+        if stream.held and now - stream.since >= _PARTIAL_LINE_SECONDS:
             stream.flush()
     except OSError:
         # Our reader has gone. Closing the pipe tells the rank, as if it had written there itself.

@@ -23,10 +23,10 @@ import psutil
 from allsum.errors import Error, InputError
 from allsum.lab import linux
 from allsum.lab.job import HOSTS_VARIABLE, SWITCHES_VARIABLE, Job, Process
-from allsum.lab.launcher import STOP_SIGNALS, Failure, output
+from allsum.lab.launcher import STOP_SIGNALS, ProcessFailure, output
 
 if TYPE_CHECKING:
-    from allsum.lab.emulator.impairments import Splices
+    from allsum.lab.emulator.impairments import ImpairedLinks
 
 # How long processes get to report an error or finish after a signal, and then to obey SIGTERM.
 _GRACE_SECONDS = 3.0
@@ -38,21 +38,21 @@ class _Supervisor:
         self._job = job
         self._launcher = launcher
         self._running: dict[int, tuple[str, subprocess.Popen[bytes]]] = {}
-        self._failures: list[Failure] = []
+        self._failures: list[ProcessFailure] = []
         self._pipes: dict[int, int] = {}
         self._relay = threading.Thread(target=output.relay, args=[self._pipes], daemon=True)
         self._signals = _signal_pipe()
         self._stopping = False
-        self._splices: Splices | None = None
+        self._impaired: ImpairedLinks | None = None
 
-    def run(self) -> list[Failure]:
+    def run(self) -> list[ProcessFailure]:
         """Run the job to its end. Raises `EOFError` if the launcher goes first."""
         try:
             self._start_all()
             self._watch(None)
             if self._running:
                 self._watch(_GRACE_SECONDS)
-            overflowed = self._splices.overflowed() if self._splices else 0
+            overflowed = self._impaired.overflowed() if self._impaired else 0
             failures = list(self._failures)  # What dies from here on was ended by us.
             self._signal_all(signal.SIGTERM)
             self._signal_all(signal.SIGCONT)
@@ -76,21 +76,20 @@ class _Supervisor:
             linux.require()
             from allsum.lab.emulator import builder
 
-            built = builder.build(self._job.emulation, self._check_wanted)
-            namespaces, self._splices = built.namespaces, built.splices
+            namespaces, self._impaired = builder.build(self._job.emulation, self._check_cancelled)
             paths = (f"{host}=/proc/{os.getpid()}/fd/{fd}" for host, fd in namespaces.items())
             environment = environment | {
                 HOSTS_VARIABLE: ",".join(paths),
                 SWITCHES_VARIABLE: f"/proc/{os.getpid()}/ns/net",
             }
         for process in self._job.processes:
-            self._check_wanted()
+            self._check_cancelled()
             self._start(process, environment, namespaces.get(process.host))
         self._relay.start()
-        if self._splices:
-            self._splices.mirror_carriers()
+        if self._impaired:
+            self._impaired.propagate_carriers()
 
-    def _check_wanted(self) -> None:
+    def _check_cancelled(self) -> None:
         if self._launcher.poll():
             raise Error(f"the job was stopped by signal {self._launcher.recv()} as it started")
 
@@ -151,7 +150,7 @@ class _Supervisor:
                     name, child = self._running.pop(ended[0])
                     child.returncode = os.waitstatus_to_exitcode(ended[1])
                     if child.returncode:
-                        failures.append(Failure(name, child.returncode))
+                        failures.append(ProcessFailure(name, child.returncode))
         # Of those found dead together, one that was killed is likelier to be the cause.
         self._failures += sorted(failures, key=lambda failure: failure.status > 0)
         if failures and not self._job.keep_going:
@@ -194,7 +193,7 @@ def _serve(launcher: Connection) -> None:
     linux.adopt_orphans()
     links = len(job.emulation.network.links) if job.emulation else 0
     _allow_descriptors(3 * len(job.processes) + 2 * links + 512)
-    answer: list[Failure] | Error
+    answer: list[ProcessFailure] | Error
     try:
         answer = _Supervisor(job, launcher).run()
     except Error as error:

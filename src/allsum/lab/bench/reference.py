@@ -1,4 +1,4 @@
-"""What the planner knows about the network that a benchmark runs on."""
+"""What a benchmark takes from the planner: the best ring order, and the bounds on the rates."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from allsum.network import Network
 
 
 @dataclass(frozen=True, slots=True)
-class Course:
+class Reference:
     """`ring` is the peers' best order, from rank 0. `bounds` has each collective's tree bound."""
 
     ranks: int
@@ -19,10 +19,10 @@ class Course:
     bounds: dict[str, float] = field(default_factory=dict)
 
 
-def survey(network: Network | None, ranks: int, collectives: Sequence[str]) -> Course:
-    """Return the course for `ranks` ranks on `network`; None stands for one unknown or absent."""
+def plan_reference(network: Network | None, ranks: int, collectives: Sequence[str]) -> Reference:
+    """Return the reference for `ranks` ranks on `network`, which is None if unknown."""
     if network is None or len(set(network.hosts[: len(network.ranks)])) == 1:
-        return Course(ranks, tuple(range(ranks)))
+        return Reference(ranks, tuple(range(ranks)))
     from allsum.planning import best_ring
 
     sharing = ranks // len(network.ranks)
@@ -31,7 +31,7 @@ def survey(network: Network | None, ranks: int, collectives: Sequence[str]) -> C
     bounds = {collective: _bound(network, collective, sharing) for collective in collectives}
     finite = {collective: bound for collective, bound in bounds.items() if math.isfinite(bound)}
     one_way = not all(link.duplex for link in network.links)
-    return Course(ranks, ring, has_links=True, has_one_way_links=one_way, bounds=finite)
+    return Reference(ranks, ring, has_links=True, has_one_way_links=one_way, bounds=finite)
 
 
 def _bound(network: Network, collective: str, sharing: int) -> float:
