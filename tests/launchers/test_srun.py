@@ -103,8 +103,14 @@ def test_mpirun_in_an_allocation_ignores_its_daemons_step(hosts, slurm):
     batch(hosts, slurm, f"{mpirun} -n 2 --map-by node {SCRIPT}").assert_job(TWO)
 
 
-def test_rank_0_on_a_later_node_needs_an_address(hosts, slurm):
+def test_rank_0_on_a_later_node_is_found(hosts, slurm):
     step = [*srun([SECOND]), *JOB, ":", *srun([FIRST])[1:], *JOB]
     command = ["salloc", "-N2", "-n2", *step]
-    hosts.run(command, **slurm).assert_refused("first node", "MASTER_ADDR")
+    hosts.run(command, **slurm).assert_job([SECOND, FIRST])
     hosts.run(command, MASTER_ADDR=SECOND, **slurm).assert_job([SECOND, FIRST])
+
+
+def test_tasks_in_an_arbitrary_order(hosts, slurm):
+    places = [SECOND, FIRST, SECOND, FIRST]
+    command = ["srun", "-n4", "--distribution=arbitrary", "-w", ",".join(places), *JOB]
+    hosts.run(command, **slurm).assert_job(places)

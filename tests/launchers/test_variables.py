@@ -1,9 +1,10 @@
 """Which variables win. The launchers' own are as Open MPI 4.1 and 5.0, MPICH and Slurm set them."""
 
 import os
+import sys
 
 import pytest
-from launchers.hosts import FIRST, JOB
+from launchers.hosts import FIRST
 
 from allsum import InputError
 from allsum.runtime.bootstrap.launchers import JOB_PORTS, find_launch_info
@@ -21,6 +22,8 @@ OPEN_MPI_4 = OPEN_MPI | {
 }
 OPEN_MPI_5 = OPEN_MPI | {"PMIX_NAMESPACE": "prterun-gpu-07-26752@1", "PMIX_HOSTNAME": "gpu-07"}
 HYDRA = {"PMI_RANK": "2", "PMI_SIZE": "4", "MPI_LOCALNRANKS": "2"}
+FLUX = {"FLUX_TASK_RANK": "2", "FLUX_JOB_SIZE": "4", "FLUX_JOB_NNODES": "2", "FLUX_JOB_ID": "f2"}
+HEAD = {"MASTER_ADDR": "head"}
 SRUN = {
     "SLURM_PROCID": "3",
     "SLURM_STEP_NUM_TASKS": "4",
@@ -55,6 +58,13 @@ def invite(monkeypatch):
         ({"PMI_RANK": "2", "PMI_SIZE": "4", "MASTER_ADDR": "localhost"}, 2, ["localhost"], [29500]),
         (SRUN | {"PMI_RANK": "0", "PMI_SIZE": "1"}, 3, ["n08"], JOB_PORTS),
         (SRUN | {"MASTER_PORT": "1234"}, 3, ["n08"], [1234]),
+        (SRUN | {"PMIX_RANK": "3", "PMIX_NAMESPACE": "slurm.pmix.17.0"}, 3, ["n08"], JOB_PORTS),
+        (SRUN | {"PALS_RANKID": "3", "PALS_APID": "17"}, 3, ["n08"], JOB_PORTS),
+        (FLUX | SRUN_OF_ONE | HEAD, 2, ["head"], JOB_PORTS),
+        ({"MV2_COMM_WORLD_RANK": "2", "MV2_COMM_WORLD_SIZE": "4"} | HEAD, 2, ["head"], [29500]),
+        ({"MPIRUN_RANK": "2", "MPIRUN_NPROCS": "4"} | HEAD, 2, ["head"], [29500]),
+        ({"PALS_RANKID": "2", "PMI_SIZE": "4", "PALS_APID": "a"} | HEAD, 2, ["head"], JOB_PORTS),
+        ({"PMIX_RANK": "2", "WORLD_SIZE": "4"} | HEAD, 2, ["head"], [29500]),
     ],
 )
 def test_the_innermost_launcher_is_believed(invite, variables, rank, hosts, ports):
@@ -83,7 +93,12 @@ def test_a_job_inside_a_task_keeps_its_own_ranks(invite):
         (SRUN | {"RANK": "1", "WORLD_SIZE": "8"}, "MASTER_ADDR"),
         (SRUN | {"MASTER_PORT": "65536"}, "MASTER_PORT"),
         (SRUN | {"MASTER_ADDR": "127.0.0.1"}, "several machines"),
-        (SRUN | {"SLURM_DISTRIBUTION": "arbitrary"}, "arbitrary"),
+        ({"PALS_RANKID": "0", "PALS_LOCAL_SIZE": "2"}, "PALS_RANKID, but not the job's size"),
+        ({"PMIX_RANK": "0"}, "PMIX_RANK, but not the job's size"),
+        ({"PMI_RANK": "1"}, "PMI_RANK, but not the job's size"),
+        ({"FLUX_TASK_RANK": "0"}, "FLUX_TASK_RANK, but not the job's size"),
+        ({"MV2_COMM_WORLD_RANK": "0"}, "MV2_COMM_WORLD_RANK, but not the job's size"),
+        (SRUN_OF_ONE | {"PMIX_RANK": "1", "PMIX_NAMESPACE": "prte-a-1@2"}, "PMIX_RANK, but not"),
         (SRUN | {"SLURM_STEP_NUM_TASKS": "many"}, "SLURM_STEP_NUM_TASKS must be a whole number"),
         (OPEN_MPI, "MASTER_ADDR"),
         ({"OMPI_COMM_WORLD_SIZE": "2"}, "OMPI_COMM_WORLD_RANK"),
@@ -106,5 +121,8 @@ def test_what_cannot_work_is_refused(invite, variables, cause):
         ),
     ],
 )
-def test_a_host_that_was_inferred_wrongly_is_not_waited_for(hosts, variables, cause):
-    hosts.run(JOB, **variables).assert_refused(cause, "MASTER_ADDR")
+def test_a_host_that_was_inferred_wrongly_is_not_waited_for_long(hosts, variables, cause):
+    code = (
+        "import allsum, allsum.runtime.bootstrap.root as r; r._INFERRED_NAME_S = 0.2; allsum.init()"
+    )
+    hosts.run([sys.executable, "-c", code], **variables).assert_refused(cause, "MASTER_ADDR")

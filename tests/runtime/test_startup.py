@@ -1,7 +1,9 @@
 import asyncio
 import contextlib
+import math
 import os
 import random
+import resource
 import signal
 import socket
 import subprocess
@@ -16,6 +18,7 @@ from runtime.checks import EVERY, check
 from runtime.ranks import Processes, caught, free_address
 
 import allsum
+from allsum.runtime import system
 from allsum.runtime.bootstrap import remote, startup
 from allsum.runtime.bootstrap.launchers import find_launch_info
 from allsum.runtime.transport import handshake
@@ -302,6 +305,89 @@ def test_a_job_on_one_machine_loads_nothing_that_it_does_not_need():
         job.start(joins, 0, 2, address)
         command = [sys.executable, "-c", code, "1", address]
         total, *loaded = subprocess.check_output(command, text=True, timeout=60).split()
-    unwanted = ("planning", "plans", "network.load", "runtime.remote")
+    unwanted = ("planning", "plans", "network.load", "runtime.bootstrap.remote")
     assert total == "1"
     assert not {"psutil", "scipy", *(f"allsum.{name}" for name in unwanted)} & set(loaded)
+
+
+def has_few_files(spare, *arguments, **options):
+    import allsum.runtime.bootstrap.remote  # noqa: F401
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+    held = []
+    with contextlib.suppress(OSError):
+        while True:
+            held.append(os.dup(2))
+    for descriptor in held[:spare]:
+        os.close(descriptor)
+    return joins(*arguments, **options)
+
+
+@pytest.mark.parametrize(("victim", "spare"), [(0, 8), (0, 14), (3, 8), (7, 8)])
+def test_running_out_of_descriptors_is_named_on_every_rank(victim, spare):
+    address = free_address()
+    with Processes() as job:
+        for rank in range(8):
+            fate = (has_few_files, spare) if rank == victim else (joins,)
+            job.start(*fate, rank, 8, address)
+        for error in job.results():
+            assert error.ranks == [victim], error
+            assert "too many open files" in str(error)
+
+
+def has_no_memory(*arguments):
+    startup._Startup._share_memory = lambda *_: bytearray(1 << 60)
+    return joins(*arguments)
+
+
+def test_running_out_of_memory_is_named_on_every_rank():
+    address = free_address()
+    with Processes() as job:
+        for rank in range(3):
+            job.start(has_no_memory if rank == 1 else joins, rank, 3, address)
+        for error in job.results():
+            assert error.ranks == [1]
+            assert "rank 1 ran out of memory" in str(error)
+
+
+def resolves_late(rank, port):
+    ready = time.monotonic() + 0.5
+
+    def resolve(host, *arguments, real=socket.getaddrinfo, **options):
+        if time.monotonic() < ready:
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return real("127.0.0.1", *arguments, **options)
+
+    socket.getaddrinfo = resolve
+    return joins(rank, 2, port and ("head", port))
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_a_name_that_resolves_late(given):
+    port = free_address()[1]
+    srun = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "head,tail"}
+    with Processes() as job:
+        for rank, node in enumerate(["head", "tail"]):
+            own = {"SLURM_PROCID": str(rank), "SLURMD_NODENAME": node, "MASTER_PORT": str(port)}
+            job.start(resolves_late, rank, port if given else None, variables=srun | own)
+        assert job.results() == [[0, 1]] * 2
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/", {"/cpu.max": "150000 100000"}, 1.5),
+        ("0::/a/b", {"/a/cpu.max": "200000 100000", "/a/b/cpu.max": "max 100000"}, 2),
+        (
+            "4:cpuset:/\n3:cpu,cpuacct:/docker/1\n0::/",
+            {"/cpu/cpu.cfs_quota_us": "50000", "/cpu/cpu.cfs_period_us": "100000"},
+            0.5,
+        ),
+        ("3:cpu:/", {"/cpu/cpu.cfs_quota_us": "-1", "/cpu/cpu.cfs_period_us": "1000"}, math.inf),
+    ],
+)
+def test_the_limits_of_both_versions_of_cgroups(monkeypatch, groups, files, cores):
+    texts = {f"/sys/fs/cgroup{name}": text for name, text in files.items()}
+    texts["/proc/self/cgroup"] = groups
+    monkeypatch.setattr(system, "read_text", lambda path: texts.get(path, ""))
+    assert system.core_quota() == cores

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import allsum.network
 from allsum.errors import InputError
+from allsum.runtime import system
 from allsum.runtime.bootstrap.launchers import LaunchInfo
 from allsum.runtime.communicator import Communicator, check_timeout
 from allsum.runtime.discovery.to_network import chart
@@ -37,13 +38,18 @@ def join(
         _check_algorithm(settings.algorithm)
     show_log(settings.log_level)
     given, saved = _load(launch.size, network, plan or settings.plan, settings)
-    if launch.size == 1:
-        connections = Connections(0, Paths(given or chart([0])), bool(given))
-    else:
-        from allsum.runtime.bootstrap.startup import connect
+    try:
+        if launch.size == 1:
+            connections = Connections(0, Paths(given or chart([0])), bool(given))
+        else:
+            from allsum.runtime.bootstrap.startup import connect
 
-        connections = connect(launch, given, settings, timeout)
-    job = Job(connections, settings, saved)
+            connections = connect(launch, given, settings, timeout)
+        job = Job(connections, settings, saved)
+    except (OSError, MemoryError) as error:
+        if exhausted := system.exhaustion_error(error, launch.rank):
+            raise exhausted from error
+        raise
     tell_links(job)
     group = Group(job, job.routing, range(launch.size), id=make_id(), name=name, timeout=timeout)
     return Communicator(group, owns_job=True)

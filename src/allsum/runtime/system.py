@@ -7,6 +7,8 @@ import os
 import socket
 import sys
 
+from allsum.errors import PeerError
+
 LINUX = sys.platform == "linux"
 LOOPBACK_DEVICE = "lo" if LINUX else "lo0"
 NO_SIGNAL: int = getattr(socket, "MSG_NOSIGNAL", 0)  # Some builds for macOS lack it.
@@ -14,6 +16,31 @@ NO_SIGNAL: int = getattr(socket, "MSG_NOSIGNAL", 0)  # Some builds for macOS lac
 # Not TMPDIR: that may differ from rank to rank, and leaves little of a socket's 104 characters.
 _SOCKET_FOLDER = "/tmp"
 _IP_BOUND_IF, _IPV6_BOUND_IF = 25, 125  # macOS's, which Python does not name.
+_CGROUPS = "/sys/fs/cgroup"
+_OUT_OF_MEMORY = "memory. Give it more, or run fewer ranks on its machine"
+_EXHAUSTED: dict[int | None, str] = {
+    errno.EMFILE: "file descriptors (too many open files). Raise `ulimit -n`",
+    errno.ENFILE: "file descriptors (too many open files on its machine). Raise fs.file-max",
+    errno.ENOMEM: _OUT_OF_MEMORY,
+}
+
+
+def raise_if_exhausted(error: BaseException) -> None:
+    """Raise `error` if it is a lack of descriptors or memory here, and so no peer's fault."""
+    if _exhausted(error):
+        raise error
+
+
+def exhaustion_error(error: BaseException, rank: int) -> PeerError | None:
+    """Return the error that names what `rank` has run out of, if `error` is of that kind."""
+    what = _exhausted(error)
+    return PeerError(f"rank {rank} ran out of {what}", [rank]) if what else None
+
+
+def _exhausted(error: BaseException) -> str | None:
+    if isinstance(error, MemoryError):
+        return _OUT_OF_MEMORY
+    return _EXHAUSTED.get(error.errno) if isinstance(error, OSError) else None
 
 
 def local_address(name: str) -> str:
@@ -61,15 +88,28 @@ def bind_to_device(connection: socket.socket, device: str) -> None:
 
 def kernel_id() -> str:
     """Return a name that ranks which compete for the same cores have in common."""
-    return _read("/proc/sys/kernel/random/boot_id") or socket.gethostname()
+    return read_text("/proc/sys/kernel/random/boot_id") or socket.gethostname()
 
 
 def core_quota() -> float:
-    """Return how many cores' worth of time the container allows."""
-    with contextlib.suppress(ValueError):
-        quota, period = _read("/sys/fs/cgroup/cpu.max").split()
-        return int(quota) / int(period)
-    return math.inf
+    """Return how many cores' worth of time this process's cgroup, and those above it, allow."""
+    least = math.inf
+    for line in read_text("/proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:  # Version 2.
+            mount, files = _CGROUPS, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            mount, files = f"{_CGROUPS}/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        # In a container the mount may be the process's own group, whatever the path says.
+        parts = path.rstrip("/").split("/")
+        for depth in range(len(parts)):
+            folder = mount + "/".join(parts[: depth + 1])
+            words = " ".join(read_text(f"{folder}/{name}") for name in files).split()
+            if len(words) == 2 and words[0].isdecimal():  # No limit is "max" or -1.
+                least = min(least, int(words[0]) / int(words[1]))
+    return least
 
 
 def usable_cores() -> list[int]:
@@ -83,7 +123,11 @@ def _answers(name: str) -> bool:
         return probe.connect_ex(local_address(name)) != errno.ECONNREFUSED
 
 
-def _read(path: str) -> str:
-    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
-        return file.read().decode().strip()
-    return ""
+def read_text(path: str) -> str:
+    """Return what a file of the kernel's holds, or "" if it cannot be read."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.read()).strip()
+    except OSError as error:
+        raise_if_exhausted(error)
+        return ""

@@ -11,7 +11,6 @@ import operator
 import os
 import re
 import socket
-import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
@@ -22,8 +21,17 @@ DEFAULT_PORT = 29500
 # Below torch's default, Kubernetes' node ports and the ports that Linux gives to connections.
 JOB_PORTS = range(20000, 29000)
 
-_LOOKUPS = 4
-_LOOKUP_PAUSE_S = 0.25
+_IDENTITIES = (
+    "SLURM_JOB_ID",
+    "TORCHELASTIC_RUN_ID",
+    "PMIX_NAMESPACE",
+    "OMPI_MCA_orte_hnp_uri",
+    "I_MPI_HYDRA_UUID",
+    "MPIRUN_ID",
+    "PALS_APID",
+    "FLUX_JOB_ID",
+)
+_SLURM_NAMESPACE = "slurm.pmix."  # Followed by the job and the step.
 
 Address = tuple[str, int]
 _Variables = Mapping[str, str]
@@ -39,27 +47,36 @@ class Store(Protocol):
 class LaunchInfo(NamedTuple):
     """`place` is rank 0's addresses, the name of a socket on this machine, or a store.
 
-    `job` is the launcher's name for the job. It keeps apart two jobs that meet on one port.
+    `job` is the launcher's name for the job, if the launcher also numbered the ranks.
     """
 
     rank: int
     size: int
     place: tuple[Address, ...] | str | Store = ()
     job: str = ""
+    inferred: str = ""  # What the addresses are, such as "mpirun's machine", if no user gave them.
+    # Rank 0 runs elsewhere, and this rank is either rank 0 or the one that listens there for it.
+    redirects: bool = False
 
 
 class _Launcher(NamedTuple):
     """An mpirun or srun that started this process. `rank` and `size` are names of variables.
 
     `job` is the same on all ranks, differs from job to job, and is empty if there is no such name.
-    `several_machines` is None if unknown. `first_hosts` returns the addresses of rank 0's machine.
+    `several_machines` is None if unknown. `locate` returns the machine at which all ranks call.
     """
 
     rank: str
     size: str
     job: tuple[str, ...] = ()
     several_machines: bool | None = None
-    first_hosts: Callable[[_Variables], list[str]] = lambda _: []
+    locate: Callable[[_Variables], "_FirstMachine | None"] = lambda _: None
+
+
+class _FirstMachine(NamedTuple):
+    addresses: list[str]
+    description: str
+    redirects: bool = False
 
 
 def find_launch_info(
@@ -69,20 +86,23 @@ def find_launch_info(
     borrowed_store: Callable[[Address], Store | None],
 ) -> LaunchInfo:
     """Arguments win over variables. `borrowed_store` gives the store that holds a port, if any."""
-    env = {name: value.strip() for name, value in os.environ.items() if value.strip()}
+    env = _read_variables()
     launcher = _find_launcher(env)
     has_rank, has_size = rank is not None or "RANK" in env, size is not None or "WORLD_SIZE" in env
-    if _hides_its_size(env) and not (has_rank and has_size):
+    if launcher and launcher.size not in env and not has_size:
+        # Each process would be a job of one, and take its own data for the sum.
+        hint = " (as under mpiexec -pmi-port)" if launcher.rank == "PMI_ID" else ""
         raise InputError(
-            "mpiexec -pmi-port does not tell the job's size: leave that option out, "
-            "or set RANK and WORLD_SIZE in each process"
+            f"the launcher sets {launcher.rank}, but not the job's size{hint}: "
+            "set WORLD_SIZE to the number of ranks, or pass size= to init()"
         )
     if not (has_rank or has_size or launcher) and address is None:
         return LaunchInfo(0, 1)
     rank_variable, size_variable = "RANK", "WORLD_SIZE"
     if launcher and (not (has_rank and has_size) or _rank_is_the_batch_scripts(env)):
         _check_agreement(rank, size, launcher, env)
-        rank_variable, size_variable = launcher.rank, launcher.size
+        rank_variable = launcher.rank
+        size_variable = launcher.size if launcher.size in env else "WORLD_SIZE"
     rank = _number("rank", rank, rank_variable, env)
     size = _number("size", size, size_variable, env)
     if not 1 <= size <= MAX_RANKS:
@@ -91,14 +111,38 @@ def find_launch_info(
         raise InputError(f"rank {rank} is not in a job of {size}, whose ranks are 0 to {size - 1}")
     if size == 1:
         return LaunchInfo(0, 1)
+    # Whoever sets rank, size and address may have made jobs of its own inside the launcher's.
+    complete = has_rank and has_size and (address is not None or "MASTER_ADDR" in env)
+    if launcher and (complete or env.get(launcher.size, str(size)) != str(size)):
+        launcher = None
+    launch = LaunchInfo(rank, size, job="/".join(launcher.job) if launcher else "")
     if address is not None:
-        return LaunchInfo(rank, size, (parse_address(address),))
-    # Whoever sets all three may have made jobs of its own inside the launcher's.
-    complete = has_rank and has_size and "MASTER_ADDR" in env
-    if launcher and env[launcher.size] == str(size) and not complete:
-        place = _launchers_place(launcher, env, borrowed_store)
-        return LaunchInfo(rank, size, place, "/".join(launcher.job))
-    return LaunchInfo(rank, size, _masters_place(size, env, borrowed_store))
+        return launch._replace(place=(parse_address(address),))
+    if launcher:
+        return _launchers_place(launch, launcher, env, borrowed_store)
+    return launch._replace(place=_masters_place(size, env, borrowed_store))
+
+
+def job_identity() -> dict[str, str]:
+    """Return every variable by which a launcher names this job, wherever the rank came from.
+
+    A Slurm step is not named, since one job may be made of several steps of an allocation.
+    """
+    env = _read_variables()
+    found = {name: env[name] for name in _IDENTITIES if name in env}
+    if leader := env.get("SLURM_JOB_ID_HET_GROUP_0"):  # Each component has an id of its own.
+        found["SLURM_JOB_ID"] = leader
+    if found.get("TORCHELASTIC_RUN_ID") == "none":  # torchrun's default.
+        del found["TORCHELASTIC_RUN_ID"]
+    if found.get("PMIX_NAMESPACE", "").startswith(_SLURM_NAMESPACE):
+        del found["PMIX_NAMESPACE"]
+    if "SLURM_STEP_ID" in env:  # srun --mpi=cray_shasta gives each step one.
+        found.pop("PALS_APID", None)
+    return found
+
+
+def _read_variables() -> _Variables:
+    return {name: value.strip() for name, value in os.environ.items() if value.strip()}
 
 
 def parse_address(address: str | tuple[str, int | str]) -> Address:
@@ -133,7 +177,10 @@ def _check_agreement(
     rank: int | None, size: int | None, launcher: _Launcher, env: _Variables
 ) -> None:
     """Refuse a RANK or WORLD_SIZE that is about to be ignored, and says something else."""
-    if size is None and env.get("WORLD_SIZE", env[launcher.size]) != env[launcher.size]:
+    if (
+        size is None
+        and len({env[name] for name in ("WORLD_SIZE", launcher.size) if name in env}) > 1
+    ):
         raise InputError(
             f"WORLD_SIZE is {env['WORLD_SIZE']} but {launcher.size} is {env[launcher.size]}: "
             "unset WORLD_SIZE, or set RANK in each process"
@@ -143,11 +190,6 @@ def _check_agreement(
             f"RANK is {env['RANK']} but {launcher.rank} is {env.get(launcher.rank)}: "
             "unset RANK, or set WORLD_SIZE too"
         )
-
-
-def _hides_its_size(env: _Variables) -> bool:
-    """Each process would be a job of one, and take its own data for the sum."""
-    return "MPI_LOCALNRANKS" in env and "PMI_ID" in env and "PMI_SIZE" not in env
 
 
 def _rank_is_the_batch_scripts(env: _Variables) -> bool:
@@ -174,7 +216,7 @@ def _masters_place(
     size: int, env: _Variables, borrowed_store: Callable[[Address], Store | None]
 ) -> tuple[Address, ...] | str | Store:
     if "MASTER_ADDR" not in env:
-        raise _no_address("no launcher names it")
+        raise no_address("no launcher names it")
     master = _with_port(env["MASTER_ADDR"], DEFAULT_PORT, env)
     # torchrun's agent holds that port. On one machine we can do without importing torch.
     one_machine = env.get("LOCAL_WORLD_SIZE") == str(size)
@@ -184,19 +226,24 @@ def _masters_place(
 
 
 def _launchers_place(
-    launcher: _Launcher, env: _Variables, borrowed_store: Callable[[Address], Store | None]
-) -> tuple[Address, ...] | str | Store:
+    launch: LaunchInfo,
+    launcher: _Launcher,
+    env: _Variables,
+    borrowed_store: Callable[[Address], Store | None],
+) -> LaunchInfo:
     if launcher.several_machines is False:
-        return _socket_name(*launcher.job, env.get("MASTER_PORT", ""))
+        return launch._replace(place=_socket_name(*launcher.job, env.get("MASTER_PORT", "")))
     port = JOB_PORTS[_digest(launcher.job) % len(JOB_PORTS)] if launcher.job else DEFAULT_PORT
     if host := env.get("MASTER_ADDR"):
         if launcher.several_machines and re.fullmatch(r"localhost|127\.[0-9.]+|\[?::1]?", host):
-            raise _no_address(f"MASTER_ADDR is {host}, but the job spans several machines")
+            raise no_address(f"MASTER_ADDR is {host}, but the job spans several machines")
         master = _with_port(host, port, env)
-        return borrowed_store(master) or (master,)
-    if hosts := launcher.first_hosts(env):
-        return tuple(_with_port(host, port, env) for host in hosts)
-    raise _no_address("this launcher does not name it")
+        return launch._replace(place=borrowed_store(master) or (master,))
+    first = launcher.locate(env)
+    if not (first and first.addresses):
+        raise no_address("this launcher does not name it")
+    place = tuple(_with_port(host, port, env) for host in first.addresses)
+    return launch._replace(place=place, inferred=first.description, redirects=first.redirects)
 
 
 def _with_port(host: str, default: int, env: _Variables) -> Address:
@@ -206,7 +253,8 @@ def _with_port(host: str, default: int, env: _Variables) -> Address:
         raise InputError(f"MASTER_ADDR and MASTER_PORT: {error}") from None
 
 
-def _no_address(cause: str) -> InputError:
+def no_address(cause: str) -> InputError:
+    """Return the error that asks for MASTER_ADDR."""
     return InputError(
         f"rank 0's address is unknown: {cause}. Set MASTER_ADDR on every rank to an address of "
         "rank 0's machine, or pass address= to init()"
@@ -222,29 +270,50 @@ def _socket_name(*job: str) -> str:
 
 
 def _find_launcher(env: _Variables) -> _Launcher | None:
-    if "OMPI_COMM_WORLD_SIZE" in env:
+    """Return the innermost launcher. Its size variable may be missing from `env`."""
+    if "OMPI_COMM_WORLD_SIZE" in env or "OMPI_COMM_WORLD_RANK" in env:
         return _open_mpi(env)
-    if "PMI_SIZE" in env and "MPI_LOCALNRANKS" in env:
+    if "MPI_LOCALNRANKS" in env and "PMI_SIZE" in env:
         return _hydra(env)
-    # A batch script has SLURM_PROCID and SLURM_NTASKS too. srun --mpi=pmi2 adds PMI's variables.
-    if "SLURM_STEP_NUM_TASKS" in env:
+    if "MV2_COMM_WORLD_RANK" in env:
+        local, size = env.get("MV2_COMM_WORLD_LOCAL_SIZE"), env.get("MV2_COMM_WORLD_SIZE")
+        job = _values(env, "MPIRUN_ID")
+        several = local != size if job and local and size else None
+        return _Launcher("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", job, several)
+    if "FLUX_TASK_RANK" in env:
+        # Nested instances repeat job ids, but each has its own folder of temporary files.
+        job, nodes = _values(env, "FLUX_JOB_ID"), env.get("FLUX_JOB_NNODES")
+        job += _values(env, "FLUX_JOB_TMPDIR") if nodes == "1" else ()
+        return _Launcher("FLUX_TASK_RANK", "FLUX_JOB_SIZE", job, nodes != "1" if nodes else None)
+    # A batch script has SLURM_PROCID and SLURM_NTASKS too. srun's MPI plugins add the variables of
+    # PMI, PMIx or PALS, but srun may also have started only the daemons of another launcher.
+    inner_pmix = not env.get("PMIX_NAMESPACE", _SLURM_NAMESPACE).startswith(_SLURM_NAMESPACE)
+    inner = (inner_pmix and "PMIX_RANK" in env) or {"MPI_LOCALNRANKS", "PMI_ID"} <= env.keys()
+    if "SLURM_STEP_NUM_TASKS" in env and not inner:
         return None if _is_outside_the_step(env) else _slurm(env)
-    return _Launcher("PMI_RANK", "PMI_SIZE") if "PMI_SIZE" in env else None
+    size = "MPIRUN_NPROCS" if "MPIRUN_NPROCS" in env else "PMI_SIZE"
+    for rank in ("PMI_RANK", "PALS_RANKID", "PMIX_RANK", "MPIRUN_RANK", "PMI_ID", "ALPS_APP_PE"):
+        if rank in env:
+            return _Launcher(rank, size, _values(env, "PALS_APID", "PMIX_NAMESPACE"))
+    return _Launcher("PMI_RANK", size) if size in env else None
+
+
+def _values(env: _Variables, *names: str) -> tuple[str, ...]:
+    return tuple(env[name] for name in names if name in env)
 
 
 def _open_mpi(env: _Variables) -> _Launcher:
     # Version 4's namespace has 16 bits to tell jobs apart, but that version adds a random key.
-    names = ("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports")
     return _Launcher(
         "OMPI_COMM_WORLD_RANK",
         "OMPI_COMM_WORLD_SIZE",
-        tuple(env[name] for name in names if name in env),
-        env.get("OMPI_COMM_WORLD_LOCAL_SIZE") != env["OMPI_COMM_WORLD_SIZE"],
+        _values(env, "PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"),
+        env.get("OMPI_COMM_WORLD_LOCAL_SIZE") != env.get("OMPI_COMM_WORLD_SIZE", ""),
         _mpiruns_hosts,
     )
 
 
-def _mpiruns_hosts(env: _Variables) -> list[str]:
+def _mpiruns_hosts(env: _Variables) -> _FirstMachine | None:
     """Only mpirun's own machine is named. If rank 0 fails for being elsewhere, the job is ended."""
     uri = env.get("OMPI_MCA_orte_hnp_uri", "")
     if found := re.search(r"tcp://([0-9.,]+):", uri):
@@ -253,13 +322,11 @@ def _mpiruns_hosts(env: _Variables) -> list[str]:
     elif found := re.fullmatch(r"[a-z]+-(.+)-\d+@\d+", env.get("PMIX_NAMESPACE", "")):
         hosts = [found[1]]  # Version 5 names a job "prterun-HOST-PID@1".
         here = env.get("PMIX_HOSTNAME", found[1]) == found[1]
-        if not here:
-            _require_known(found[1], "mpirun's machine")
     else:
-        return []
+        return None
     if env.get("OMPI_COMM_WORLD_RANK") == "0" and not here:
-        raise _no_address(f"rank 0 runs on {socket.gethostname()}, not on mpirun's machine")
-    return hosts
+        raise no_address(f"rank 0 runs on {socket.gethostname()}, not on mpirun's machine")
+    return _FirstMachine(hosts, "mpirun's machine")
 
 
 def _hydra(env: _Variables) -> _Launcher:
@@ -279,7 +346,7 @@ def _slurm(env: _Variables) -> _Launcher:
     return _Launcher(
         "SLURM_PROCID",
         "SLURM_STEP_NUM_TASKS",
-        tuple(env[name] for name in ("SLURM_JOB_ID", "SLURM_STEP_ID") if name in env),
+        _values(env, "SLURM_JOB_ID", "SLURM_STEP_ID"),
         env.get("SLURM_STEP_NUM_NODES") != "1",
         _first_node,
     )
@@ -302,31 +369,17 @@ def _is_outside_the_step(env: _Variables) -> bool:
     return False
 
 
-def _first_node(env: _Variables) -> list[str]:
-    if env.get("SLURM_DISTRIBUTION", "").startswith("arbitrary"):
-        raise _no_address("srun's arbitrary distribution may put rank 0 on any node")
+def _first_node(env: _Variables) -> _FirstMachine | None:
+    """Task 0 may be on any node: by topology since Slurm 26.05, or in a heterogeneous step."""
     if "SLURM_STEP_NODELIST" not in env:
-        return []
+        return None
     # "gpu[07-09,12]-ib,cpu1" begins with gpu07-ib.
     first = re.sub(r"\[(\d+)[^]]*\]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0]
-    if node := env.get("SLURMD_NODENAME"):
-        # The list is sorted, but a heterogeneous step numbers its tasks component by component.
-        tasks = env.get("SLURM_GTIDS", "")
-        if node != first and env.get("SLURM_PROCID") == "0":
-            raise _no_address(f"rank 0 runs on {node}, not on the step's first node, {first}")
-        if node == first and tasks and "0" not in tasks.split(","):
-            raise _no_address(f"rank 0 does not run on the step's first node, {first}")
-        _require_known(first, "the step's first node")
-    return [first]
-
-
-def _require_known(host: str, role: str) -> None:
-    """A name that we have only inferred is not worth waiting for, as MASTER_ADDR is."""
-    for left in reversed(range(_LOOKUPS)):
-        try:
-            socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-            return
-        except socket.gaierror as error:
-            if error.errno != socket.EAI_AGAIN or not left:
-                raise _no_address(f"{role}, {host}, does not resolve ({error.strerror})") from None
-        time.sleep(_LOOKUP_PAUSE_S)
+    node, rank = env.get("SLURMD_NODENAME"), env.get("SLURM_PROCID")
+    if rank == "0":
+        redirects = node not in (None, first)
+    elif tasks := env.get("SLURM_GTIDS"):  # The tasks of this node, in ascending order.
+        redirects = node == first and rank == tasks.split(",")[0]
+    else:
+        redirects = node == first and env.get("SLURM_LOCALID") == "0"
+    return _FirstMachine([first], "the step's first node", redirects)

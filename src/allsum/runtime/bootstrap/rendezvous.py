@@ -12,7 +12,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from allsum import errors
-from allsum.runtime.bootstrap.launchers import LaunchInfo
+from allsum.runtime import system
+from allsum.runtime.bootstrap.launchers import LaunchInfo, job_identity
 from allsum.runtime.bootstrap.root import TakenError, Venue
 from allsum.runtime.fault_messages import name_ranks
 from allsum.runtime.transport import sockets
@@ -54,6 +55,7 @@ class _Connection:
                 raise EOFError
             message = json.loads(await sockets.receive_exactly(self.socket, length))
         except (OSError, ValueError, RecursionError) as error:
+            system.raise_if_exhausted(error)
             raise EOFError from error
         if not isinstance(message, dict):
             raise EOFError
@@ -63,9 +65,11 @@ class _Connection:
 class Meeting(OutOfBand):
     """One rank's end of the rendezvous."""
 
-    def __init__(self, launch: LaunchInfo, venue: Venue, timeout: float) -> None:
+    def __init__(self, launch: LaunchInfo, settings: Settings, timeout: float) -> None:
         self.rank, self.size = launch.rank, launch.size
-        self._venue, self._timeout = venue, timeout
+        self._venue, self._timeout = Venue(launch, settings, self.fail), timeout
+        self._redirects, self._exhausted = launch.redirects, False
+        self._identity = {} if settings.token else job_identity()
         self._failure: asyncio.Future[errors.Error] = asyncio.get_running_loop().create_future()
         self._tasks: list[asyncio.Task[Any]] = []
         self._connections: list[_Connection] = []
@@ -95,33 +99,27 @@ class Meeting(OutOfBand):
         raise NotImplementedError
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
-        def watch(task: "asyncio.Task[Any]") -> None:
-            if not task.cancelled() and (error := task.exception()):
-                self._fail(error)
-
-        task = asyncio.create_task(work)
-        task.add_done_callback(watch)
-        self._tasks.append(task)
+        self._tasks.append(task := super().spawn(work))
         return task
 
-    def _fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException) -> None:
         if not isinstance(error, errors.Error):
-            cause, error = (
-                error,
-                errors.PeerError(
-                    f"rank {self.rank} failed during start-up: {error!r}", [self.rank]
-                ),
-            )
+            cause, named = error, system.exhaustion_error(error, self.rank)
+            self._exhausted |= named is not None
+            message = f"rank {self.rank} failed during start-up: {error!r}"
+            error = named or errors.PeerError(message, [self.rank])
             error.__cause__ = cause
         if not self._failure.done():
             self._failure.set_result(error)
 
     def _late(self, ranks: list[int], detail: str) -> None:
         message = f"start-up timed out after {self._timeout:g} s: {name_ranks(ranks)} {detail}"
-        self._fail(errors.TimeoutError(message, ranks))
+        self.fail(errors.TimeoutError(message, ranks))
 
     async def _hold(self, agenda: Callable[["Meeting"], Awaitable[T]]) -> T:
         async def attend() -> T:
+            if self._redirects:
+                self.spawn(self._venue.redirect())
             await self._open()
             return await agenda(self)
 
@@ -160,14 +158,35 @@ class _Host(Meeting):
     async def _serve(self, guest: _Connection) -> None:
         rank = None
         try:
-            rank = self._enrol(await guest.receive(), guest)
+            hello = await guest.receive()
+            if refusal := self._check_identity(hello.get("job", {})):
+                await guest.send(_encode_error(refusal))
+                await guest.receive()  # Closing on unread data would reset the connection.
+                return guest.socket.close()
+            rank = self._enrol(hello, guest)
             self.spawn(self._tell_failure(guest))
             while True:
-                self._hear(rank, await guest.receive())
+                self._hear(rank, message := await guest.receive())
+                if self._exhausted and "error" in message:  # Make room to tell the next rank.
+                    return guest.socket.close()
         except EOFError:
             # A rank that tried several addresses drops the spare connections unused.
             if rank is not None:
-                self._fail(errors.PeerError(f"rank {rank} died during start-up", [rank]))
+                self.fail(errors.PeerError(f"rank {rank} died during start-up", [rank]))
+
+    def _check_identity(self, theirs: dict[str, str]) -> errors.InputError | None:
+        """Refuse a rank of another job. One that no launcher started has nothing to compare."""
+        ours = self._identity
+        shared = ours.keys() & theirs.keys()
+        if (shared or not ours or not theirs) and all(ours[key] == theirs[key] for key in shared):
+            self._identity = ours | theirs
+            return None
+        own, other = (" ".join(map("=".join, each.items())) for each in (ours, theirs))
+        return errors.InputError(
+            f"the rank 0 at {self._venue} belongs to another job: it has {own}, and this rank has "
+            f"{other}. Use another port, or, if they are one job, set the same ALLSUM_TOKEN on "
+            "every rank"
+        )
 
     def _enrol(self, hello: dict[str, Any], guest: _Connection) -> int:
         rank, size = hello.get("rank"), hello.get("size")
@@ -176,9 +195,9 @@ class _Host(Meeting):
         self._expected = max(self._expected, size - 1)
         if size != self.size:
             cause = f"rank {rank} was told of {size} ranks, but rank 0 of {self.size}"
-            self._fail(errors.InputError(f"{cause}; give all the same size"))
+            self.fail(errors.InputError(f"{cause}; give all the same size"))
         elif rank == 0 or rank in self._guests:
-            self._fail(errors.InputError(f"two processes were told that they are rank {rank}"))
+            self.fail(errors.InputError(f"two processes were told that they are rank {rank}"))
         else:
             self._guests[rank] = guest
         return rank
@@ -189,7 +208,7 @@ class _Host(Meeting):
             self._items[rank] = message["item"]
             self._news.set()
         elif "error" in message:
-            self._fail(_decode_error(message))
+            self.fail(_decode_error(message))
         elif "late" in message:
             self._timeout = min(self._timeout, message["late"])
             self.spawn(self._find_the_late())
@@ -231,7 +250,7 @@ class _Host(Meeting):
 
     async def _spread(self, error: errors.Error) -> None:
         clock = asyncio.get_running_loop().time
-        until = clock() + _telling_s(error)
+        until = clock() + (5.0 if self._exhausted else _telling_s(error))
         while self._told < self._expected and clock() < until and not self._door.done():
             await asyncio.sleep(0.005)
 
@@ -240,7 +259,7 @@ class _Guest(Meeting):
     async def _open(self) -> None:
         self._rounds: asyncio.Queue[Any] = asyncio.Queue()
         self._connections.append(host := _Connection(await self._venue.enter(self.rank != 0)))
-        await host.send({"rank": self.rank, "size": self.size})
+        await host.send({"rank": self.rank, "size": self.size, "job": self._identity})
         self.spawn(self._listen(host))
 
     async def _listen(self, host: _Connection) -> None:
@@ -292,15 +311,14 @@ async def meet(
     agenda: Callable[[Meeting], Awaitable[T]],
 ) -> T:
     """Run `agenda` on every rank. If it fails or is late anywhere, all raise the same error."""
-    venue = Venue(launch, settings)
     if launch.rank != 0:
-        return await _Guest(launch, venue, timeout)._hold(agenda)
+        return await _Guest(launch, settings, timeout)._hold(agenda)
     try:
-        return await _Host(launch, venue, timeout)._hold(agenda)
+        return await _Host(launch, settings, timeout)._hold(agenda)
     except TakenError as taken:
         # If another rank 0 is there, it must hear of us, so that its whole job is told.
         try:
-            await _Guest(launch, venue, min(timeout, 2))._hold(agenda)
+            await _Guest(launch, settings, min(timeout, 2))._hold(agenda)
         except errors.Error as error:
             if str(error).startswith("two processes"):
                 raise error from None

@@ -1,16 +1,18 @@
 """How rank 0 opens the rendezvous, and how the others find it."""
 
 import asyncio
+import contextlib
 import errno
 import json
 import os
 import socket
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from allsum.errors import InputError, PeerError
 from allsum.runtime import system
-from allsum.runtime.bootstrap.launchers import Address, LaunchInfo, Store, is_numeric
+from allsum.runtime.bootstrap.launchers import Address, LaunchInfo, Store, is_numeric, no_address
 from allsum.runtime.transport import sockets
 from allsum.runtime.transport.handshake import AuthError, Hello
 from allsum.runtime.transport.interfaces import list_interfaces
@@ -19,6 +21,11 @@ from allsum.settings import Settings
 _ATTEMPT_S = 25.0
 _FIRST_PAUSE_S_PER_RANK, _LONGEST_PAUSE_S = 0.0005, 0.1
 _KEY = "allsum/rendezvous"
+_INFERRED_NAME_S = 30.0  # How long a host name that no user gave may take to resolve.
+# With this number in its hello, a rank asks where rank 0 is. The answer is an address padded with
+# spaces, or only spaces from rank 0 itself.
+_WHERE, _ANSWER_BYTES = 1, 64
+_ANNOUNCE_S = 0.2
 
 Admit = Callable[[Hello, socket.socket], None]
 
@@ -30,9 +37,12 @@ class TakenError(InputError):
 class Venue:
     """One launch's meeting place. `trouble` says why the last attempt to enter failed."""
 
-    def __init__(self, launch: LaunchInfo, settings: Settings) -> None:
+    def __init__(
+        self, launch: LaunchInfo, settings: Settings, fail: Callable[[BaseException], None]
+    ) -> None:
         self._launch, self._place, self._settings = launch, launch.place, settings
-        self._secret = settings.token + launch.job.encode()
+        self._secret = settings.token or launch.job.encode()
+        self._fail = fail
         self._asked_for = ""
         self.trouble = "it has not answered"
 
@@ -51,18 +61,52 @@ class Venue:
             else:
                 server = await _listen_at(self._place)
         except OSError as error:
+            system.raise_if_exhausted(error)
             kind = TakenError if error.errno == errno.EADDRINUSE else InputError
             raise kind(f"rank 0 cannot listen at {self}: {error.strerror}") from None
         await self._admit_at(server, admit)
 
+    async def redirect(self) -> None:
+        """Until cancelled, lead the ranks that call at a machine without rank 0 on to rank 0.
+
+        A rank on that machine listens there, and answers with the address that rank 0 calls from.
+        """
+        assert isinstance(self._place, tuple)
+        while self._launch.rank == 0:  # Repeatedly, as the listener may belong to the last init().
+            (await self._keep_trying(lambda: self._dial_any(self._place))).close()
+            await asyncio.sleep(_ANNOUNCE_S)
+        address = b""
+
+        def answer(hello: Hello, connection: socket.socket) -> None:
+            nonlocal address
+            with connection:
+                if hello.source == 0:
+                    address = connection.getpeername()[0].removeprefix("::ffff:").encode()
+                elif address:
+                    connection.send(address.ljust(_ANSWER_BYTES), system.NO_SIGNAL)
+
+        with sockets.listen_everywhere(self._place[0][1]) as server:
+            await sockets.accept(server, self._secret, self._launch.size, answer, self._fail)
+
     async def enter(self, patient: bool = True) -> socket.socket:
         """Return a connection to rank 0, trying until it is there. Else try once."""
+        return await self._keep_trying(self._try_to_enter, patient)
+
+    async def _keep_trying(
+        self, attempt: Callable[[], Awaitable[socket.socket]], patient: bool = True
+    ) -> socket.socket:
+        began = time.monotonic()
         # Every try of every early rank takes a core that rank 0 may be waiting for.
         pause = min(_FIRST_PAUSE_S_PER_RANK * self._launch.size, _LONGEST_PAUSE_S)
         while True:
             try:
-                return await self._try_to_enter()
+                return await attempt()
             except (OSError, EOFError, AuthError) as error:
+                system.raise_if_exhausted(error)
+                overdue = self._launch.inferred and time.monotonic() - began > _INFERRED_NAME_S
+                if overdue and isinstance(error, socket.gaierror):
+                    name = f"{self._launch.inferred}, {str(self).rpartition(':')[0]}"
+                    raise no_address(f"{name}, does not resolve ({error.strerror})") from None
                 self.trouble = str(error) or "it has not answered"
                 # What a store names may be left from an earlier job, and will be replaced.
                 final = isinstance(error, AuthError) and isinstance(self._place, tuple | str)
@@ -75,8 +119,15 @@ class Venue:
             pause = min(pause * 1.5, _LONGEST_PAUSE_S)
 
     async def _admit_at(self, server: socket.socket, admit: Admit) -> None:
+        def answer_and_admit(hello: Hello, connection: socket.socket) -> None:
+            if hello.lane == _WHERE:
+                with contextlib.suppress(OSError):  # Whoever reads from it finds out.
+                    connection.send(b" " * _ANSWER_BYTES, system.NO_SIGNAL)
+            admit(hello, connection)
+
         with server:
-            await sockets.accept(server, self._secret, self._launch.size, admit)
+            size = self._launch.size
+            await sockets.accept(server, self._secret, size, answer_and_admit, self._fail)
 
     async def _host_through(self, store: Store, admit: Admit) -> None:
         """Listen on this machine only, until a rank says that it cannot reach us there."""
@@ -103,6 +154,8 @@ class Venue:
         if isinstance(self._place, str):
             return await self._dial(socket.AF_UNIX, system.local_address(self._place))
         if isinstance(self._place, tuple):
+            if self._launch.inferred:
+                return await self._dial_and_follow(self._place)
             return await self._dial_any(self._place)
         posted = _use(self._place.poll, _KEY)
         if not posted:
@@ -117,18 +170,24 @@ class Venue:
                 _use(self._place.set, f"{_KEY}/{notice['name']}", b"remote")
         return await self._dial_any(notice.get("addresses", ()))
 
-    async def _dial(self, family: int, address: Any) -> socket.socket:
-        connection = socket.socket(family, socket.SOCK_STREAM)
-        return await sockets.dial(
-            connection, address, self._secret, Hello(), _ATTEMPT_S, _ATTEMPT_S
-        )
+    async def _dial_and_follow(self, addresses: tuple[Address, ...]) -> socket.socket:
+        with contextlib.ExitStack() as stack:
+            connection = stack.enter_context(await self._dial_any(addresses, _WHERE))
+            if not (moved := (await sockets.receive_exactly(connection, _ANSWER_BYTES)).strip()):
+                stack.pop_all()
+                return connection
+        return await self._dial_any([(moved.decode(), addresses[0][1])])
 
-    async def _dial_any(self, addresses: Iterable[Address]) -> socket.socket:
+    async def _dial(self, family: int, address: Any, number: int = 0) -> socket.socket:
+        connection, hello = socket.socket(family), Hello(self._launch.rank, 0, number)
+        return await sockets.dial(connection, address, self._secret, hello, _ATTEMPT_S, _ATTEMPT_S)
+
+    async def _dial_any(self, addresses: Iterable[Address], number: int = 0) -> socket.socket:
         """Try all at once, so that an address that leads nowhere delays nobody."""
         found = [entry for address in addresses for entry in await _resolve(address)]
         if len(found) == 1:
-            return await self._dial(*found[0])
-        attempts = [asyncio.create_task(self._dial(*entry)) for entry in found]
+            return await self._dial(*found[0], number)
+        attempts = [asyncio.create_task(self._dial(*entry, number)) for entry in found]
         failure: Exception = ConnectionError("it has published no address")
         winner = None
         try:
@@ -136,6 +195,7 @@ class Venue:
                 try:
                     return (winner := await attempt)
                 except (OSError, EOFError, AuthError) as error:
+                    system.raise_if_exhausted(error)
                     failure = failure if isinstance(failure, AuthError) else error
             raise failure
         finally:
@@ -155,16 +215,16 @@ async def _resolve(address: Address) -> list[tuple[int, Any]]:
 
 async def _listen_at(addresses: tuple[Address, ...]) -> socket.socket:
     host, port = addresses[0]
-    family, address = min(await _resolve(addresses[0]), key=lambda each: each[0] != socket.AF_INET)
     alone = os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE")
-    if alone or host == "localhost":
-        return sockets.listen(family, address)
-    # A name often resolves to loopback here, and to a real address elsewhere.
-    if host == address[0] and len(addresses) == 1:
+    # A name may resolve late, or to loopback here and to a real address elsewhere.
+    numeric = len(addresses) == 1 and (is_numeric(host) or ":" in host)
+    if alone or numeric or host == "localhost":
         try:
-            return sockets.listen(family, address)
+            found = await _resolve(addresses[0])
+            return sockets.listen(*min(found, key=lambda each: each[0] != socket.AF_INET))
         except OSError as error:
-            if error.errno != errno.EADDRNOTAVAIL:  # Else it may be translated on its way here.
+            # An address that is not ours may be translated on its way here.
+            if not isinstance(error, socket.gaierror) and error.errno != errno.EADDRNOTAVAIL:
                 raise
     return sockets.listen_everywhere(port)
 

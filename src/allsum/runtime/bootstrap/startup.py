@@ -47,7 +47,8 @@ class _Startup:
         self._oob, self._settings, self._rank = oob, settings, oob.rank
 
     async def run(self, given: Network | None, on_failure: contextlib.ExitStack) -> Connections:
-        with contextlib.closing(local_peers.LocalPeers(self._rank, self._oob.size)) as nearby:
+        nearby = local_peers.LocalPeers(self._rank, self._oob.size, self._oob.fail)
+        with contextlib.closing(nearby):
             self._cards = await self._oob.gather(self._card(given, nearby.name))
             self._agree_on_mode()
             secret = hmac.digest(self._settings.token, self._cards[0]["nonce"].encode(), "sha256")

@@ -11,6 +11,7 @@ from itertools import count, product
 from typing import Any, NamedTuple
 
 from allsum.network.components import components
+from allsum.runtime import system
 from allsum.runtime.discovery.kernel_routes import find_exit
 from allsum.runtime.discovery.mtu import try_full_packets
 from allsum.runtime.discovery.path_table import PathTable, Trail
@@ -124,6 +125,7 @@ class _Scout:
         try:
             usual = find_exit(target.address).source
         except OSError as error:
+            system.raise_if_exhausted(error)
             text = f"{Dial(target.address, port)}: {error.strerror or error}"
             self._failures.append(Failure(self._rank, peer, 0, text, silent=False))
             if self._rank in self._owners.get(target.address, ()):
@@ -135,7 +137,8 @@ class _Scout:
                 continue
             try:
                 way = find_exit(target.address, own.address)
-            except OSError:
+            except OSError as error:
+                system.raise_if_exhausted(error)
                 continue
             if way.device not in devices and (own.address == usual or own.device == way.device):
                 devices.add(way.device)
@@ -242,7 +245,8 @@ class _Scout:
             if scope := rest[2:] and rest[2]:
                 return socket.if_indextoname(scope), False, trip_s, None
             way = find_exit(theirs.removeprefix("::ffff:"), own.removeprefix("::ffff:"))
-        except OSError:
+        except OSError as error:
+            system.raise_if_exhausted(error)
             return None
         return way.device, self._rides(way.gateway, key[0]), trip_s, None
 

@@ -2,13 +2,13 @@
 
 import asyncio
 import json
-from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from allsum import _core, errors
+from allsum.runtime import system
 from allsum.runtime.bootstrap import startup
 from allsum.runtime.bootstrap.event_loop import run_to_end
 from allsum.runtime.codes import BARRIER
@@ -69,7 +69,10 @@ class _GroupCouncil(OutOfBand):
                 return await startup.convene(self, None, settings), in_use
         except BaseException as error:
             fault = self._group.native.fault()
-            self._comm.abort("it could not measure the network")
+            exhausted = system.exhaustion_error(error, self.rank)
+            self._comm.abort(str(exhausted or "it could not measure the network"))
+            if exhausted:
+                raise exhausted from error
             if not (isinstance(error, TimeoutError) and self._deadline.expired()):
                 raise
             if fault:
@@ -86,14 +89,8 @@ class _GroupCouncil(OutOfBand):
         self._deadline.reschedule(now + self._comm.timeout + _GRACE_S)
         return answer
 
-    def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
-        def watch(task: "asyncio.Task[Any]") -> None:
-            if not task.cancelled() and (error := task.exception()):
-                self._comm.abort(f"it could not admit the others: {error}")
-
-        task = asyncio.create_task(work)
-        task.add_done_callback(watch)
-        return task
+    def fail(self, error: BaseException) -> None:
+        self._comm.abort(str(system.exhaustion_error(error, self.rank) or error))
 
     def own_address(self) -> str | None:
         return self._job.address

@@ -69,7 +69,7 @@ class Connector:
     async def serving(self, server: socket.socket) -> AsyncIterator[None]:
         """Admit peers. At the end, close every connection that has not been taken."""
         secret, expected = self._secret_of(self._rank), _PENDING_PER_RANK * self.oob.size
-        door = self.oob.spawn(sockets.accept(server, secret, expected, self._admit))
+        door = self.oob.spawn(sockets.accept(server, secret, expected, self._admit, self.oob.fail))
         try:
             yield
         finally:
@@ -172,6 +172,7 @@ class Connector:
             secret, claim = self._secret_of(peer), Hello(self._rank, peer, number)
             await sockets.dial(connection, address, secret, claim, patience_s, handshake_s)
         except (OSError, EOFError, AuthError) as error:
+            system.raise_if_exhausted(error)
             text = f"{dial}: {getattr(error, 'strerror', None) or str(error) or 'no answer'}"
             return Failure(self._rank, peer, number, text, isinstance(error, TimeoutError))
         return self._keep(connection)

@@ -14,7 +14,7 @@ import os
 import socket
 import struct
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from allsum import _core, errors
 from allsum.runtime import system
@@ -30,8 +30,8 @@ _DEATH_NOTICE_S = 0.5  # In which rank 0 names the dead to all.
 class LocalPeers:
     """Listens at `name` from the start. Closing it closes every connection that was not taken."""
 
-    def __init__(self, rank: int, size: int) -> None:
-        self._rank, self._size, self._secret = rank, size, b""
+    def __init__(self, rank: int, size: int, fail: Callable[[BaseException], None]) -> None:
+        self._rank, self._size, self._secret, self._fail = rank, size, b"", fail
         self.name = sockets.random_name()
         self._server = sockets.listen_locally(self.name)
         self._visitors: deque[socket.socket] = deque()
@@ -40,13 +40,14 @@ class LocalPeers:
     async def visit(self, secret: bytes, names: Mapping[int, str]) -> int:
         """Connect to those of these lower ranks that are here. Return the machine's first rank."""
         self._secret = secret
-        asyncio.get_running_loop().add_reader(self._server, self._accept)
+        asyncio.get_running_loop().add_reader(self._server, self._accept_or_fail)
         for peer, name in names.items():
             connection = self._connections[peer] = socket.socket(socket.AF_UNIX)
             connection.setblocking(False)
             while (failure := connection.connect_ex(system.local_address(name))) == errno.EAGAIN:
                 await asyncio.sleep(_BUSY_PAUSE_S)
             if failure:
+                system.raise_if_exhausted(OSError(failure, os.strerror(failure)))
                 self._connections.pop(peer).close()
                 continue
             with contextlib.suppress(OSError):  # Rank 0 reports deaths.
@@ -76,6 +77,13 @@ class LocalPeers:
         proof = hmac.digest(self._secret, b"local %d %d" % (source, target), "sha256")
         return source.to_bytes(_RANK_BYTES) + proof
 
+    def _accept_or_fail(self) -> None:
+        try:
+            self._accept()
+        except (OSError, MemoryError) as error:
+            asyncio.get_running_loop().remove_reader(self._server)
+            self._fail(error)
+
     def _accept(self) -> None:
         """Keep the kernel's queue short. Strangers can take only so many descriptors."""
         for _ in range(socket.SOMAXCONN + self._size):
@@ -83,7 +91,7 @@ class LocalPeers:
                 self._visitors.append(self._server.accept()[0])
             except ConnectionError:
                 continue
-            except OSError:
+            except BlockingIOError:
                 return
             if len(self._visitors) > self._size + _SPARE_VISITORS:
                 self._vet(self._visitors.popleft())
@@ -119,7 +127,7 @@ async def share_memory(rank: int, connections: Mapping[int, socket.socket]) -> i
         if received:
             os.set_inheritable(received[0], False)
             return received[0]
-        if message:
-            raise errors.Error(f"rank {rank} has too many open files to take its machine's memory")
+        if message:  # The kernel drops a descriptor for which there is no room.
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
     await asyncio.sleep(_DEATH_NOTICE_S)
     raise errors.PeerError(f"rank {first} died during start-up", [first])

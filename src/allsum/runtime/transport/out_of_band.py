@@ -22,6 +22,17 @@ class OutOfBand:
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
         """Start a task whose failure is everyone's."""
+
+        def watch(task: "asyncio.Task[Any]") -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self.fail(error)
+
+        task = asyncio.create_task(work)
+        task.add_done_callback(watch)
+        return task
+
+    def fail(self, error: BaseException) -> None:
+        """End start-up on every rank, for an error outside the main task."""
         raise NotImplementedError
 
     def own_address(self) -> str | None:

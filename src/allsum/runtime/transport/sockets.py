@@ -15,6 +15,7 @@ from allsum.runtime.transport import handshake
 from allsum.runtime.transport.handshake import AuthError, Hello
 
 _HANDSHAKE_S = 20.0
+_ACCEPT_PAUSE_S = 0.01
 _SPARE_HANDSHAKES = 128
 _SPARE_FILES = 256
 
@@ -81,10 +82,6 @@ def listen_in_range(
 def make_room_for(connections: int) -> None:
     """Raise the limit on open files, if need be."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if hard != resource.RLIM_INFINITY and connections > hard:
-        raise InputError(
-            f"a rank needs {connections} connections, but may open {hard} files; raise `ulimit -Hn`"
-        )
     if soft != resource.RLIM_INFINITY and connections + _SPARE_FILES > soft // 2:
         wanted = soft + connections + _SPARE_FILES
         resource.setrlimit(
@@ -171,8 +168,12 @@ async def accept(
     secret: bytes,
     expected: int,
     admitted: Callable[[Hello, socket.socket], None],
+    fail: Callable[[BaseException], None],
 ) -> None:
-    """Pass on each connection that proves the secret, until cancelled. Strangers delay nobody."""
+    """Pass on each connection that proves the secret, until cancelled. Strangers delay nobody.
+
+    Our own errors go to `fail`, and the listener stays open so that late ranks can be told of them.
+    """
     pending: dict[asyncio.Task[None], socket.socket] = {}
 
     async def vet(connection: socket.socket) -> None:
@@ -181,6 +182,11 @@ async def accept(
                 claim = await _challenge(connection, secret)
             admitted(claim, socket.socket(fileno=connection.detach()))
 
+    def finish(task: "asyncio.Task[None]") -> None:
+        pending.pop(task).close()
+        if not task.cancelled() and (error := task.exception()):
+            fail(error)
+
     try:
         while True:
             await readable(server)
@@ -188,9 +194,13 @@ async def accept(
                 connection, _ = server.accept()
             except (BlockingIOError, ConnectionError):
                 continue
+            except OSError as error:
+                fail(error)
+                await asyncio.sleep(_ACCEPT_PAUSE_S)
+                continue
             task = asyncio.create_task(vet(connection))
             pending[task] = connection
-            task.add_done_callback(lambda done: pending.pop(done).close())
+            task.add_done_callback(finish)
             if len(pending) > expected + _SPARE_HANDSHAKES:
                 next(iter(pending)).cancel()
     finally:
