@@ -14,7 +14,7 @@ import pytest
 from lab.support import ALLSUM, why_no_namespaces
 from lab.support import allsum as command
 from runtime.checks import EVERY, check
-from runtime.ranks import caught, run_emulated
+from runtime.ranks import caught, die, run_emulated
 
 import allsum
 
@@ -44,13 +44,8 @@ def heard(level):
     return handler.buffer
 
 
-def cables(network):
-    """On a busy machine a cable's two directions may measure apart, and then make two links."""
-    return [link for link in network.links if link.duplex or link.source < link.target]
-
-
 def devices(network):
-    return sorted(sorted(filter(None, link.interfaces)) for link in cables(network))
+    return sorted(sorted(filter(None, link.interfaces)) for link in network.links)
 
 
 def works(comm):
@@ -117,7 +112,7 @@ def has_one_family(rank):
     if rank != 1:
         shell(f"ip -{4 + rank} addr flush dev link{rank}")
     with allsum.init(timeout=60) as comm:
-        assert [(link.source, link.target) for link in cables(comm.network)] == [(0, 1), (1, 2)]
+        assert [(link.source, link.target) for link in comm.network.links] == [(0, 1), (1, 2)]
         works(comm)
 
 
@@ -203,30 +198,39 @@ def near(link, mbit):
 
 
 def caches(rank):
-    records = heard(logging.INFO)
+    from allsum.runtime.discovery import measure
 
-    def start(expected):
+    records, measurements, measure_all = heard(logging.INFO), [], measure.measure_all
+    measure.measure_all = lambda *arguments: measurements.append(1) or measure_all(*arguments)
+
+    def start(mbit, device_mbit=None):
+        """Return whether the links were measured, and what rank 0 logged."""
         records.clear()
-        comm = allsum.init(timeout=60)
-        told = "\n".join(record.getMessage() for record in records)
-        # A busy machine may slow the check down so much that it measures again.
-        assert rank or any(words in told for words in expected), told
-        return comm
+        measurements.clear()
+        with allsum.init(timeout=60) as comm:
+            assert near(comm.network.links[0], mbit)
+            told = "\n".join(record.getMessage() for record in records)
+            if device_mbit:
+                reshape(comm, "link0", device_mbit)
+            return bool(comm.all_reduce(np.array(len(measurements)))), told
 
-    start(["measured the links"]).close()
+    def assert_miss(outcome, cause):
+        assert outcome[0]
+        assert rank or cause in outcome[1], outcome[1]
+
+    assert_miss(start(20), "measured the links")
     (entry,) = Path(os.environ["ALLSUM_CACHE"]).iterdir()
-    with start(["still hold", "have changed"]) as comm:
-        assert near(comm.network.links[0], 20)
-        reshape(comm, "link0", 5)
-    with start(["have changed"]) as comm:
-        assert near(comm.network.links[0], 5)
-        if rank == 0:
-            entry.write_text(entry.read_text().replace('"streams": 1', '"streams": 2'))
-    start(["damaged"]).close()
+    # A busy machine may fail the check of a good entry, but not every time.
+    assert any(not start(20)[0] for _ in range(6)), "the cache was never used"
+    start(20, device_mbit=5)
+    assert_miss(start(5), "have changed")
+    if rank == 0:
+        entry.write_text(entry.read_text().replace('"streams": 1', '"streams": 2'))
+    assert_miss(start(5), "damaged")
     assert '"streams": 2' not in entry.read_text()
 
 
-def test_a_stale_or_damaged_cache_is_replaced():
+def test_the_cache_is_used_unless_stale_or_damaged():
     hidden(caches, "line:2@20Mbit/s")
 
 
@@ -266,7 +270,7 @@ def survives(rank):
     with allsum.init(timeout=60) as comm:
         comm.barrier()
         if rank == 0:
-            os._exit(0)
+            die()
         assert caught(comm.replan).ranks == [0]
         comm = comm.recover().replan()
         assert comm.job_ranks == (1, 2, 3)

@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 
-from allsum.errors import PeerError
+from allsum.errors import ResourceError
 
 LINUX = sys.platform == "linux"
 LOOPBACK_DEVICE = "lo" if LINUX else "lo0"
@@ -31,10 +31,10 @@ def raise_if_exhausted(error: BaseException) -> None:
         raise error
 
 
-def exhaustion_error(error: BaseException, rank: int) -> PeerError | None:
+def exhaustion_error(error: BaseException, rank: int) -> ResourceError | None:
     """Return the error that names what `rank` has run out of, if `error` is of that kind."""
     what = _exhausted(error)
-    return PeerError(f"rank {rank} ran out of {what}", [rank]) if what else None
+    return ResourceError(f"rank {rank} ran out of {what}", [rank]) if what else None
 
 
 def _exhausted(error: BaseException) -> str | None:

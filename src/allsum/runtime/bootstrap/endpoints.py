@@ -59,7 +59,8 @@ class LaneFinder:
     @cached_property
     def _matched(self) -> dict[tuple[int, int], Interface]:
         found = {machine: self._offers[machine].routable for machine in set(self._machine_of)}
-        return match_links(self._paths, self._machine_of, found)
+        met_at = {offer.address for offer in self._offers if offer.address}
+        return match_links(self._paths, self._machine_of, found, met_at)
 
     def _dial(self, peer: int, path: Path) -> Dial:
         port, machine = self._offers[peer].port, self._machine_of[peer]

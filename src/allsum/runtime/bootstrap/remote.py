@@ -1,23 +1,27 @@
 """The part of start-up that joins a job's hosts by TCP. A job on one host never imports it."""
 
+import asyncio
 import contextlib
 import socket
+import time
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from allsum.network import Network
 from allsum.runtime.bootstrap.endpoints import LaneFinder
+from allsum.runtime.discovery.kernel_routes import drops_traffic_from
 from allsum.runtime.discovery.path_table import PathTable
 from allsum.runtime.routing.paths import Paths
 from allsum.runtime.transport import sockets
 from allsum.runtime.transport.connector import Connector
-from allsum.runtime.transport.interfaces import Interface, list_interfaces
+from allsum.runtime.transport.interfaces import Interface, addresses_pending, list_interfaces
 from allsum.runtime.transport.listen_info import ListenInfo
 from allsum.runtime.transport.out_of_band import OutOfBand
 from allsum.settings import Settings
 
 # A live path connects within this, and a few of the job's longest round trips.
 _GRACE_S, _GRACE_TRIPS = 0.15, 4
+_TENTATIVE_S = 3.0  # Linux checks a new IPv6 address for one to two seconds.
 
 
 class Remote:
@@ -34,8 +38,9 @@ class Remote:
     ) -> Paths:
         """Make the lanes that the network calls for. With no `network`, find it first."""
         with self._listen() as server:
-            own = asdict(self._offer(server.getsockname()[1]))
+            own = asdict(await self._offer(server.getsockname()[1]))
             offers = [ListenInfo.read(offer) for offer in await self._oob.gather(own)]
+            offers = await self._without_filtered(offers)
             grace_s = _GRACE_S + _GRACE_TRIPS * max(offer.round_trip_s for offer in offers)
             connector = Connector(self._oob, secret, grace_s, self._settings.keep_bbr)
             async with connector.serving(server):
@@ -63,15 +68,41 @@ class Remote:
         listen_at = sockets.listen_everywhere if self._apart else _on_loopback
         return sockets.listen_in_range(listen_at, self._settings.ports, needed)
 
-    def _offer(self, port: int) -> ListenInfo:
+    async def _offer(self, port: int) -> ListenInfo:
         if not self._apart:
             return ListenInfo(port)
         trip_s = self._oob.round_trip_s()
         if self._machine_of[self._rank] != self._rank:
             return ListenInfo(port, self.address, trip_s)
+        deadline = time.monotonic() + _TENTATIVE_S
+        while addresses_pending(self._settings.interfaces) and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
         usable = list_interfaces(self._settings.interfaces)
         aliases = [each.address for each in list_interfaces()]
         return ListenInfo(port, self.address, trip_s, usable, self._settings.advertised, aliases)
+
+    async def _without_filtered(self, offers: list[ListenInfo]) -> list[ListenInfo]:
+        """Leave out a machine's second NIC on a subnet, if its kernel drops what arrives there."""
+        if not any(offer.twins for offer in offers):
+            return offers
+        others = [
+            each
+            for rank, offer in enumerate(offers)
+            if rank != self._rank
+            for each in offer.routable
+        ]
+        own = [
+            twin.address
+            for twin in offers[self._rank].twins
+            for neighbours in [[each.address for each in others if each.subnet == twin.subnet]]
+            if neighbours and drops_traffic_from(twin, neighbours)
+        ]
+        return [
+            replace(
+                offer, interfaces=[each for each in offer.interfaces if each.address not in bad]
+            )
+            for offer, bad in zip(offers, await self._oob.gather(own), strict=True)
+        ]
 
     async def _explore(
         self, connector: Connector, network: Network | None, offers: Sequence[ListenInfo]

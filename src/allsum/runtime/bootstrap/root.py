@@ -71,9 +71,10 @@ class Venue:
 
         A rank on that machine listens there, and answers with the address that rank 0 calls from.
         """
-        assert isinstance(self._place, tuple)
+        addresses = self._place
+        assert isinstance(addresses, tuple)
         while self._launch.rank == 0:  # Repeatedly, as the listener may belong to the last init().
-            (await self._keep_trying(lambda: self._dial_any(self._place))).close()
+            (await self._keep_trying(lambda: self._dial_any(addresses))).close()
             await asyncio.sleep(_ANNOUNCE_S)
         address = b""
 
@@ -85,7 +86,7 @@ class Venue:
                 elif address:
                     connection.send(address.ljust(_ANSWER_BYTES), system.NO_SIGNAL)
 
-        with sockets.listen_everywhere(self._place[0][1]) as server:
+        with sockets.listen_everywhere(addresses[0][1]) as server:
             await sockets.accept(server, self._secret, self._launch.size, answer, self._fail)
 
     async def enter(self, patient: bool = True) -> socket.socket:

@@ -34,7 +34,8 @@ _EASY_BANDWIDTH, _EASY_TRIP_S = 5e6, 2e-3
 # Up to this many units, all pairs meet. Among more, a plain switch is recognised early.
 _FEW = 8
 _FIRST_MATCHINGS = 3
-_LOPSIDED = 0.7
+_LOPSIDED, _LOPSIDED_TRIES = 0.7, 5
+_STEADY, _STEADY_SAMPLES = 0.95, 3
 
 
 def survey(ports: Sequence[int], reach: Reach, hurry: Callable[[], bool]) -> Experiment[Node]:
@@ -145,12 +146,20 @@ class _Bench:
 
     def _refine(self, units: Sequence[Node]) -> Experiment[None]:
         yield from self._fan_out(units)
-        lopsided = {u for u in units if min(u.up, u.down) < _LOPSIDED * max(u.up, u.down)}
-        # Data one way holds up the acknowledgements of the other, so try each way alone.
-        for pairs in matchings(units, self._reach)[:2] if lopsided else ():
-            for half in (pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :]):
-                if lopsided.intersection(unit for pair in half for unit in pair):
-                    yield from self._trial(half, self._streams)
+        # Data one way holds up the acknowledgements of the other, so try each way alone. A busy
+        # core slows a flow too, but unlike a slow link it does not give the same rate each time.
+        doubtful = [unit for unit in units if _is_lopsided(unit)]
+        for _ in range(_LOPSIDED_TRIES):
+            for pairs in matchings(units, self._reach)[:2] if doubtful else ():
+                for half in (pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :]):
+                    if any(unit in doubtful for pair in half for unit in pair):
+                        yield from self._trial(half, self._streams)
+            doubtful = [unit for unit in doubtful if _is_lopsided(unit) and not self._steady(unit)]
+
+    def _steady(self, unit: Node) -> bool:
+        """Whether the slower direction of a unit's link has reached its best rate several times."""
+        samples = self._sent[unit] if unit.up < unit.down else self._received[unit]
+        return sum(each >= _STEADY * max(samples) for each in samples) >= _STEADY_SAMPLES
 
     def _fan_out(self, units: Sequence[Node]) -> Experiment[None]:
         """A unit that is faster than any partner shows it only against several."""
@@ -224,6 +233,10 @@ class _Bench:
         for unit, rate in received.items():
             unit.down = _believe(self._received[unit], rate)
         return rates
+
+
+def _is_lopsided(unit: Node) -> bool:
+    return min(unit.up, unit.down) < _LOPSIDED * max(unit.up, unit.down)
 
 
 def _believe(samples: list[float], sample: float) -> float:

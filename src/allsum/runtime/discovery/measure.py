@@ -36,7 +36,12 @@ async def measure(connector: Connector, atlas: PathTable, settings: Settings) ->
             rates = await _carry_out(order, connector, atlas, pump)
         pump.send(())
         await pump.drain(to_the_end=True)
-        await oob.gather(None)
+        pump.read_at_once()
+        written = [
+            (key[0], (key[1], pump.written[each])) for key, each in connector.connections.items()
+        ]
+        for peer, (number, count) in await oob.deliver(written):
+            await pump.finish_reading(connector.connections[peer, number], count)
     finally:
         pump.close()
     return load_network(order["network"])

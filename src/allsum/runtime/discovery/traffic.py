@@ -1,6 +1,7 @@
 """Fills connections as fast as they go, and times them by the kernel's count of what arrived.
 
 The kernel goes on sending between our turns, so neither Python nor a busy core shows in the rate.
+Where it counts nothing, as under gVisor, the bytes that we read and write stand in.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import math
 import socket
 import statistics
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from allsum.runtime.system import NO_SIGNAL
@@ -23,6 +25,7 @@ _WARM_STEP_S, _WARM_STEPS = 0.01, 20
 _WINDOW_S, _LONGEST_WINDOW_S = 0.06, 0.4
 _HEADER_BYTES = {False: 66, True: 86}  # Ethernet, IP and TCP with timestamps, by IPv6 or not.
 _DRAIN_S = 10.0
+_USUAL_SEGMENT_BYTES = 1448
 
 Bundle = Sequence[socket.socket]  # The streams of one flow.
 
@@ -39,12 +42,15 @@ class Pump:
         # When each began, and its count then.
         self._sources: dict[socket.socket, tuple[float, int]] = {}
         self._stopped: set[socket.socket] = set()
+        self.written: Counter[socket.socket] = Counter()
+        self._read_bytes: Counter[socket.socket] = Counter()
 
     def receive(self, connections: Iterable[socket.socket]) -> None:
         """Empty these too, from now on."""
         for connection in set(connections) - self._sinks:
             self._sinks.add(connection)
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _WAKE_BYTES)
+            if TcpInfo.of(connection).packets_in:  # Our own count must not lag.
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _WAKE_BYTES)
             self._loop.add_reader(connection, self._discard, connection)
 
     def send(self, connections: Iterable[socket.socket]) -> None:
@@ -56,7 +62,7 @@ class Pump:
             del self._sources[connection]
         for connection in wanted - self._sources.keys():
             self._stopped.discard(connection)
-            self._sources[connection] = time.monotonic(), TcpInfo.of(connection).delivered
+            self._sources[connection] = time.monotonic(), self._counters(connection).delivered
             self._loop.add_writer(connection, self._fill, connection)
 
     async def drain(self, to_the_end: bool = False) -> None:
@@ -73,16 +79,21 @@ class Pump:
                 deadline = math.inf
             await asyncio.sleep(0.002)
 
+    async def finish_reading(self, connection: socket.socket, count: int) -> None:
+        """Wait until all `count` bytes that the peer wrote are read: the core must see none."""
+        while self._read_bytes[connection] < count:
+            await asyncio.sleep(0.002)
+
     async def warm_up(self, flows: Sequence[Bundle]) -> None:
         """Return when these incoming flows have stopped gaining speed."""
         if not flows:
             return
         step_s = max(_longest_trip(flows), _WARM_STEP_S)
         best, flat = [0.0] * len(flows), 0
-        then, before = time.monotonic(), [_packets(_read(flow)) for flow in flows]
+        then, before = time.monotonic(), [_packets(self._read(flow)) for flow in flows]
         for _ in range(_WARM_STEPS):
             await asyncio.sleep(step_s)
-            now, after = time.monotonic(), [_packets(_read(flow)) for flow in flows]
+            now, after = time.monotonic(), [_packets(self._read(flow)) for flow in flows]
             counts = [(b - a) * step_s / (now - then) for a, b in zip(before, after, strict=True)]
             gaining = any(count > 1.2 * top + 2 for count, top in zip(counts, best, strict=True))
             flat = 0 if gaining else flat + 1
@@ -100,7 +111,7 @@ class Pump:
         while True:
             times.append(time.monotonic())
             for flow, own in zip(flows, series, strict=True):
-                own.append(_read(flow))
+                own.append(self._read(flow))
             counted = (_packets(own[-1]) - _packets(own[0]) for own in series)
             short = any(count < wanted for count, wanted in zip(counted, packets, strict=True))
             if times[-1] - times[0] >= (max(window_s, _LONGEST_WINDOW_S) if short else window_s):
@@ -109,39 +120,56 @@ class Pump:
         return [_rate(flow[0], times, own) for flow, own in zip(flows, series, strict=True)]
 
     def close(self) -> None:
-        """Leave the connections empty, once every sender has drained, and as they were."""
+        """Stop using the connections, and restore their options."""
         self.send(())
         for connection in self._sinks:
             self._loop.remove_reader(connection)
-            # First, since macOS yields nothing to a read while it holds less than this.
+        self.read_at_once()
+
+    def read_at_once(self) -> None:
+        """Wake for any number of bytes from now on, so that the last few are read too."""
+        for connection in self._sinks:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
-            while self._discard(connection):
-                continue
+
+    def _counters(self, connection: socket.socket) -> TcpInfo:
+        info = TcpInfo.of(connection)
+        if info.segment_bytes and info.packets_in:  # The handshake at least has been counted.
+            return info
+        received = self._read_bytes[connection]
+        return info._replace(
+            segment_bytes=_USUAL_SEGMENT_BYTES,
+            delivered=self.written[connection],
+            received=received,
+            packets_in=received // _USUAL_SEGMENT_BYTES,
+        )
+
+    def _read(self, flow: Bundle) -> list[TcpInfo]:
+        return [self._counters(connection) for connection in flow]
 
     def _fill(self, connection: socket.socket) -> None:
         since, first = self._sources[connection]
-        info = TcpInfo.of(connection)
+        info = self._counters(connection)
         rate = (info.delivered - first) / (time.monotonic() - since + _BATCH_S)
         batch = int(min(max(rate * _BATCH_S, _BATCH_BYTES[0]), _BATCH_BYTES[1]))
         batch += -batch % info.segment_bytes  # Whole packets, so that counting them is enough.
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * batch)
-            connection.send(self._zeros[:batch], NO_SIGNAL)
+            self.written[connection] += connection.send(self._zeros[:batch], NO_SIGNAL)
         except BlockingIOError:
             return
         except OSError:  # The peer's death is reported at the next meeting.
             self._loop.remove_writer(connection)
 
-    def _discard(self, connection: socket.socket) -> bool:
+    def _discard(self, connection: socket.socket) -> None:
         try:
-            if connection.recv_into(self._zeros, 0, socket.MSG_TRUNC):
-                return True
+            count = connection.recv_into(self._zeros, 0, socket.MSG_TRUNC)
         except BlockingIOError:
-            return False
+            return
         except OSError:
-            pass
-        self._loop.remove_reader(connection)
-        return False
+            count = 0
+        self._read_bytes[connection] += count
+        if not count:
+            self._loop.remove_reader(connection)
 
 
 def _warn_of(stuck: Iterable[socket.socket]) -> None:
@@ -154,10 +182,6 @@ def _warn_of(stuck: Iterable[socket.socket]) -> None:
         "stopped, or an MTU too large; ALLSUM_INTERFACES can leave a network out",
         *(", ".join(sorted(addresses)), _DRAIN_S),
     )
-
-
-def _read(flow: Bundle) -> list[TcpInfo]:
-    return [TcpInfo.of(connection) for connection in flow]
 
 
 def _packets(infos: Sequence[TcpInfo]) -> int:

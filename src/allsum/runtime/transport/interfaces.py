@@ -1,12 +1,23 @@
 """This machine's network interfaces."""
 
 import ipaddress
+import os
 import socket
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from allsum.errors import InputError
+from allsum.runtime import system
+from allsum.runtime.transport import netlink
+
+_GET_DEVICES, _DEVICE = 18, struct.Struct("=4xiI4x")  # RTM_GETLINK: the index and the flags.
+_GET_ADDRESSES, _ADDRESS = 22, struct.Struct("=xBBxi")  # RTM_GETADDR: prefix, flags and index.
+_PEER, _LOCAL, _NAME = 1, 2, 3
+# Linux sets IFF_LOWER_UP with the carrier, and IFF_RUNNING up to a second later.
+_UP, _CARRIER = 0x1, 0x10000 | 0x40
+_DUPLICATE, _TENTATIVE = 0x08, 0x40
 
 
 class Interface(NamedTuple):
@@ -21,27 +32,74 @@ class Interface(NamedTuple):
         """Whether it is an IPv6 address that means something only together with a device."""
         return self.address.startswith("fe80:")
 
+    @property
+    def subnet(self) -> ipaddress.IPv4Network | ipaddress.IPv6Network:
+        return ipaddress.ip_interface((self.address, self.prefix)).network
+
+
+class _Entry(NamedTuple):
+    interface: Interface
+    label: str  # Such as "eth0:1". An address without one has the name of its device.
+    up: bool
+    tentative: bool = False  # An IPv6 address cannot be used until it is checked for duplicates.
+
 
 def list_interfaces(wanted: Sequence[str] = ()) -> list[Interface]:
     """Return the addresses that another machine might reach, on the `wanted` devices or on all."""
-    import psutil
+    return [entry.interface for entry in _select(wanted) if not entry.tentative]
 
-    addresses, states = psutil.net_if_addrs(), psutil.net_if_stats()
-    chosen = [name for name in addresses if any(fnmatchcase(name, each) for each in wanted or "*")]
-    if not chosen:
+
+def addresses_pending(wanted: Sequence[str] = ()) -> bool:
+    """Whether a device has just come up, and has no usable address as good as a tentative one."""
+    entries = _select(wanted)
+    ready = [entry.interface for entry in entries if not entry.tentative]
+    return any(
+        not any(each.device == new.device and each.link_local <= new.link_local for each in ready)
+        for new in (entry.interface for entry in entries if entry.tentative)
+    )
+
+
+def _select(wanted: Sequence[str]) -> list[_Entry]:
+    def is_wanted(*names: str) -> bool:
+        return any(fnmatchcase(name, pattern) for name in names for pattern in wanted or "*")
+
+    every = _ask_netlink() if system.LINUX else _ask_psutil()
+    chosen = [entry for entry in every if is_wanted(entry.interface.device, entry.label)]
+    if wanted and not chosen and not is_wanted(*(names := dict(socket.if_nameindex()).values())):
         raise InputError(
             f"ALLSUM_INTERFACES names {', '.join(wanted)}, but this machine has only "
-            + ", ".join(addresses)
+            + ", ".join(names)
         )
-    found = []
-    for device, entries in addresses.items():
-        if device not in chosen or (device in states and not states[device].isup):
-            continue
+    return [
+        entry
+        for entry in chosen
+        if entry.up and not ipaddress.ip_address(entry.interface.address).is_loopback
+    ]
+
+
+def _ask_netlink() -> Iterator[_Entry]:
+    """psutil tells neither the carrier nor the device of a labelled address."""
+    devices = {
+        index: (found[_NAME], flags)
+        for (index, flags), found in netlink.query(_GET_DEVICES, _DEVICE)
+    }
+    for (prefix, state, index), found in netlink.query(_GET_ADDRESSES, _ADDRESS):
+        packed = found.get(_LOCAL) or found.get(_PEER, b"")
+        if index in devices and len(packed) in (4, 16) and not state & _DUPLICATE:
+            name, flags = devices[index]
+            device, label = (os.fsdecode(each[:-1]) for each in (name, found.get(_NAME, name)))
+            interface = Interface(device, netlink.read_address(packed), prefix)
+            up = bool(flags & _UP and flags & _CARRIER)
+            yield _Entry(interface, label, up, bool(state & _TENTATIVE))
+
+
+def _ask_psutil() -> Iterator[_Entry]:
+    import psutil
+
+    states = psutil.net_if_stats()
+    for device, entries in psutil.net_if_addrs().items():
         for entry in entries:
-            if entry.family not in (socket.AF_INET, socket.AF_INET6) or not entry.netmask:
-                continue
-            address = entry.address.partition("%")[0]
-            if not ipaddress.ip_address(address).is_loopback:
+            if entry.family in (socket.AF_INET, socket.AF_INET6) and entry.netmask:
                 prefix = int(ipaddress.ip_address(entry.netmask)).bit_count()
-                found.append(Interface(device, address, prefix))
-    return found
+                interface = Interface(device, entry.address.partition("%")[0], prefix)
+                yield _Entry(interface, device, device not in states or states[device].isup)

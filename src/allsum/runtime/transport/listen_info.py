@@ -27,6 +27,12 @@ class ListenInfo:
     def routable(self) -> list[Interface]:
         return [each for each in self.interfaces if not each.link_local]
 
+    @property
+    def twins(self) -> list[Interface]:
+        """The IPv4 addresses whose subnet is on another device too."""
+        found = [(each, each.subnet) for each in self.interfaces if ":" not in each.address]
+        return [a for a, x in found if any(x == y and a.device != b.device for b, y in found)]
+
     @cached_property
     def bare(self) -> list[Interface]:
         """The IPv6 link-local addresses of devices that have no other."""

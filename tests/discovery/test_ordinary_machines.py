@@ -1,0 +1,101 @@
+"""A job starts on machines that are set up in ordinary but awkward ways."""
+
+import os
+import socket
+from pathlib import Path
+
+import psutil
+import pytest
+from discovery.test_live import devices, hidden, namespaces, near, shell  # noqa: F401
+from runtime.checks import EVERY, check
+
+import allsum
+
+
+def starts(network=None, **options):
+    with allsum.init(network, timeout=60, **options) as comm:
+        check(comm, EVERY, (10_000,))
+        return comm.network
+
+
+def comes_up(rank, version):
+    """The cable's carrier, and an IPv6 address's check, come just before the start."""
+    address = f"10.9.0.{rank + 1}/24" if version == 4 else f"fd09::{rank + 1}/64"
+    with allsum.init("line:2", timeout=60) as comm:
+        os.environ["ALLSUM_INTERFACES"] = "new"
+        pids = comm.all_gather(os.getpid())
+        if rank == 0:  # Linux is slow to mark a veth as running if its ends have one index.
+            shell(f"ip link add new index 77 type veth peer name new index 77 netns {pids[1]}")
+        comm.barrier()
+        shell(f"ip addr add {address} dev new")
+        shell("ip link set new up")
+        comm.barrier()
+    assert {link.interfaces for link in starts().links} == {("new", "new")}
+
+
+@pytest.mark.parametrize("version", [4, 6])
+def test_an_interface_that_has_just_come_up(version):
+    hidden(comes_up, "line:2@50Mbit/s", version, options="--ip dual")
+
+
+def has_a_label(rank):
+    shell("ip addr flush dev link0")
+    shell(f"ip addr add 10.9.0.{rank + 1}/24 dev link0 label link0:data")
+    for wanted in ("link0", "link0:data"):
+        os.environ["ALLSUM_INTERFACES"] = wanted
+        starts("line:2")
+        assert devices(starts()) == [["link0", "link0"]]
+
+
+def test_a_labelled_address():
+    hidden(has_a_label, "line:2@50Mbit/s", options="--forward none")
+
+
+def two_cables(tmp_path):
+    cable = {"between": ["a", "b"], "bandwidth": "50 Mbit/s"}
+    path = tmp_path / "two.json"
+    path.write_text(str({"ranks": ["a", "b"], "links": [cable, cable]}).replace("'", '"'))
+    return path
+
+
+def filters_strictly(rank, path):
+    Path("/proc/sys/net/ipv4/conf/all/rp_filter").write_text("1")
+    for cable in range(2):
+        Path(f"/proc/sys/net/ipv4/conf/link{cable}/rp_filter").write_text("0")
+        shell(f"ip addr flush dev link{cable}")
+        shell(f"ip addr add 10.9.0.{10 * cable + rank + 1}/24 dev link{cable}")
+    starts(path, address="10.9.0.1:29500")
+    assert ["link0", "link0"] in devices(starts(address="10.9.0.1:29500"))
+
+
+def test_two_nics_on_one_subnet_under_strict_rp_filter(tmp_path):
+    path = two_cables(tmp_path)
+    hidden(filters_strictly, path, path, options="--forward none")
+
+
+def meets_on_the_second_cable(rank):
+    shell("ip addr flush dev link1")
+    shell(f"ip addr add 198.18.9.{rank + 1}/24 dev link1")
+    starts("line:2", address="198.18.9.1:29500")
+    counters = psutil.net_io_counters(pernic=True)
+    assert counters["link1"].bytes_sent > 10 * counters["link0"].bytes_sent
+
+
+def test_a_given_network_uses_the_subnet_on_which_the_ranks_met(tmp_path):
+    hidden(meets_on_the_second_cable, two_cables(tmp_path), options="--forward none")
+
+
+def counts_nothing(rank):
+    from allsum.runtime.discovery import traffic
+
+    def zeros(connection, level, option, *size, real=socket.socket.getsockopt):
+        hidden = (level, option) == (socket.IPPROTO_TCP, socket.TCP_INFO)
+        return bytes(*size) if hidden else real(connection, level, option, *size)
+
+    socket.socket.getsockopt = zeros
+    traffic.is_unacknowledged = lambda _: False
+    assert all(near(link, 20) for link in starts().links)
+
+
+def test_a_kernel_whose_tcp_counters_are_zero():
+    hidden(counts_nothing, "line:2@20Mbit/s")
