@@ -6,8 +6,9 @@ import pytest
 from msccl.gpus import computes_its_collective, dgx1
 
 import allsum
-from allsum.plans.msccl import check, export, races
+from allsum.plans.msccl import check, export, races, rules
 from allsum.plans.msccl.checker import check_text
+from allsum.plans.msccl.xml_format import read_xml
 
 SAMPLES = Path(__file__).parents[3] / "shared/data/networks/msccl-xml"
 
@@ -122,6 +123,21 @@ def test_mutations_are_rejected(exported, pattern, replacement):
         else:
             rejected += 1
     assert rejected >= 4
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda algo: setattr(algo, "channels", 33), "33 channels"),
+        (lambda algo: algo.gpus[0].blocks.extend(algo.gpus[0].blocks * 63), "XML elements"),
+        (lambda algo: setattr(algo.gpus[0].blocks[0].steps[0], "after", (128, 0)), "above 127"),
+    ],
+)
+def test_limits_that_every_named_release_has(change, cause):
+    algo = read_xml(program([(-1, -1, *["cpy i0 i0 1"] * 64)]))
+    change(algo)
+    for runtime in ("microsoft", "azure", "rccl"):
+        assert any(cause in reason for reason in rules.obstacles(algo, runtime))
 
 
 def test_limits_differ_by_runtime():

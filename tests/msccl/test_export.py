@@ -128,3 +128,18 @@ def test_bad_requests_write_nothing(collective, options, cause, tmp_path, monkey
     assert main(["export", "p.json", *options]) == 2
     assert cause in capsys.readouterr().err
     assert [path.read_text()[0] for path in tmp_path.iterdir()] == ["{"]
+
+
+def test_the_releases_that_load_the_file_are_named(tmp_path, capsys):
+    plan, xml = str(tmp_path / "p.json"), str(tmp_path / "p.xml")
+    allsum.plan("ring:4", "reduce-scatter").save(plan)
+    assert main(["export", plan, "-o", xml]) == 0
+    text = capsys.readouterr().out
+    assert "RCCL 2.15.5 to 2.27.7 (ROCm 5.5 to 7.2)" in text
+    assert "NCCL 2.17 to 2.23" in text
+    assert "microsoft/msccl" not in text
+    assert main(["export", "--check", xml, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["versions"] == export(plan).check.versions
+    assert export(plan, runtime="microsoft").check.versions == {
+        "microsoft": "microsoft/msccl 0.7 to 0.7.4"
+    }

@@ -20,14 +20,15 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
         "export",
         help="write a plan as MSCCL XML, for GPUs",
         description="Write an all-reduce, all-gather or reduce-scatter plan as MSCCL XML, and "
-        "check it with an interpreter. No export has run on GPUs.",
+        "check it with an interpreter. No export has run on GPUs. Current NCCL and RCCL do not "
+        "load the file; the output names the releases that do.",
     )
     add = parser.add_argument
     add("plan", metavar="PLAN", help="a file from `allsum plan -o`; with --check, an XML file")
     add("--format", default="msccl", type=str.lower, choices=["msccl"], help="the only one so far")
     add("-o", "--output", metavar="FILE", help="write the XML to this file")
     add("--chunks", type=int, metavar="N", help="cut the buffer into exactly this many chunks")
-    add("--runtime", metavar="NAME", help="azure (default), rccl or microsoft")
+    add("--runtime", metavar="NAME", help="azure (default), microsoft or rccl (up to ROCm 7.2)")
     add("--protocol", metavar="NAME", help="Simple (default), LL or LL128")
     add("--out-of-place", action="store_true", default=None, help="match no call that is in place")
     add("--check", action="store_true", help="only check an XML file, wherever it came from")
@@ -70,12 +71,9 @@ def _describe_check(check: "Check", *more: tuple[str, str]) -> str:
     rows = [
         *more,
         ("chunks", f"{program.chunks}; MSCCL runs it only if the element count is a multiple"),
-        (
-            "blocks",
-            f"up to {program.most_blocks} a GPU, of up to {steps}",
-        ),
+        ("blocks", f"up to {program.most_blocks} a GPU, of up to {steps}"),
         ("channels", str(program.channels)),
-        ("runtimes", ", ".join(check.runtimes) or "none"),
+        *(("loads in", versions) for versions in check.versions.values() or ["no runtime"]),
         *((f"not {name}", "; ".join(found)) for name, found in check.obstacles.items() if found),
         *(("problem", problem) for problem in check.problems),
     ]

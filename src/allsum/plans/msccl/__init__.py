@@ -1,4 +1,4 @@
-"""MSCCL XML, the programs that MSCCL and RCCL run on GPUs: written from a plan, and checked."""
+"""MSCCL XML, written from a plan and checked. `Check.versions` names the releases that load it."""
 
 from allsum.plans.msccl.checker import Check, check
 from allsum.plans.msccl.exporter import Export, export

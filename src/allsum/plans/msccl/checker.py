@@ -31,6 +31,11 @@ class Check:
         return [runtime for runtime, reasons in self.obstacles.items() if not reasons]
 
     @property
+    def versions(self) -> dict[str, str]:
+        """For each of `runtimes`, the releases that load the file."""
+        return {runtime: rules.VERSIONS[runtime] for runtime in self.runtimes}
+
+    @property
     def valid(self) -> bool:
         """Whether the program is right, and some runtime would run it."""
         return not self.problems and bool(self.runtimes)
@@ -47,6 +52,7 @@ class Check:
             "steps": program.most_steps,
             "channels": program.channels,
             "runtimes": self.runtimes,
+            "versions": self.versions,
             "obstacles": {name: list(found) for name, found in self.obstacles.items() if found},
             "problems": list(self.problems),
         }

@@ -13,7 +13,7 @@ import numpy as np
 
 from allsum.plans.msccl.algo import Step, StepId, ThreadBlock
 from allsum.plans.msccl.messages import Message
-from allsum.plans.msccl.rules import PEERS_PER_CHANNEL, PORTABLE
+from allsum.plans.msccl.rules import MAX_CHANNELS, PEERS_PER_CHANNEL, PORTABLE
 
 Pair = tuple[int, int]
 
@@ -35,7 +35,7 @@ def layouts(messages: Sequence[Message], ranks: int) -> Iterator[list[list[Threa
     chunks = np.array([sum(messages[index].count for index in by_pair[pair]) for pair in pairs])
 
     def widths(load: int) -> list[int]:
-        wanted = np.minimum(np.minimum(lengths, PORTABLE.channels), -(-chunks // load))
+        wanted = np.minimum(np.minimum(lengths, MAX_CHANNELS), -(-chunks // load))
         return list(np.maximum(wanted, -(-lengths // _MESSAGES_PER_BLOCK)).tolist())
 
     def blocks(load: int, shared: bool) -> int:

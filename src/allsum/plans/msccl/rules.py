@@ -7,26 +7,29 @@ from dataclasses import dataclass
 from allsum.plans.msccl.algo import KINDS, SPELLINGS, Algo, Gpu, Step, ThreadBlock, locate
 
 MAX_COUNT = 71
+MAX_CHANNELS = 32
 PEERS_PER_CHANNEL = 32
 MAX_OFFSET = 2**15 - 1
+MAX_ELEMENTS = 4096  # Of the XML, in the part that one rank loads.
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """Steps in a block, blocks on a GPU, channels, and the XML elements that one rank loads."""
+    """Steps in a block, and blocks on a GPU."""
 
     steps: int
     blocks: int
-    channels: int
-    elements: int | None = None
 
 
-RUNTIMES = {
-    "microsoft": Limits(256, 216, 32, 4096),
-    "azure": Limits(64, 1024, 32),
-    "rccl": Limits(64, 64, 128),
+# The releases that load MSCCL XML. RCCL's builds leave it out from 2.28, and ROCm 7.13 removed it.
+VERSIONS = {
+    "microsoft": "microsoft/msccl 0.7 to 0.7.4",
+    "azure": "Azure/msccl-executor-nccl on NCCL 2.17 to 2.23",
+    "rccl": "RCCL 2.15.5 to 2.27.7 (ROCm 5.5 to 7.2) if built with MSCCL, and no later one",
 }
-PORTABLE = Limits(64, 64, 32, 4096)
+# Each holds for all of those releases.
+RUNTIMES = {"microsoft": Limits(256, 216), "azure": Limits(64, 1024), "rccl": Limits(64, 64)}
+PORTABLE = Limits(64, 64)
 
 
 def spelling_for(collective: str, runtime: str) -> str:
@@ -40,11 +43,11 @@ def excesses(program: Algo, limits: Limits) -> Iterator[str]:
     for used, limit, what in (
         (program.most_steps, limits.steps, "steps in a block"),
         (program.most_blocks, limits.blocks, "blocks on a GPU"),
-        (program.channels, limits.channels, "channels"),
-        (elements + len(program.gpus) + 1, limits.elements, "XML elements for one rank"),
+        (program.channels, MAX_CHANNELS, "channels"),
+        (elements + len(program.gpus) + 1, MAX_ELEMENTS, "XML elements for one rank"),
         (max(max(gpu.sizes.values()) for gpu in program.gpus), MAX_OFFSET, "chunks in a buffer"),
     ):
-        if limit is not None and used > limit:
+        if used > limit:
             yield f"{used:,} {what}, where the limit is {limit:,}"
 
 
@@ -53,15 +56,14 @@ def obstacles(program: Algo, runtime: str) -> Iterator[str]:
     yield from excesses(program, RUNTIMES[runtime])
     if program.spelling != (word := spelling_for(program.collective, runtime)):
         yield f'it needs coll="{word}"'
-    if runtime != "microsoft":
-        if None in (program.out_of_place, program.min_bytes, program.max_bytes):
-            yield "it needs outofplace, minBytes and maxBytes"
-        return
     steps = (step for gpu in program.gpus for block in gpu.blocks for step in block.steps)
     if any(step.after and step.after[0] > 127 for step in steps):
         yield "it cannot wait for a block above 127"
-    if program.max_bytes == 0:
-        yield 'maxBytes="0" matches no size there'
+    if runtime == "microsoft":
+        if program.max_bytes == 0:
+            yield 'maxBytes="0" matches no size there'
+    elif None in (program.out_of_place, program.min_bytes, program.max_bytes):
+        yield "it needs outofplace, minBytes and maxBytes"
 
 
 def faults(program: Algo) -> Iterator[str]:
