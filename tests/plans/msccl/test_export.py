@@ -7,7 +7,7 @@ from xml.etree.ElementTree import fromstring
 
 import numpy as np
 import pytest
-from msccl.gpus import NVLINK, computes_its_collective, dgx1, rate_of
+from plans.msccl.gpus import NVLINK, computes_its_collective, dgx1, rate_of
 
 import allsum
 from allsum.cli import main
@@ -16,7 +16,7 @@ from allsum.planning import ALGORITHMS
 from allsum.plans.msccl import export
 
 COLLECTIVES = ["all-reduce", "all-gather", "reduce-scatter"]
-EXAMPLES = Path(__file__).parents[2] / "examples/networks"
+EXAMPLES = Path(__file__).parents[3] / "examples/networks"
 
 
 def uneven_mesh(ranks, seed):

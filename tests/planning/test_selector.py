@@ -13,8 +13,8 @@ SIZES = [64, 1 << 14, 1 << 20, 1 << 26]
 @pytest.mark.parametrize("collective", ["all-reduce", "reduce-scatter", "broadcast", "gather"])
 @pytest.mark.parametrize("network", ["torus:3x3,latency=50us", "servers:3x2"])
 def test_no_algorithm_is_predicted_to_beat_the_choice(network, collective):
-    chooser, fresh = (Selector(load_network(network), collective, 1) for _ in range(2))
-    chosen = [chooser.best(size) for size in SIZES]
+    selector, fresh = (Selector(load_network(network), collective, 1) for _ in range(2))
+    chosen = [selector.best(size) for size in SIZES]
     for size, (plan, seconds) in reversed(list(zip(SIZES, chosen, strict=True))):
         assert seconds <= 1.01 * min(fresh.forced(name, size).seconds for name in ALGORITHMS)
         assert fresh.best(size).plan.to_dict() == plan.to_dict()
@@ -27,8 +27,8 @@ def test_large_calls_go_round_a_ring_on_a_plain_switch(size):
 
 
 def test_small_calls_get_fewer_trees_and_every_packing_has_its_bound():
-    chooser = Selector(load_network("torus:4x4"), "all-reduce")
-    small, *_, large = plans = [chooser.best_packing(size).plan for size in SIZES]
+    selector = Selector(load_network("torus:4x4"), "all-reduce")
+    small, *_, large = plans = [selector.best_packing(size).plan for size in SIZES]
     assert len(small.trees) < len(large.trees)
     for plan in plans:
         verify(plan)

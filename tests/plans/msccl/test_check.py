@@ -3,14 +3,14 @@ import re
 from pathlib import Path
 
 import pytest
-from msccl.gpus import computes_its_collective, dgx1
+from plans.msccl.gpus import computes_its_collective, dgx1
 
 import allsum
 from allsum.plans.msccl import check, export, races, rules
 from allsum.plans.msccl.checker import check_text
 from allsum.plans.msccl.xml_format import read_xml
 
-SAMPLES = Path(__file__).parents[3] / "shared/data/networks/msccl-xml"
+SAMPLES = Path(__file__).parents[4] / "shared/data/networks/msccl-xml"
 
 
 def program(*gpus, chunks=1, scratch=0):
