@@ -1,54 +1,126 @@
-"""Measures allsum against its speed targets, and writes the tables and plots into the docs.
+"""Measures allsum, and writes the figures into benchmarks/RESULTS.md and docs/performance.md.
 
-    python benchmarks/run.py [SECTION...] [--docs FOLDER]
-
-Run it on an idle machine that has torch, mpi4py and Open MPI. The exit status is 1 if a result was
-wrong or a job failed; a missed target only shows in its table.
+Run it on an idle machine that has torch, mpi4py, Open MPI and scikit-learn. The exit status is 1 if
+a result was wrong or a job failed; such a section keeps its old figures.
 """
 
 import argparse
 import sys
+import tempfile
 import time
+import traceback
 from pathlib import Path
 
-from targets import SECTIONS
-from targets.pages import publish
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[0] = str(ROOT)
 
-from allsum import Error
+from benchmarks.harness.pages import Headline, publish  # noqa: E402
+from benchmarks.harness.tables import RunOptions  # noqa: E402
+from benchmarks.sections import (  # noqa: E402
+    checks,
+    coded,
+    discovery,
+    emulator,
+    hra,
+    kaczmarz,
+    kaczmarz_stability,
+    machine,
+    networks,
+    planner,
+    shuffle,
+    simulator,
+    soak,
+    startup,
+    torch_backend,
+)
+
+SECTIONS = {
+    "networks": networks.all_reduce,
+    "collectives": networks.other_collectives,
+    "irregular": networks.irregular,
+    "tcp": networks.unshaped,
+    "machine": machine.all_reduce,
+    "memory": machine.memory_floor,
+    "crowded": machine.crowded,
+    "many": machine.many,
+    "machine-collectives": machine.other_collectives,
+    "torch": torch_backend.all_reduce,
+    "ddp": torch_backend.ddp,
+    "startup": startup.local_ranks,
+    "programs": startup.whole_programs,
+    "checks": checks.cost,
+    "discovery": discovery.start_times,
+    "planner": planner.at_scale,
+    "planner-small": planner.small_networks,
+    "planner-sizes": planner.for_a_size,
+    "large-plans": planner.large_plans,
+    "hra": hra.by_formula,
+    "hra-simulated": hra.simulated,
+    "simulator": simulator.accuracy,
+    "choice": simulator.choice,
+    "long-links": simulator.long_links,
+    "reproducible": simulator.reproducible,
+    "coded": coded.broadcast_rings,
+    "shuffle-speed": shuffle.speed,
+    "shuffle-quality": shuffle.quality,
+    "kaczmarz": kaczmarz.speed,
+    "kaczmarz-rules": kaczmarz.rules,
+    "kaczmarz-stability": kaczmarz_stability.stability,
+    "kaczmarz-ranks": kaczmarz.across_ranks,
+    "links": emulator.links,
+    "delay-line": emulator.delay_line,
+    "soak": soak.faults,
+}
+HEADLINES = {
+    "networks": Headline("Network", "allsum", "Gloo", "Open MPI"),
+    "tcp": Headline("Size", "allsum", "Gloo", "Open MPI", "Speed-up", "Range of 4 runs"),
+    "machine": Headline("Size", "Gloo", "Open MPI", "allsum", "Over MPI", "`comm.empty` over MPI"),
+    "torch": Headline("Size", "Speed-up"),
+    "ddp": Headline("Where", "Gloo", "allsum", "Speed-up"),
+}
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"{', '.join(SECTIONS)} (default: all)")
     parser.add_argument(
-        "--docs",
-        type=Path,
-        default=Path(__file__).parents[1] / "docs",
-        metavar="FOLDER",
-        help="where to write (default: the project's docs)",
+        "--quick",
+        action="store_true",
+        help="check that the sections run, on a small case each; writes to a temporary folder",
+    )
+    parser.add_argument("--out", type=Path, metavar="FOLDER", help="write here, not in the project")
+    parser.add_argument(
+        "--matrices", type=Path, metavar="FOLDER", help="SuiteSparse's .mtx files, for the solver"
     )
     args = parser.parse_args()
     if unknown := [name for name in args.sections if name not in SECTIONS]:
         parser.error(f"unknown section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
-    try:
-        args.docs.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        parser.error(f"--docs: {error}")
-    failed = False
+    if args.matrices and not args.matrices.is_dir():
+        parser.error(f"--matrices: {args.matrices} is not a folder")
+    return args
+
+
+def main() -> int:
+    args = _parse_arguments()
+    folder = args.out or (Path(tempfile.mkdtemp(prefix="allsum-")) if args.quick else ROOT)
+    options, failed = RunOptions(args.quick, args.matrices), []
     for name in args.sections or SECTIONS:
-        print(f"## {name}: {SECTIONS[name].__doc__}\n", flush=True)
+        print(f"## {name}\n", flush=True)
         began, parts = time.monotonic(), []
         try:
-            for part in SECTIONS[name]():
+            for part in SECTIONS[name](options):
                 parts.append(part)
                 if isinstance(part, str):
                     print(part, flush=True)
-            page = publish(args.docs, name, parts)
-            print(f"\nWritten to {page}, after {time.monotonic() - began:.0f} s.\n")
-        except Error as error:
-            print(f"allsum: {name} failed, and was not written: {error}", file=sys.stderr)
-            failed = True
-    return int(failed)
+            publish(folder, SECTIONS, name, parts, HEADLINES.get(name))
+            print(f"\n{name} took {time.monotonic() - began:.0f} s.\n", flush=True)
+        except Exception:  # The other sections can still run.
+            traceback.print_exc()
+            failed.append(name)
+    print(f"Written under {folder}.")
+    if failed:
+        print(f"These sections failed, and were not written: {' '.join(failed)}", file=sys.stderr)
+    return int(bool(failed))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import pytest
 from classical.support import all_reduce, build
 
 from allsum.planning.classical import grid_for
-from benchmarks import hra
+from benchmarks.sections import hra
 
 # Network, GPUs, grid, seven times in ms, two cuts in %, and two sizes in MB.
 TABLE = """\

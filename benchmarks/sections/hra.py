@@ -1,16 +1,11 @@
-"""2D-HRA against the other classical all-reduces and our tree packing. All of it is modelled.
+"""2D-HRA against the other classical all-reduces and the packing of trees, all modelled."""
 
-    python benchmarks/hra.py [--gpus N...] [--formulas-only]
-
-Prints Markdown. After Jiang, Gu, Lu and Yu, "2D-HRA: Two-Dimensional Hierarchical Ring-Based
-All-Reduce Algorithm in Large-Scale Distributed Machine Learning" (2020).
-"""
-
-import argparse
 import textwrap
 from dataclasses import replace
 
+from allsum.planning.analysis.compare import Contenders
 from allsum.planning.classical.formulas import Model
+from benchmarks.harness.tables import Output, RunOptions, heading, line
 
 SIZE_BYTES = 10**8
 GPUS = [64, 128, 256, 512, 1024, 2048, 4096]
@@ -20,6 +15,7 @@ PAPER_CUT = 0.769
 NETWORKS = {"RDMA": (10e-6, 12.5e9), "TCP": (50e-6, 3.125e9)}
 INSIDE = (2e-6, 150e9)
 SIMULATED = ["ring", "hierarchical-ring", "2d-torus", "halving-doubling", "double-binary-tree"]
+COLUMNS = ["hier.", "torus", "halv.-d.", "tree", "2D-HRA"]
 
 
 def model(network, gpus):
@@ -74,8 +70,6 @@ def formula_row(network, gpus):
 
 
 def simulated_row(network, gpus):
-    from allsum.planning.analysis.compare import Contenders
-
     alpha, speed = NETWORKS[network]
     # A message crosses two links, to its switch and from it.
     shape = (
@@ -93,18 +87,6 @@ def simulated_row(network, gpus):
     ]
 
 
-def table(headings, rows):
-    print("| " + " | ".join(headings) + " |")
-    print("|---" * len(headings) + "|")
-    for row in rows:
-        print("| " + " | ".join(row) + " |", flush=True)
-    print()
-
-
-def say(text, indent=""):
-    print(textwrap.fill(" ".join(text.split()), 100, subsequent_indent=indent))
-
-
 def caveats():
     models = [model(network, gpus) for network in NETWORKS for gpus in GPUS]
     huge = [replace(m, size_bytes=1e18) for m in models]
@@ -112,9 +94,6 @@ def caveats():
     overlapped = (f"{overlapped_cut(model(n, GPUS[-1])):.1%} ({n})" for n in NETWORKS)
     wins = sum(m.halving_doubling() <= hra(m) for m in models)
     return [
-        """Only the paper's abstract was at hand. The algorithm's steps, the formulas and the
-        parameters are a reconstruction, and the paper's own figure is an "up to" from
-        simulation.""",
         f"""The cut is almost all latency. As the buffer grows it tends to {min(one):.0%} to
         {max(one):.0%} against ring1, which is the second port, and to {min(two):+.0%} to
         {max(two):+.0%} against ring2.""",
@@ -127,42 +106,56 @@ def caveats():
     ]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--gpus", type=int, nargs="+", choices=GPUS, default=GPUS)
-    parser.add_argument("--formulas-only", action="store_true", help="plan and simulate nothing")
-    args = parser.parse_args()
-    cases = [(network, gpus) for network in NETWORKS for gpus in args.gpus]
+def by_formula(options: RunOptions) -> Output:
+    """2D-HRA by formula
 
-    print("## Modelled by formula, not measured\n")
-    say(f"""Milliseconds for 100 MB on servers of 8 GPUs and two ports. ring1 uses one port and
-        ring2 both. The cut is 1 - T(2D-HRA) / T(ring); M* is the largest buffer, in MB, for which
-        it is {PAPER_CUT:.1%} or more. Both are given against ring1 / ring2.""")
-    print()
-    names = ["hier.", "torus", "halv.-d.", "tree", "2D-HRA"]
-    headings = ["net", "GPUs", "grid", "ring1", "ring2", *names, "cut %", "M*"]
-    table(headings, (formula_row(*case) for case in cases))
+    Modelled, not measured. Jiang, Gu, Lu and Yu, "2D-HRA: Two-Dimensional Hierarchical Ring-Based
+    All-Reduce Algorithm in Large-Scale Distributed Machine Learning" (2020), report a cut of up to
+    76.9% against rings, from simulation. The algorithm's steps, the formulas and the parameters
+    here are reconstructed from the paper's abstract alone.
+
+    There are P = gS GPUs, g on each of S servers, and a buffer of M bytes. A message of z bytes
+    costs α + zβ between servers, on each of π ports, and α₀ + zβ₀ inside one. The fabric never
+    congests. With m = Mβ/π and I = 2(g-1)(α₀ + Mβ₀/g):
+
+    | Algorithm | Time |
+    |---|---|
+    | ring | 2(P-1)(α + m/P) |
+    | hierarchical ring | I + 2(S-1)α + 2m(S-1)/S |
+    | 2D torus, rows of B GPUs | 2(B-1)(α + m/B) + 2(P/B-1)(α + gm/P) |
+    | halving-doubling | I + 2α log₂S + 2m(S-1)/S |
+    | double binary tree, K chunks | I + (2⌈log₂S⌉ + K - 1)(α + 2m/K) |
+    | 2D-HRA on a x b = Q servers, two ports, 2 ≤ a ≤ b | I + 4(b-1)α + Mβ(b-1)(a+1)/Q + F |
+    | 2D-HRA otherwise | I + 2(a+b-2)α + 2m(Q-1)/Q + F |
+
+    F is 2(α + m) if some servers lie outside the grid, else 0. The tests add up the messages of 480
+    real 2D-HRA plans and get these times; the other rows are formulas only.
+
+    Below, M = 100 MB, g = 8, π = 2, α₀ = 2 µs and 1/β₀ = 150 GB/s. RDMA has α = 10 µs and 12.5 GB/s
+    a port, TCP 50 µs and 3.125 GB/s. Times are in ms. `ring1` uses one port and `ring2` both. The
+    cut, and the largest buffer M* (in MB) for which it is 76.9%, are against `ring1` / `ring2`.
+    """  # noqa: RUF002
+    yield heading("net", "GPUs", "grid", "ring1", "ring2", *COLUMNS, "cut %", "M*")
+    yield from (line(*formula_row(network, gpus)) for network in NETWORKS for gpus in GPUS)
+    yield ""
     for network in NETWORKS:
-        for ports in (1, 2):
-            gpus = next(g for g in GPUS if cut(model(network, g), ports) >= PAPER_CUT)
-            reached = cut(model(network, gpus), ports)
-            print(
-                f"- {network}, against ring{ports}: the paper's {PAPER_CUT:.1%} is reached from "
-                f"{gpus} GPUs ({reached:.1%})."
-            )
-    print("\n## Caveats\n")
+        first, second = (
+            next(g for g in GPUS if cut(model(network, g), ports) >= PAPER_CUT) for ports in (1, 2)
+        )
+        yield f"- {network} reaches the paper's cut from {first} GPUs (ring1) or {second} (ring2)."
     for caveat in caveats():
-        say("- " + caveat, indent="  ")
-    if args.formulas_only:
-        return
-    print("\n## Modelled by the simulator, not measured\n")
-    say("""Milliseconds for real plans on the same systems. Here alpha is a delay on the links, and
-        each frame also pays what it costs allsum's executor, so compare within this table. The
-        last column is the packing's time at its rate alone.""")
-    print()
-    headings = ["net", "GPUs", "ring2", *names, "tree packing", "at its rate"]
-    table(headings, (simulated_row(*case) for case in cases))
+        yield textwrap.fill(" ".join(["-", *caveat.split()]), 100, subsequent_indent="  ")
 
 
-if __name__ == "__main__":
-    main()
+def simulated(options: RunOptions) -> Output:
+    """2D-HRA simulated
+
+    Modelled, not measured. The same systems as networks (`servers:Sx8` with `ports=2` and `inner`),
+    with real plans in the simulator, in ms. Here latency is a delay on the links, and each frame
+    also pays what it costs allsum's executor, so compare only within this table. The last column is
+    the packing's time at its rate alone. On even servers the classical algorithms already run at
+    the rate of the ports, so the packing has little to gain.
+    """
+    yield heading("net", "GPUs", "ring2", *COLUMNS, "tree packing", "at its rate")
+    for case in options.cases((network, gpus) for network in NETWORKS for gpus in GPUS):
+        yield line(*simulated_row(*case))

@@ -1,26 +1,12 @@
-"""Shuffle-Exchange against exact all-reduce at equal steps: 16 processes, real data, three seeds.
+"""The models, data and training runs that measure Shuffle-Exchange's quality."""
 
-    python benchmarks/shuffle_quality.py [--results FILE] [--seconds N] [--only PATTERN]
-
-Prints a Markdown table. It needs scikit-learn for its digits, and about 20 minutes of one
-core. With `--results`, each run is saved as it ends and is not repeated, so the study can be run in
-pieces of `--seconds`. The learning rates were chosen for exact training, not for ours.
-"""
-
-import argparse
-import json
 import math
-import re
-import tempfile
-import time
-from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.multiprocessing
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -43,7 +29,7 @@ METHODS = {
 }
 
 
-class Task(NamedTuple):
+class TrainingTask(NamedTuple):
     model: str
     optimizer: str
     shards: str
@@ -56,12 +42,12 @@ class Task(NamedTuple):
 
 
 TASKS = [
-    Task("CNN", "SGD", "even", 0.3),
-    Task("CNN", "AdamW", "even", 0.02),
-    Task("CNN", "SGD", "skewed", 0.1),
-    Task("CNN", "AdamW", "skewed", 0.02, 4),
-    Task("Transformer", "AdamW", "even", 0.03),
-    Task("Transformer", "AdamW", "even", 0.06),
+    TrainingTask("CNN", "SGD", "even", 0.3),
+    TrainingTask("CNN", "AdamW", "even", 0.02),
+    TrainingTask("CNN", "SGD", "skewed", 0.1),
+    TrainingTask("CNN", "AdamW", "skewed", 0.02, 4),
+    TrainingTask("Transformer", "AdamW", "even", 0.03),
+    TrainingTask("Transformer", "AdamW", "even", 0.06),
 ]
 
 
@@ -84,7 +70,7 @@ class Transformer(nn.Module):
         return self.head(state).flatten(0, 1)
 
 
-def make_model(task: Task) -> nn.Module:
+def make_model(task: TrainingTask) -> nn.Module:
     if task.model == "Transformer":
         return Transformer()
 
@@ -96,7 +82,7 @@ def make_model(task: Task) -> nn.Module:
     return nn.Sequential(*block(1, 8, 1), *block(8, 16, 2), nn.Flatten(), nn.Linear(256, 10))
 
 
-def make_data(task: Task) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def make_data(task: TrainingTask) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return inputs, targets, each worker's indices, and the held-out indices."""
     if task.model == "Transformer":
         passages = torch.tensor(LETTERS).unfold(0, CONTEXT + 1, CONTEXT + 1)
@@ -112,7 +98,7 @@ def make_data(task: Task) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return inputs, targets, training.view(WORKERS, -1), held_out
 
 
-def make_optimizer(task: Task, model: nn.Module) -> torch.optim.Optimizer:
+def make_optimizer(task: TrainingTask, model: nn.Module) -> torch.optim.Optimizer:
     if task.optimizer == "SGD":
         return torch.optim.SGD(model.parameters(), task.lr, momentum=0.9, weight_decay=5e-4)
     beta2 = 0.95 if task.model == "Transformer" else 0.999
@@ -126,7 +112,7 @@ def rate_at(step: int) -> float:
 class Trial(nn.Module):
     """One seed's network and data."""
 
-    def __init__(self, task: Task, seed: int) -> None:
+    def __init__(self, task: TrainingTask, seed: int) -> None:
         super().__init__()
         torch.manual_seed(seed)
         self.network = make_model(task)
@@ -155,7 +141,7 @@ class Trials(nn.ModuleList):
         return sum(trial(step) for trial in self)
 
 
-def train(task: Task, method: str) -> Trials:
+def train(task: TrainingTask, method: str, steps: int) -> Trials:
     model = Trials(Trial(task, seed) for seed in SEEDS)
     optimizer, loss_at, options = make_optimizer(task, model), model, METHODS[method]
     if options is None:
@@ -164,7 +150,7 @@ def train(task: Task, method: str) -> Trials:
         optimizer = ShuffleExchange(optimizer, model=model, **options)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, rate_at)
     clipped = [list(trial.parameters()) for trial in model if task.model == "Transformer"]
-    for step in range(STEPS):
+    for step in range(steps):
         optimizer.zero_grad()
         loss_at(step).backward()
         for parameters in clipped:
@@ -179,64 +165,16 @@ def train(task: Task, method: str) -> Trials:
     return model
 
 
-def work(rank: int, runs: list[tuple[Task, str]], store: Path, file: Path, end: float) -> None:
+def train_all(tasks: list[TrainingTask], steps: int) -> list[dict[str, list[float]]]:
+    """Return, for each task and method, each seed's score. Only rank 0 works them out."""
     torch.set_num_threads(1)
-    dist.init_process_group("allsum", store.as_uri(), rank=rank, world_size=WORKERS)
-    for task, method in runs:
-        trials = train(task, method)
-        if rank == 0:
-            line = json.dumps([task.name, method, [trial.score() for trial in trials]])
-            with file.open("a") as lines:
-                print(line, file=lines)
-        dist.broadcast(late := torch.tensor(time.monotonic() > end), 0)
-        if late:
-            break
+    dist.init_process_group("allsum")
+    results = []
+    for task in tasks:
+        results.append({})
+        for method in list(METHODS)[: task.methods]:
+            trials = train(task, method, steps)
+            if dist.get_rank() == 0:
+                results[-1][method] = [trial.score() for trial in trials]
     dist.destroy_process_group()
-
-
-def read(file: Path) -> dict[tuple[str, str], list[float]]:
-    lines = file.read_text().splitlines() if file.exists() else []
-    return {(name, method): scores for name, method, scores in map(json.loads, lines)}
-
-
-def cell(task: Task, method: str, results: dict[tuple[str, str], list[float]]) -> str:
-    """Return exact training's mean, or a method's paired difference with its standard error."""
-    if not {(task.name, method), (task.name, "Exact")} <= results.keys():
-        return ""
-    ours, exact = (np.array(results[task.name, each]) for each in (method, "Exact"))
-    language = task.model == "Transformer"
-    if method == "Exact":
-        return f"{exact.mean():.2f}{'' if language else '%'}"
-    changes = 100 * (ours / exact - 1) if language else ours - exact
-    error = changes.std(ddof=1) / math.sqrt(len(changes))
-    return f"{changes.mean():+.2f} ± {error:.2f}{'%' if language else ''}"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--results", type=Path, help="a file that keeps the runs")
-    parser.add_argument("--seconds", type=float, default=math.inf, help="start no run after this")
-    parser.add_argument("--only", default="", help='a pattern for "task, method"')
-    arguments = parser.parse_args()
-    torch.optim.SGD([torch.zeros(1)])  # Loads much of torch, which the workers then share.
-    with tempfile.TemporaryDirectory() as folder:
-        file = arguments.results or Path(folder, "results")
-        done = read(file)
-        runs = [
-            (task, method)
-            for task in TASKS
-            for method in list(METHODS)[: task.methods]
-            if re.search(arguments.only, f"{task.name}, {method}")
-            and (task.name, method) not in done
-        ]
-        if runs:
-            shared = runs, Path(folder, "store"), file, time.monotonic() + arguments.seconds
-            torch.multiprocessing.start_processes(work, shared, WORKERS, start_method="fork")
-        results = read(file)
-    print(f"| Task | {' | '.join(METHODS)} |\n{'|---' * (len(METHODS) + 1)}|")
-    for task in TASKS:
-        print(f"| {task.name} | {' | '.join(cell(task, each, results) for each in METHODS)} |")
-
-
-if __name__ == "__main__":
-    main()
+    return results

@@ -1,4 +1,4 @@
-"""Runs `allsum bench`, and sorts its rows into cases."""
+"""Runs `allsum bench`, and groups its rows by collective and size."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,16 +6,16 @@ from itertools import groupby
 
 from allsum import Error
 from allsum.lab.bench import BenchRow, Settings, bench_launched
-from allsum.lab.job import Cluster, Emulation
-from allsum.network import NetworkSource, format_duration
+from allsum.lab.job import Cluster
+from allsum.network import format_duration
 
-KIB, MIB = 1 << 10, 1 << 20
 PEERS = ("gloo", "mpi")
+TITLES = {"allsum": "allsum", "gloo": "Gloo", "mpi": "Open MPI"}
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
-    """One collective at one size, by library. "mpi" is the faster of Open MPI's algorithms."""
+class RowsByLibrary:
+    """One collective at one size. "mpi" is the faster of Open MPI's algorithms."""
 
     rows: dict[str, BenchRow]
 
@@ -34,16 +34,10 @@ class Case:
         return [f"{self.rows[name].share:.3f}" if name in self.rows else "" for name in libraries]
 
 
-def emulated(source: NetworkSource, **options: object) -> Cluster:
-    """Return a rank on each machine of the network. The options are those of `Emulation`."""
-    emulation = Emulation.named(source, **options)
-    return Cluster(len(emulation.network.ranks), emulation)
-
-
-def measure(cluster: Cluster, settings: Settings) -> Iterator[Case]:
+def measure(cluster: Cluster, settings: Settings) -> Iterator[RowsByLibrary]:
     rows = list(bench_launched(cluster, settings))
     if wrong := [row for row in rows if row.wrong]:
         raise Error(f"wrong results: {wrong[0]}")
     for _, case in groupby(rows, key=lambda row: (row.collective, row.size)):
         fastest_last = sorted(case, key=lambda row: -row.time)
-        yield Case({row.library.removesuffix("-ring"): row for row in fastest_last})
+        yield RowsByLibrary({row.library.removesuffix("-ring"): row for row in fastest_last})

@@ -1,0 +1,1 @@
+"""What every section shares: starting ranks, timing, tables and pages."""

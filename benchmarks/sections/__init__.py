@@ -1,0 +1,1 @@
+"""The sections of RESULTS.md. `benchmarks/run.py` lists them."""
