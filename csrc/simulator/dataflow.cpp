@@ -13,12 +13,12 @@
 namespace allsum::simulator {
 namespace {
 
-// What the kernel holds for a lane, where urgency no longer counts.
-constexpr double kHeldS = 2e-3, kHeldBytes = 32 << 10;
-constexpr double kLongest = 512 << 10;  // The frame that is being written comes on top.
+// What a socket's queue holds. Frames in it are no longer sorted by urgency.
+constexpr double kSocketQueueS = 2e-3, kSocketQueueBytes = 32 << 10;
+constexpr double kMaxFrameBytes = 512 << 10;  // The frame being written adds up to this.
 
 struct Frame {
-  Dataflow::Stream stream;
+  Dataflow::Output output;
   Index chunk;
   double bytes, due;
   Index lane = 0;  // Its place in its route.
@@ -60,30 +60,30 @@ class Queue {
 
 class Simulation {
  public:
-  Simulation(const Dataflow& flow, const Wires& wires, double chunk, std::uint32_t lead,
+  Simulation(const Dataflow& flow, const Topology& topology, double chunk, std::uint32_t lead,
              bool needs_credit)
       : flow_(flow),
-        wires_(wires),
+        topology_(topology),
         chunk_(chunk),
         lead_(lead),
         needs_credit_(needs_credit),
-        paces_(wires.rank_count),
-        lanes_(wires.lanes.size()),
-        arc_free_(wires.goodput.size()),
-        rank_free_(wires.rank_count) {
-    for (const Dataflow::Gate& gate : flow.gates) {
-      Pace& pace = paces_[gate.rank];
-      if (!gate.inputs) pace.sources.push_back({Index(first_chunk_.size())});
-      for (Index chunk = 0; gate.inputs && chunk < chunks_of(gate); ++chunk) {
-        ++pace.awaited[lap_of(chunk * chunk_, gate.bytes)];
+        pacers_(topology.rank_count),
+        lanes_(topology.lanes.size()),
+        arc_free_(topology.goodput.size()),
+        rank_free_(topology.rank_count) {
+    for (const Dataflow::Task& task : flow.tasks) {
+      Pacer& pacer = pacers_[task.rank];
+      if (!task.inputs) pacer.sources.push_back({Index(first_chunk_.size())});
+      for (Index chunk = 0; task.inputs && chunk < chunks_of(task); ++chunk) {
+        ++pacer.awaited[lap_of(chunk * chunk_, task.bytes)];
       }
       first_chunk_.push_back(missing_.size());
-      missing_.resize(missing_.size() + chunks_of(gate), gate.inputs);
+      missing_.resize(missing_.size() + chunks_of(task), task.inputs);
     }
   }
 
   double run() {
-    for (Pace& pace : paces_) release(pace);
+    for (Pacer& pacer : pacers_) release(pacer);
     while (!events_.empty()) {
       Event event;
       std::tie(now_, event) = events_.pop();
@@ -97,15 +97,15 @@ class Simulation {
   enum Kind { kOffer, kWrite, kCross, kLeave, kArrive };
   struct Event {
     Kind kind;
-    Index subject;  // A frame, a lane, a burst, a burst or a frame.
+    Index subject;  // A frame for kOffer and kArrive, a lane for kWrite, and else a burst.
   };
-  struct Pace {
+  struct Pacer {
     struct Source {
-      Index gate, chunk = 0;
+      Index task, chunk = 0;
     };
     std::vector<Source> sources;
-    std::array<Index, kLaps> awaited{};  // Chunks, by lap.
-    std::uint32_t lap = 0;
+    std::array<Index, kLaps> awaited{};  // Chunks yet to come, by progress step.
+    std::uint32_t progress = 0;
   };
   struct LaneState {
     Queue<Index> waiting;
@@ -114,26 +114,27 @@ class Simulation {
     bool writing = false, full = false;
   };
 
-  Index chunks_of(const Dataflow::Gate& gate) const { return std::ceil(gate.bytes / chunk_); }
+  Index chunks_of(const Dataflow::Task& task) const { return std::ceil(task.bytes / chunk_); }
   Index lane_of(const Frame& frame) const {
-    return wires_.routes[frame.stream.route].lanes[frame.lane];
+    return topology_.routes[frame.output.route].lanes[frame.lane];
   }
   double room_of(Index lane) const {
-    return std::max(kHeldBytes, kHeldS * wires_.lanes[lane].bandwidth) + std::min(chunk_, kLongest);
+    return std::max(kSocketQueueBytes, kSocketQueueS * topology_.lanes[lane].bandwidth) +
+           std::min(chunk_, kMaxFrameBytes);
   }
 
   void open(Index index, Index chunk) {
-    const Dataflow::Gate& gate = flow_.gates[index];
-    const double offset = chunk * chunk_, bytes = std::min(chunk_, gate.bytes - offset);
-    for (const Dataflow::Stream& stream : gate.streams) {
-      if (stream.route == Dataflow::kAtOnce) {
-        deliver(stream.to, chunk);
+    const Dataflow::Task& task = flow_.tasks[index];
+    const double offset = chunk * chunk_, bytes = std::min(chunk_, task.bytes - offset);
+    for (const Dataflow::Output& output : task.outputs) {
+      if (output.route == Dataflow::kNoRoute) {
+        deliver(output.to, chunk);
         continue;
       }
       const Index frame = frames_.size();
-      frames_.push_back({stream, chunk, bytes, offset / gate.bytes});
+      frames_.push_back({output, chunk, bytes, offset / task.bytes});
       // The receiver sends its credit when the call starts.
-      const double credited = wires_.routes[stream.route].flight_s;
+      const double credited = topology_.routes[output.route].flight_s;
       if (needs_credit_ && offset >= kEagerBytes && now_ < credited) {
         events_.push(credited, {kOffer, frame});
       } else {
@@ -142,11 +143,12 @@ class Simulation {
     }
   }
 
-  void release(Pace& pace) {
-    while (pace.lap < kLaps && pace.awaited[pace.lap] == 0) ++pace.lap;
-    for (auto& [index, chunk] : pace.sources) {
-      const Dataflow::Gate& gate = flow_.gates[index];
-      while (chunk < chunks_of(gate) && lap_of(chunk * chunk_, gate.bytes) <= pace.lap + lead_) {
+  void release(Pacer& pacer) {
+    while (pacer.progress < kLaps && pacer.awaited[pacer.progress] == 0) ++pacer.progress;
+    for (auto& [index, chunk] : pacer.sources) {
+      const Dataflow::Task& task = flow_.tasks[index];
+      while (chunk < chunks_of(task) &&
+             lap_of(chunk * chunk_, task.bytes) <= pacer.progress + lead_) {
         open(index, chunk++);
       }
     }
@@ -155,10 +157,11 @@ class Simulation {
   void deliver(Index index, Index chunk) {
     if (--missing_[first_chunk_[index] + chunk] > 0) return;
     open(index, chunk);
-    const Dataflow::Gate& gate = flow_.gates[index];
-    Pace& pace = paces_[gate.rank];
-    const std::uint32_t lap = lap_of(chunk * chunk_, gate.bytes);
-    if (--pace.awaited[lap] == 0 && lap == pace.lap && lap + lead_ < kLaps) release(pace);
+    const Dataflow::Task& task = flow_.tasks[index];
+    Pacer& pacer = pacers_[task.rank];
+    const std::uint32_t progress = lap_of(chunk * chunk_, task.bytes);
+    if (--pacer.awaited[progress] == 0 && progress == pacer.progress && progress + lead_ < kLaps)
+      release(pacer);
   }
 
   void offer(Index frame) {
@@ -171,14 +174,14 @@ class Simulation {
     LaneState& state = lanes_[index];
     if (state.writing || state.full || state.waiting.empty()) return;
     state.writing = true;
-    double& free = rank_free_[wires_.lanes[index].sender];
-    free = std::max(free, now_) + wires_.lanes[index].write_s();
+    double& free = rank_free_[topology_.lanes[index].sender];
+    free = std::max(free, now_) + topology_.lanes[index].write_s();
     events_.push(free, {kWrite, index});
   }
 
   void write(Index index) {
     LaneState& state = lanes_[index];
-    double& free = rank_free_[wires_.lanes[index].sender];
+    double& free = rank_free_[topology_.lanes[index].sender];
     for (double overhead = kWriteBytes; !state.waiting.empty() && !state.full; overhead = 0) {
       state.written.push(state.waiting.pop().second);
       Frame& frame = frames_[state.written.back()];
@@ -193,7 +196,7 @@ class Simulation {
   // A lane has just enough bursts under way to keep its arcs busy, so lanes share an arc fairly.
   void transmit(Index index) {
     LaneState& state = lanes_[index];
-    const Lane& lane = wires_.lanes[index];
+    const Lane& lane = topology_.lanes[index];
     const double most = lane.burst_bytes(chunk_) + kFrameBytes + kWriteBytes;
     while (!state.written.empty() && state.sending < most * (lane.arcs.size() + 1)) {
       Frame& frame = frames_[state.written.front()];
@@ -209,12 +212,12 @@ class Simulation {
   // A lane's latency is all spent after its last arc, so that it takes no room in the kernel.
   void cross(Index index) {
     Burst& burst = bursts_[index];
-    const std::vector<Index>& arcs = wires_.lanes[burst.lane].arcs;
+    const std::vector<Index>& arcs = topology_.lanes[burst.lane].arcs;
     if (arcs.empty()) return events_.push(now_, {kLeave, index});
     const Index arc = arcs[burst.arc];
     const double start = std::max(now_, arc_free_[arc]);
-    const double packet_s = std::min(burst.bytes, kPacketBytes) / wires_.goodput[arc];
-    arc_free_[arc] = start + burst.bytes / wires_.goodput[arc];
+    const double packet_s = std::min(burst.bytes, kPacketBytes) / topology_.goodput[arc];
+    arc_free_[arc] = start + burst.bytes / topology_.goodput[arc];
     burst.tail_at = std::max(arc_free_[arc], burst.tail_at + packet_s);
     if (std::cmp_less(++burst.arc, arcs.size())) {
       events_.push(start + packet_s, {kCross, index});
@@ -228,20 +231,20 @@ class Simulation {
     LaneState& state = lanes_[burst.lane];
     state.held -= burst.bytes;
     state.sending -= burst.bytes;
-    // The kernel asks for more before it runs dry, however long a frame is.
+    // The socket becomes writable before it is empty, however long a frame is.
     state.full &= state.held > std::max(room_of(burst.lane) / 2, chunk_ + kPacketBytes);
     transmit(burst.lane);
     prepare_write(burst.lane);
     if (burst.last)
-      events_.push(now_ + wires_.lanes[burst.lane].flight_s(), {kArrive, burst.frame});
+      events_.push(now_ + topology_.lanes[burst.lane].flight_s(), {kArrive, burst.frame});
   }
 
   void arrive(Index index) {
     Frame& frame = frames_[index];
-    if (std::cmp_less(++frame.lane, wires_.routes[frame.stream.route].lanes.size())) {
+    if (std::cmp_less(++frame.lane, topology_.routes[frame.output.route].lanes.size())) {
       return offer(index);
     }
-    deliver(frame.stream.to, frame.chunk);
+    deliver(frame.output.to, frame.chunk);
   }
 
   static constexpr void (Simulation::*kHandlers[])(Index) = {&Simulation::offer, &Simulation::write,
@@ -249,7 +252,7 @@ class Simulation {
                                                              &Simulation::arrive};
 
   const Dataflow& flow_;
-  const Wires& wires_;
+  const Topology& topology_;
   const double chunk_;
   const std::uint32_t lead_;
   const bool needs_credit_;
@@ -257,18 +260,18 @@ class Simulation {
   Queue<Event> events_;
   std::vector<Frame> frames_;
   std::vector<Burst> bursts_;
-  std::vector<std::size_t> first_chunk_;  // By gate: its place in `missing_`.
-  std::vector<Index> missing_;            // By gate and chunk: the inputs that have yet to come.
-  std::vector<Pace> paces_;               // By rank.
+  std::vector<std::size_t> first_chunk_;  // By task: its place in `missing_`.
+  std::vector<Index> missing_;            // By task and chunk: the inputs that have yet to come.
+  std::vector<Pacer> pacers_;             // By rank.
   std::vector<LaneState> lanes_;
   std::vector<double> arc_free_, rank_free_;
 };
 
 }  // namespace
 
-double Dataflow::run(const Wires& wires, double chunk, std::uint32_t lead,
+double Dataflow::run(const Topology& topology, double chunk, std::uint32_t lead,
                      bool needs_credit) const {
-  return Simulation(*this, wires, chunk, lead, needs_credit).run();
+  return Simulation(*this, topology, chunk, lead, needs_credit).run();
 }
 
 }  // namespace allsum::simulator

@@ -1,9 +1,8 @@
 // A discrete-event simulation of frames that wait for each other, for senders and for links.
 //
-// A gate passes a chunk on to its streams once every stream into it has delivered that chunk. A
-// lane writes its most urgent frames while the kernel has room. They leave in bursts, which an
-// arc serves in the order that they come. A switch forwards a first packet without waiting for
-// more.
+// A task sends a chunk to its outputs once all its inputs have delivered that chunk. A lane writes
+// its most urgent frames while the socket's queue has room. They leave in bursts, which an arc
+// serves in the order of arrival. A switch forwards a burst as soon as it has the first packet.
 #pragma once
 
 #include "simulator/model.h"
@@ -11,32 +10,32 @@
 namespace allsum::simulator {
 
 struct Dataflow {
-  static constexpr Index kAtOnce = -1;  // The route of a stream that only orders two gates.
+  static constexpr Index kNoRoute = -1;  // The route of an output that only orders two tasks.
 
-  struct Stream {
+  struct Output {
     Index to, route;
   };
-  struct Gate {
+  struct Task {
     Index rank;
     double bytes;
     Index inputs = 0;
-    std::vector<Stream> streams{};
+    std::vector<Output> outputs{};
   };
 
-  Index add_gate(Index rank, double bytes) {
-    gates.push_back({rank, bytes});
-    return gates.size() - 1;
+  Index add_task(Index rank, double bytes) {
+    tasks.push_back({rank, bytes});
+    return tasks.size() - 1;
   }
   void connect(Index from, Index to, Index route) {
-    gates[from].streams.push_back({to, route});
-    ++gates[to].inputs;
+    tasks[from].outputs.push_back({to, route});
+    ++tasks[to].inputs;
   }
 
-  // Returns when the last frame arrives. `lead` is in laps, as collectives/executor.h uses them.
+  // Returns when the last frame arrives. `lead` is in the progress steps of collectives/chunks.h.
   // Control frames, unlike data, need no credit.
-  double run(const Wires& wires, double chunk, std::uint32_t lead, bool needs_credit) const;
+  double run(const Topology& topology, double chunk, std::uint32_t lead, bool needs_credit) const;
 
-  std::vector<Gate> gates;
+  std::vector<Task> tasks;
 };
 
 }  // namespace allsum::simulator

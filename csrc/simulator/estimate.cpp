@@ -1,4 +1,4 @@
-// A plan's time, where there are too many frames to follow.
+// A program's time, where there are too many frames to follow.
 //
 // Each edge has a level: its step, or else how many edges come before it. A chunk crosses an edge
 // together with one chunk of every other edge of that level, and so waits for them on shared arcs.
@@ -6,7 +6,7 @@
 // that its last chunk still needs. No arc is done before the least head, the bytes and the least
 // tail of any range of its levels have passed, and no tree before its chunks have gone its longest
 // way. The latest of those times supposes the best order of frames. The worst lets the first chunks
-// go all their way before the busiest arc carries the rest. The estimate lies halfway.
+// go the whole way before the busiest arc carries the rest. The estimate lies halfway.
 //
 // Of a very large forest only a sample of the trees is walked. The load on each route stays exact.
 #include <algorithm>
@@ -19,29 +19,29 @@
 namespace allsum::simulator {
 namespace {
 
-constexpr std::size_t kMostCells = 1 << 21;  // Beyond that, neighbouring levels share a band.
+constexpr std::size_t kMaxCells = 1 << 21;  // Beyond that, neighbouring levels share a band.
 
-constexpr double kMostEdges = 1 << 22;  // Beyond that, trees are sampled.
+constexpr double kMaxEdges = 1 << 22;  // Beyond that, trees are sampled.
 
 struct Edge {
-  Index from, to, route, step;  // Gates: a rank in the reduce phase, or the count of ranks more.
+  Index from, to, route, step;  // The ends are ranks, plus rank_count if they broadcast.
   Index level = 0;
 };
 
-// Gives each tree's edges so that all into a gate come before any out of it.
+// Gives each tree's edges so that all into a vertex come before any out of it.
 class Walk {
  public:
   // `weights` says how many trees each stands for. Those with none are skipped.
-  Walk(const Wires& wires, const Workload& work, std::span<const double> weights)
-      : wires_(wires),
+  Walk(const Topology& topology, const Workload& work, std::span<const double> weights)
+      : topology_(topology),
         work_(work),
         weights_(weights),
         reduce_(work.reduce, work.bytes.size()),
         broadcast_(work.broadcast, work.bytes.size()),
-        outer_(wires.rank_count),
-        inner_(wires.rank_count),
-        levels_(2 * wires.rank_count) {
-    for (const Route& route : wires.routes) ends_.emplace_back(route.source, route.target);
+        outer_(topology.rank_count),
+        inner_(topology.rank_count),
+        levels_(2 * topology.rank_count) {
+    for (const Route& route : topology.routes) ends_.emplace_back(route.source, route.target);
   }
 
   template <class Visit>
@@ -62,14 +62,14 @@ class Walk {
   }
 
  private:
-  // Peels the tree from its leaves.
+  // Removes leaves one by one, which gives the edges from the leaves to the root.
   void add(std::span<const Run> runs, std::span<const Index> live, Index root, bool inward) {
     auto ends = [&](Index run) {
       const auto [source, target] = ends_[runs[run].route];
       return inward ? std::pair(source, target) : std::pair(target, source);
     };
-    auto gate = [&](Index rank) {
-      return inward || rank == root ? rank : rank + wires_.rank_count;
+    auto vertex = [&](Index rank) {
+      return inward || rank == root ? rank : rank + topology_.rank_count;
     };
     for (Index run : live) inner_[ends(run).first] = inner_[ends(run).second] = -1;
     for (Index run : live) outer_[ends(run).first] = outer_[ends(run).second] = 0;
@@ -82,7 +82,7 @@ class Walk {
       for (Index rank = ends(start).first; outer_[rank] == 0 && inner_[rank] >= 0;) {
         const Run& run = runs[inner_[rank]];
         const auto [source, target] = ends_[run.route];
-        edges_.push_back({gate(source), gate(target), run.route, run.step});
+        edges_.push_back({vertex(source), vertex(target), run.route, run.step});
         outer_[rank] = -1;
         --outer_[rank = inward ? target : source];
       }
@@ -90,14 +90,14 @@ class Walk {
     if (!inward) std::reverse(edges_.begin() + first, edges_.end());
   }
 
-  const Wires& wires_;
+  const Topology& topology_;
   const Workload& work_;
   std::span<const double> weights_;
   Sweep reduce_, broadcast_;
   std::vector<std::pair<Index, Index>> ends_;
   // By rank: how many of its edges away from the root are left, and its run towards the root.
   std::vector<Index> outer_, inner_;
-  std::vector<Index> levels_;  // By gate.
+  std::vector<Index> levels_;  // By vertex.
   std::vector<Edge> edges_;
 };
 
@@ -132,8 +132,8 @@ struct Cell {
 
 class Estimate {
  public:
-  Estimate(const Wires& wires, const Workload& work)
-      : wires_(wires), work_(work), totals_(wires.routes.size()) {
+  Estimate(const Topology& topology, const Workload& work)
+      : topology_(topology), work_(work), totals_(topology.routes.size()) {
     Index top = -1;
     for (const Run& run : work_.reduce) top = std::max(top, run.step);
     for (Run& run : work_.broadcast) run.step += run.step < 0 ? 0 : top + 1;
@@ -151,13 +151,13 @@ class Estimate {
     top = std::max(top, 0);
     // A band must hold several of the sampled edges, if its load comes from them.
     const double narrowest = stepped_ || stride == 1 ? 1 : 8 * stride;
-    const std::size_t rows = std::max(wires.routes.size(), wires.goodput.size());
-    while (top >> shift_ && (((top >> shift_) + 1) * rows > kMostCells || 1 << shift_ < narrowest))
+    const std::size_t rows = std::max(topology.routes.size(), topology.goodput.size());
+    while (top >> shift_ && (((top >> shift_) + 1) * rows > kMaxCells || 1 << shift_ < narrowest))
       ++shift_;
     bands_ = (top >> shift_) + 1;
     width_ = (top + 1.0) / bands_;
-    routes_.resize(wires.routes.size() * bands_);
-    arcs_.resize(wires.goodput.size() * bands_);
+    routes_.resize(topology.routes.size() * bands_);
+    arcs_.resize(topology.goodput.size() * bands_);
   }
 
   double seconds() {
@@ -174,7 +174,7 @@ class Estimate {
 
   template <class Visit>
   void walk(Visit visit) const {
-    Walk(wires_, work_, weights_).each_tree(visit);
+    Walk(topology_, work_, weights_).each_tree(visit);
   }
 
   template <class Visit>
@@ -195,21 +195,22 @@ class Estimate {
 
   template <class Visit>
   void each_crossing(Visit visit) {
-    for (std::size_t route = 0; route < wires_.routes.size(); ++route) {
+    for (std::size_t route = 0; route < topology_.routes.size(); ++route) {
       std::vector<Index> used;
       for (std::size_t band = 0; band < bands_; ++band) {
         if (routes_[route * bands_ + band].bytes > 0) used.push_back(band);
       }
-      for (Index lane : wires_.routes[route].lanes) {
-        for (Index arc : wires_.lanes[lane].arcs) {
+      for (Index lane : topology_.routes[route].lanes) {
+        for (Index arc : topology_.lanes[lane].arcs) {
           for (Index band : used)
-            visit(routes_[route * bands_ + band], arcs_[arc * bands_ + band], wires_.goodput[arc]);
+            visit(routes_[route * bands_ + band], arcs_[arc * bands_ + band],
+                  topology_.goodput[arc]);
         }
       }
     }
   }
 
-  // Takes one tree from each stretch, at a place that no regular pattern keeps in step with.
+  // Takes one tree from each run of `stride`, at a pseudo-random place to avoid aliasing.
   double sample() {
     std::vector<Index> busy;
     for (std::size_t tree = 0; tree < work_.bytes.size(); ++tree) {
@@ -217,7 +218,7 @@ class Estimate {
     }
     double edges = 0;
     each_run([&](const Run& run, const Load&) { edges += run.stop - run.first; });
-    const std::size_t stride = edges * busy.size() / (work_.bytes.size() + 1) / kMostEdges + 1;
+    const std::size_t stride = edges * busy.size() / (work_.bytes.size() + 1) / kMaxEdges + 1;
     weights_.resize(work_.bytes.size());
     for (std::size_t first = 0; first < busy.size(); first += stride) {
       const std::size_t count = std::min(stride, busy.size() - first);
@@ -263,11 +264,11 @@ class Estimate {
   Cost cost_of(const Route& route) const {
     Cost cost{route.flight_s};
     for (Index index : route.lanes) {
-      const Lane& lane = wires_.lanes[index];
+      const Lane& lane = topology_.lanes[index];
       cost.fixed += lane.write_s();
       cost.slowest = std::max(cost.slowest, 1 / lane.bandwidth);
       cost.others += 1 / lane.bandwidth;
-      for (Index arc : lane.arcs) cost.switches += 1 / wires_.goodput[arc];
+      for (Index arc : lane.arcs) cost.switches += 1 / topology_.goodput[arc];
       cost.switches -= 1 / lane.bandwidth;
     }
     cost.others -= cost.slowest;
@@ -277,8 +278,8 @@ class Estimate {
   // Sets heads and tails. Returns the time of the slowest tree.
   double follow_chunks() {
     std::vector<Cost> costs;
-    for (const Route& route : wires_.routes) costs.push_back(cost_of(route));
-    std::vector<double> heads(2 * wires_.rank_count), tails(heads.size()), wired(heads.size()),
+    for (const Route& route : topology_.routes) costs.push_back(cost_of(route));
+    std::vector<double> heads(2 * topology_.rank_count), tails(heads.size()), on_wire(heads.size()),
         delays;
     double longest = 0;
     walk([&](double bytes, double, std::span<const Edge> edges) {
@@ -287,7 +288,7 @@ class Estimate {
       double way = 0, slowest = 0;
       delays.clear();
       for (const Edge& edge : edges) {
-        for (Index gate : {edge.from, edge.to}) heads[gate] = tails[gate] = wired[gate] = 0;
+        for (Index end : {edge.from, edge.to}) heads[end] = tails[end] = on_wire[end] = 0;
       }
       for (const Edge& edge : edges) {
         const Cost& cost = costs[edge.route];
@@ -298,8 +299,8 @@ class Estimate {
         own.head = std::min<float>(own.head, heads[edge.from]);
         way = std::max(way, heads[edge.to] = std::max(heads[edge.to], heads[edge.from] + delay));
         slowest = std::max(slowest, cost.slowest);
-        wired[edge.to] = std::max(wired[edge.to], wired[edge.from] + delay - cost.fixed);
-        first_wave_s_ = std::max(first_wave_s_, wired[edge.to]);
+        on_wire[edge.to] = std::max(on_wire[edge.to], on_wire[edge.from] + delay - cost.fixed);
+        first_wave_s_ = std::max(first_wave_s_, on_wire[edge.to]);
       }
       for (std::size_t i = edges.size(); i-- > 0;) {
         const Edge& edge = edges[i];
@@ -328,7 +329,7 @@ class Estimate {
       arcs_[i].tail = std::isinf(least[i % bands_].tail) ? 0 : least[i % bands_].tail;
     }
     double latest = 0;
-    for (std::size_t arc = 0; arc < wires_.goodput.size(); ++arc) {
+    for (std::size_t arc = 0; arc < topology_.goodput.size(); ++arc) {
       for (bool forwards : {true, false}) {
         double head = INFINITY, tail = INFINITY, bytes = 0;
         for (std::size_t i = 0; i < bands_; ++i) {
@@ -337,7 +338,7 @@ class Estimate {
           head = std::min<double>(head, own.head);
           tail = std::min<double>(tail, own.tail);
           bytes += own.bytes;
-          latest = std::max(latest, head + bytes / wires_.goodput[arc] + tail);
+          latest = std::max(latest, head + bytes / topology_.goodput[arc] + tail);
         }
       }
     }
@@ -346,28 +347,28 @@ class Estimate {
 
   double later_waves() const {
     double latest = 0;
-    for (std::size_t arc = 0; arc < wires_.goodput.size(); ++arc) {
+    for (std::size_t arc = 0; arc < topology_.goodput.size(); ++arc) {
       double bytes = 0;
       for (const Cell& own : std::span(arcs_).subspan(arc * bands_, bands_))
         bytes += own.bytes - own.wave;
-      latest = std::max(latest, bytes / wires_.goodput[arc]);
+      latest = std::max(latest, bytes / topology_.goodput[arc]);
     }
     return latest;
   }
 
   double busiest_rank() const {
-    std::vector<double> frames(wires_.lanes.size()), busy(wires_.rank_count);
-    for (std::size_t route = 0; route < wires_.routes.size(); ++route) {
-      for (Index lane : wires_.routes[route].lanes) frames[lane] += totals_[route].frames;
+    std::vector<double> frames(topology_.lanes.size()), busy(topology_.rank_count);
+    for (std::size_t route = 0; route < topology_.routes.size(); ++route) {
+      for (Index lane : topology_.routes[route].lanes) frames[lane] += totals_[route].frames;
     }
     for (std::size_t i = 0; i < frames.size(); ++i) {
-      const Lane& lane = wires_.lanes[i];
+      const Lane& lane = topology_.lanes[i];
       if (frames[i] > 0) busy[lane.sender] += lane.write_s() + frames[i] * kFrameS;
     }
     return std::ranges::max(busy);
   }
 
-  const Wires& wires_;
+  const Topology& topology_;
   Workload work_;             // With the steps of the broadcast after those of the reduce.
   std::vector<Load> totals_;  // By route.
   std::vector<double> weights_;
@@ -381,8 +382,8 @@ class Estimate {
 
 }  // namespace
 
-double estimate(const Wires& wires, const Workload& work) {
-  return Estimate(wires, work).seconds();
+double estimate(const Topology& topology, const Workload& work) {
+  return Estimate(topology, work).seconds();
 }
 
 }  // namespace allsum::simulator

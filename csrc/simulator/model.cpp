@@ -10,7 +10,7 @@
 namespace allsum::simulator {
 namespace {
 
-void check(Index rank_count, const Wires::Arcs& arcs, const Wires::Routes& routes) {
+void check(Index rank_count, const Topology::Arcs& arcs, const Topology::Routes& routes) {
   auto within = [](std::span<const Index> values, Index least, std::size_t stop) {
     return std::ranges::all_of(values,
                                [&](Index i) { return i >= least && std::cmp_less(i, stop); });
@@ -29,7 +29,8 @@ void check(Index rank_count, const Wires::Arcs& arcs, const Wires::Routes& route
 
 }  // namespace
 
-Wires::Wires(Index rank_count, const Arcs& arcs, const Routes& given) : rank_count(rank_count) {
+Topology::Topology(Index rank_count, const Arcs& arcs, const Routes& given)
+    : rank_count(rank_count) {
   check(rank_count, arcs, given);
   for (double capacity : arcs.capacity) goodput.push_back(capacity * kGoodput);
   std::map<std::tuple<Index, Index, std::vector<Index>>, Index> known;

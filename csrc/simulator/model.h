@@ -1,4 +1,4 @@
-// What is simulated: routes over shared links, and the slices that a plan sends along them.
+// What is simulated: routes over shared links, and the slices that a program sends along them.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@ namespace allsum::simulator {
 
 using Index = std::int32_t;
 
-// What the executor and the kernel cost. docs/simulator.md says where the figures come from.
+// What the executor and the kernel cost. The manual says where the figures come from.
 inline constexpr double kWriteS = 20e-6;  // A system call that sends all that is ready for a lane.
 inline constexpr double kWakeS = 20e-6;   // From the wire to the receiver's engine.
 inline constexpr double kLocalS = 1e-6;   // Each of those two, between ranks of one machine.
@@ -40,7 +40,7 @@ struct Route {
   double flight_s = 0;
 };
 
-struct Wires {
+struct Topology {
   struct Arcs {
     std::span<const double> capacity, latency;
     std::span<const Index> relay;  // A rank at the arc's head, or -1 for a switch.
@@ -50,7 +50,7 @@ struct Wires {
     std::span<const Index> sources, targets, offsets, arcs;
   };
 
-  Wires(Index rank_count, const Arcs& arcs, const Routes& routes);  // Throws invalid_argument.
+  Topology(Index rank_count, const Arcs& arcs, const Routes& routes);  // Throws invalid_argument.
 
   Index rank_count;
   std::vector<double> goodput;  // By arc.
@@ -58,21 +58,21 @@ struct Wires {
   std::vector<Route> routes;
 };
 
-// Trees `first` to `stop - 1` all have an edge on `route` at `step`, or -1 for no step.
+// Slices `first` to `stop - 1` all have an edge on `route` at `step`, or -1 for no step.
 struct Run {
   Index route, step, first, stop;
 };
 
-// One call. A path is a tree with one edge.
+// One call of a `Program` of src/allsum/plans/program.py. A path is a tree with one edge.
 struct Workload {
-  std::span<const double> bytes;  // By tree.
+  std::span<const double> bytes;  // By slice.
   std::span<const Index> roots;
   std::vector<Run> reduce, broadcast;
   double chunk;
-  std::uint32_t lead;  // In laps.
+  std::uint32_t lead;  // In progress steps.
 };
 
-// Gives each tree's runs in turn, at a cost that depends only on how the trees differ.
+// Gives each slice's runs in turn, at a cost that depends only on how the slices differ.
 class Sweep {
  public:
   Sweep(std::span<const Run> runs, std::size_t trees);
@@ -85,10 +85,10 @@ class Sweep {
 };
 
 // Follows every frame. Its cost grows with `crossings`, the arcs that they cross in all.
-double replay(const Wires& wires, const Workload& work);
-double crossings(const Wires& wires, const Workload& work);
+double replay(const Topology& topology, const Workload& work);
+double crossings(const Topology& topology, const Workload& work);
 
 // Follows only each slice's first chunk, and adds up the rest. Its cost grows with the edges.
-double estimate(const Wires& wires, const Workload& work);
+double estimate(const Topology& topology, const Workload& work);
 
 }  // namespace allsum::simulator

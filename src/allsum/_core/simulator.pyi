@@ -38,9 +38,9 @@ class Topology:
         """Each phase has a row (route, step, first, stop) for each run."""
 
     def time_messages(
-        self, gates: int, messages: Sequence[tuple[int, int, int]], size_bytes: float, /
+        self, tasks: int, messages: Sequence[tuple[int, int, int]], size_bytes: float, /
     ) -> float:
-        """A message (from, to, route) leaves its gate once all to that gate have come.
+        """A message (from, to, route) leaves its task once all messages to that task have come.
 
         On route -1 it takes no time.
         """

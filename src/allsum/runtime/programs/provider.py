@@ -94,8 +94,8 @@ class ProgramProvider:
                     group.hand_out(member, key, program)
         except Exception as error:
             _log.debug("planning failed", exc_info=True)
-            cause = "it ran out of memory" if isinstance(error, MemoryError) else error
-            group.abort(f"it could not plan {wanted.collective}: {cause}"[:500])
+            exhausted = isinstance(error, MemoryError | OSError)  # The core names the resource.
+            group.abort(error if exhausted else f"it could not plan {wanted.collective}: {error}")
         finally:
             with _threads_lock:
                 _threads.pop(threading.current_thread(), None)
