@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from allsum.report.charts import _COLOURS, Axis, _axis_labels, _rules, _Scale, _title
+from allsum.report.charts import COLOURS, Axis, Scale, draw_axis_labels, draw_rules, draw_title
 from allsum.report.svg import FAINT, INK, LETTER_WIDTH, Figure, add, blend
 
 _HEAT = ("#f4f9d4", "#a5dbb7", "#41b0c2", "#2563a8", "#14235e")
@@ -16,15 +16,15 @@ def bar_chart(
     pitch = wide * (len(values) + 0.7)
     right = left + pitch * len(groups)
     figure = Figure.blank(right + 66 + LETTER_WIDTH * max(map(len, values)), bottom + 34, title)
-    up = _Scale(y, [0.0, *(value for row in values.values() for value in row)], bottom, top)
-    _title(figure, title, left)
-    _rules(figure.root, up, left, right)
-    _axis_labels(figure.root, "", y.label, left, top, bottom)
+    up = Scale(y, [0.0, *(value for row in values.values() for value in row)], bottom, top)
+    draw_title(figure, title, left)
+    draw_rules(figure.root, up, left, right)
+    draw_axis_labels(figure.root, "", y.label, left, top, bottom)
     centred = add(figure.root, "g", text_anchor="middle")
     for place, group in enumerate(groups):
         add(centred, "text", group, x=left + (place + 0.5) * pitch, y=bottom + 20)
     for index, (label, row) in enumerate(values.items()):
-        colour = _COLOURS[index % len(_COLOURS)]
+        colour = COLOURS[index % len(COLOURS)]
         add(figure.root, "rect", x=right + 24, y=top + 20 * index, width=12, height=12, fill=colour)
         add(figure.root, "text", label, x=right + 44, y=top + 20 * index + 10)
         for place, value in enumerate(row):
@@ -52,14 +52,14 @@ def heat_map(
     """
     axis = Axis(log=10 if log else None)
     cells = [[v if v is not None and axis.holds(v) else None for v in row] for row in values]
-    shade = _Scale(axis, span or (v for row in cells for v in row if v is not None), 0, 1)
+    shade = Scale(axis, span or (v for row in cells for v in row if v is not None), 0, 1)
     texts = texts or [["-" if v is None else f"{v:.3g}" for v in row] for row in values]
     wide = 14 + LETTER_WIDTH * max(len(text) for row in (columns, *texts, ["123"]) for text in row)
     left, top, tall = 44 + LETTER_WIDTH * max(map(len, rows)), 44 if title else 16, 26
     right, bottom = left + wide * len(columns), top + tall * len(rows)
     figure = Figure.blank(max(right, left + 8 * len(title)) + 16, bottom + 50, title or "heat map")
-    _title(figure, title, left)
-    _axis_labels(figure.root, column_label, row_label, (left + right) / 2, top, bottom)
+    draw_title(figure, title, left)
+    draw_axis_labels(figure.root, column_label, row_label, (left + right) / 2, top, bottom)
     centred = add(figure.root, "g", text_anchor="middle")
     for j, name in enumerate(columns):
         add(centred, "text", name, x=left + (j + 0.5) * wide, y=bottom + 18, fill=FAINT)

@@ -3,8 +3,8 @@
 import textwrap
 from dataclasses import replace
 
-from allsum.planning.analysis.compare import Contenders
-from allsum.planning.classical.formulas import Model
+from allsum.planning.analysis.compare import Comparison
+from allsum.planning.classical.cost_model import CostModel
 from benchmarks.harness.tables import Output, RunOptions, heading, line
 
 SIZE_BYTES = 10**8
@@ -21,7 +21,9 @@ COLUMNS = ["hier.", "torus", "halv.-d.", "tree", "2D-HRA"]
 def model(network, gpus):
     alpha, speed = NETWORKS[network]
     servers = gpus // GPUS_A_SERVER
-    return Model(servers, GPUS_A_SERVER, SIZE_BYTES, alpha, 1 / speed, 2, INSIDE[0], 1 / INSIDE[1])
+    return CostModel(
+        servers, GPUS_A_SERVER, SIZE_BYTES, alpha, 1 / speed, 2, INSIDE[0], 1 / INSIDE[1]
+    )
 
 
 def hra(m):
@@ -77,7 +79,7 @@ def simulated_row(network, gpus):
         f"latency={alpha / 2 * 1e6:g}us,inner={INSIDE[1]:.0f}B/s,"
         f"inner-latency={INSIDE[0] / 2 * 1e6:g}us"
     )
-    results = Contenders(shape).results(SIZE_BYTES)
+    results = Comparison(shape).results(SIZE_BYTES)
     times = [results[name].time for name in (*SIMULATED, "2d-hra", "trees")]
     return [
         network,

@@ -5,15 +5,15 @@
 namespace allsum::planning {
 namespace {
 
-// Draws flow to a sink from the nearest vertices that have some supply left, so that the search
+// Augments flow to a sink from the nearest vertices that have some supply left, so that the search
 // stays local once most vertices supply without limit.
-class Drain {
+class MaxFlow {
  public:
-  Drain(const Graph& graph, const Floats& capacity)
+  MaxFlow(const Graph& graph, const Floats& capacity)
       : graph_(graph), capacity_(capacity), onward_(graph.size, kUnseen) {}
 
   // Returns the sink's side of a minimum cut, or nothing if `wanted` can flow to it.
-  Ints starved(Floats supply, int sink, double wanted) {
+  Ints min_cut(Floats supply, int sink, double wanted) {
     room_ = capacity_;
     flow_.assign(capacity_.size(), 0);
     wanted -= supply[sink];
@@ -79,8 +79,8 @@ double entering_per_share(const Graph& graph, const Floats& capacity, const Floa
 
 }  // namespace
 
-Ints starved_side(const Graph& graph, const Floats& capacity, const Floats& shares,
-                  const Ints& sinks) {
+Ints tightest_side(const Graph& graph, const Floats& capacity, const Floats& shares,
+                   const Ints& sinks) {
   double rate = kInfinity;
   Ints tightest;
   auto tighten = [&](const Ints& side) {
@@ -90,7 +90,7 @@ Ints starved_side(const Graph& graph, const Floats& capacity, const Floats& shar
     return true;
   };
   for (const int sink : sinks) tighten({sink});
-  Drain drain(graph, capacity);
+  MaxFlow flow(graph, capacity);
   std::vector<char> filled(graph.size);
   for (const int sink : sinks) {
     // Dinkelbach's method: each cut that cannot carry the rate gives the next, lower rate.
@@ -100,7 +100,7 @@ Ints starved_side(const Graph& graph, const Floats& capacity, const Floats& shar
       for (int host = 0; host < graph.hosts; ++host) {
         supply[host] = filled[host] ? kInfinity : shares[host] * rate;
       }
-      const Ints side = drain.starved(std::move(supply), sink, rate * (1 - 1e-12));
+      const Ints side = flow.min_cut(std::move(supply), sink, rate * (1 - 1e-12));
       lowered = !side.empty() && tighten(side);
     }
     filled[sink] = true;
@@ -108,10 +108,10 @@ Ints starved_side(const Graph& graph, const Floats& capacity, const Floats& shar
   return tightest;
 }
 
-Floats drained_flow(const Graph& graph, const Floats& capacity, const Floats& supply, int sink) {
-  Drain drain(graph, capacity);
-  drain.starved(supply, sink, kInfinity);
-  return drain.flow();
+Floats max_flow(const Graph& graph, const Floats& capacity, const Floats& supply, int sink) {
+  MaxFlow flow(graph, capacity);
+  flow.min_cut(supply, sink, kInfinity);
+  return flow.flow();
 }
 
 }  // namespace allsum::planning

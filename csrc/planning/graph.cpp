@@ -33,7 +33,7 @@ Graph::Graph(int hosts, int size, Ints arc_tails, Ints arc_heads)
       out(hosts, size, tails, heads),
       in(hosts, size, heads, tails) {}
 
-Shape::Shape(const Graph& graph, const Tree& tree)
+TreeIndex::TreeIndex(const Graph& graph, const Tree& tree)
     : parent(graph.hosts, -1), depth(graph.hosts), height(graph.hosts), edge(graph.hosts) {
   order.reserve(graph.hosts);
   order.push_back(tree.root);

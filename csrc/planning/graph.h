@@ -75,8 +75,8 @@ void for_each_edge(const Graph& graph, const Tree& tree, Visit visit) {
 }
 
 // A tree, looked up by host. It borrows the tree's arcs.
-struct Shape {
-  Shape(const Graph& graph, const Tree& tree);
+struct TreeIndex {
+  TreeIndex(const Graph& graph, const Tree& tree);
 
   Ints order, parent, depth, height;
   std::vector<std::span<const int>> edge;

@@ -3,7 +3,7 @@
 #include <numeric>
 #include <optional>
 
-#include "planning/moats.h"
+#include "planning/arborescence.h"
 
 namespace allsum::planning {
 
@@ -12,20 +12,20 @@ Problem::Problem(std::vector<Graph> directions, Ints row_of_arc, Ints opposite)
       row_of_arc(std::move(row_of_arc)),
       opposite_(std::move(opposite)) {}
 
-Tree Problem::fresh(int direction, Tariff& tariff, int root, Style style, Random& random,
+Tree Problem::build(int direction, ArcPrices& arc_prices, int root, DepthRule rule, Random& random,
                     double& work) const {
   const Graph& graph = directions[direction];
   work += 300 + 80.0 * graph.size + 6.0 * graph.arc_count();
-  const Tree tree = grow(graph, tariff, root, style, folded());
-  const bool crowded = graph.switched() && tariff.rises();
-  return refitted(direction, tariff, tree, style, !crowded, random, work);
+  const Tree tree = grow(graph, arc_prices, root, rule, folded());
+  const bool crowded = graph.switched() && arc_prices.rises();
+  return improve(direction, arc_prices, tree, rule, !crowded, random, work);
 }
 
-Tree Problem::refitted(int direction, Tariff& tariff, const Tree& tree, Style style, bool reorder,
-                       Random& random, double& work) const {
+Tree Problem::improve(int direction, ArcPrices& arc_prices, const Tree& tree, DepthRule rule,
+                      bool reorder, Random& random, double& work) const {
   const Graph& graph = directions[direction];
   work += 500 + 60.0 * graph.size + 3.0 * graph.arc_count();
-  Tree result = reattach(graph, tariff, tree, style, reorder, random, work);
+  Tree result = reattach(graph, arc_prices, tree, rule, reorder, random, work);
   return folded() ? centred(graph, opposite_, std::move(result)) : result;
 }
 
@@ -36,22 +36,23 @@ std::vector<Proposal> Problem::propose(const Floats& prices, const Ints& roots, 
   std::vector<Proposal> proposals;
   for (int direction = 0; direction < std::ssize(directions); ++direction) {
     const Graph& graph = directions[direction];
-    std::optional<Moats> moats;
-    if (!folded()) moats.emplace(graph, by_arc(prices));
+    std::optional<MinArborescence> arborescence;
+    if (!folded()) arborescence.emplace(graph, by_arc(prices));
     for (int index = 0; index < std::ssize(roots); ++index) {
       const double noise =
           typical * (index < exact ? kTieBreak : std::pow(10, random.uniform(-3, 0)));
-      const Style style{limit, noise * std::pow(10, random.uniform(-1.5, 0.5))};
-      Floats blurred = prices;
-      for (double& price : blurred) price += noise * random.uniform();
-      Tariff tariff(row_of_arc, std::move(blurred));
+      const DepthRule rule{limit, noise * std::pow(10, random.uniform(-1.5, 0.5))};
+      Floats noisy = prices;
+      for (double& price : noisy) price += noise * random.uniform();
+      ArcPrices arc_prices(row_of_arc, std::move(noisy));
       Tree tree;
-      if (moats && (index < exact || random.below(2))) tree = moats->tree(roots[index]);
+      if (arborescence && (index < exact || random.below(2)))
+        tree = arborescence->tree(roots[index]);
       if (tree.arcs.empty() || tree.depth > limit) {
-        tree = fresh(direction, tariff, roots[index], style, random, work);
+        tree = build(direction, arc_prices, roots[index], rule, random, work);
       }
       for (int pass = 0; pass < 2; ++pass) {
-        tree = refitted(direction, tariff, tree, style, true, random, work);
+        tree = improve(direction, arc_prices, tree, rule, true, random, work);
       }
       proposals.push_back({direction, std::move(tree)});
     }

@@ -1,10 +1,11 @@
-// A packing problem, in the words of planning/problems.py, and the trees that it is offered.
+// A packing problem, in the words of planning/packing/problems.py, and the trees that it is
+// offered.
 #pragma once
 
 #include <memory>
 
 #include "planning/graph.h"
-#include "planning/growth.h"
+#include "planning/tree_heuristics.h"
 
 namespace allsum::planning {
 
@@ -30,14 +31,14 @@ class Problem {
   int hosts() const { return directions[0].hosts; }
 
   // Each of these adds to `work`, of which a unit takes about a nanosecond.
-  Tree fresh(int direction, Tariff& tariff, int root, Style style, Random& random,
+  Tree build(int direction, ArcPrices& arc_prices, int root, DepthRule rule, Random& random,
              double& work) const;
-  Tree refitted(int direction, Tariff& tariff, const Tree& tree, Style style, bool reorder,
-                Random& random, double& work) const;
+  Tree improve(int direction, ArcPrices& arc_prices, const Tree& tree, DepthRule rule, bool reorder,
+               Random& random, double& work) const;
 
   // Offers a tree in each direction for each of `roots`, given a price for each row. The first
-  // `exact` are the cheapest there are, if the limit allows. The others give way to depth and
-  // chance.
+  // `exact` are the cheapest there are, if the limit allows. The others trade cost for depth, with
+  // random noise on the prices.
   std::vector<Proposal> propose(const Floats& prices, const Ints& roots, int exact, int limit,
                                 Random& random, double& work) const;
 

@@ -6,16 +6,17 @@
 namespace allsum::planning {
 namespace {
 
-// A pebble game with fractions. Each vertex has `rate` to spend on its edges. An edge is paid for
-// only as far as leaves `rate` between its two ends, so no set of k vertices holds more than k - 1
-// trees' worth. A set that holds just that much is full, and lies within one part.
-class Game {
+// The pebble game (Lee and Streinu), with fractions. Each vertex has `rate` to spend on its edges.
+// An edge is paid for only as far as leaves `rate` between its two ends, so no set of k vertices
+// holds more than k - 1 trees' worth. A set that holds just that much is full, and lies within one
+// part.
+class PebbleGame {
  public:
-  Game(const Graph& graph, const Ints& opposite, double rate)
+  PebbleGame(const Graph& graph, const Ints& opposite, double rate)
       : graph_(graph),
         opposite_(opposite),
         rate_(rate),
-        dust_(rate * 1e-13),
+        epsilon_(rate * 1e-13),
         spare_(graph.size, rate),
         paid_(graph.arc_count()),
         leader_(graph.size),
@@ -47,21 +48,21 @@ class Game {
   // Has others take over payments until the two vertices have `wanted` to spare, if they can.
   bool gather(int first, int second, double wanted) {
     auto missing = [&] { return wanted - spare_[first] - spare_[second]; };
-    for (bool moved = true; missing() > dust_;) {
+    for (bool moved = true; missing() > epsilon_;) {
       if (!std::exchange(moved, false)) return false;
       for (const int vertex : reached_) via_[vertex] = kUnseen;
       reached_ = {first, second};
       via_[first] = via_[second] = kStart;
-      for (std::size_t index = 0; index < reached_.size() && missing() > dust_; ++index) {
+      for (std::size_t index = 0; index < reached_.size() && missing() > epsilon_; ++index) {
         steps_ += graph_.out[reached_[index]].size();
         for (const auto [arc, vertex] : graph_.out[reached_[index]]) {
-          if (via_[vertex] != kUnseen || paid_[arc] <= dust_) continue;
-          if (spare_[vertex] > dust_) {
+          if (via_[vertex] != kUnseen || paid_[arc] <= epsilon_) continue;
+          if (spare_[vertex] > epsilon_) {
             take_over(arc, std::min(spare_[vertex], missing()));
             moved = true;
-            if (missing() <= dust_) return true;
+            if (missing() <= epsilon_) return true;
           }
-          if (spare_[vertex] <= dust_) via_[vertex] = arc, reached_.push_back(vertex);
+          if (spare_[vertex] <= epsilon_) via_[vertex] = arc, reached_.push_back(vertex);
         }
       }
     }
@@ -81,7 +82,7 @@ class Game {
 
   const Graph& graph_;
   const Ints& opposite_;
-  const double rate_, dust_;
+  const double rate_, epsilon_;
   Floats spare_;
   Floats paid_;  // What each arc's tail pays for its edge.
   Ints leader_, via_, reached_;
@@ -93,7 +94,7 @@ class Game {
 Ints weakest_partition(const Graph& graph, const Floats& capacity, const Ints& opposite,
                        double rate) {
   constexpr double kMostSteps = 2e8;
-  Game game(graph, opposite, rate);
+  PebbleGame game(graph, opposite, rate);
   for (int vertex = 0; vertex < graph.size && game.steps() < kMostSteps; ++vertex) {
     for (const auto [arc, earlier] : graph.in[vertex]) {
       if (earlier < vertex) game.add(arc, capacity[arc]);

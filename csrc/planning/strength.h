@@ -1,4 +1,4 @@
-// The partition that limits a packing of undirected trees most.
+// Graph strength: the partition that limits a packing of undirected trees most.
 #pragma once
 
 #include "planning/graph.h"

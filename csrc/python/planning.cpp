@@ -7,13 +7,13 @@
 #include <tuple>
 #include <type_traits>
 
-#include "planning/balancer.h"
+#include "planning/arborescence.h"
+#include "planning/concurrent_flow.h"
 #include "planning/cuts.h"
-#include "planning/fitter.h"
 #include "planning/hop_routing.h"
-#include "planning/moats.h"
+#include "planning/least_squares.h"
+#include "planning/local_search.h"
 #include "planning/shortest_paths.h"
-#include "planning/spreader.h"
 #include "planning/strength.h"
 #include "python/gil.h"
 #include "python/submodule.h"
@@ -84,11 +84,11 @@ Trees no_trees() { return {{}, {}, {}, {}, Longs{0}, {}}; }
 
 void append(Trees& trees, const Problem& problem, int direction, const Tree& tree) {
   auto& [directions, roots, depths, mean_depths, starts, arcs] = trees;
-  const Shape shape(problem.directions[direction], tree);
+  const TreeIndex nodes(problem.directions[direction], tree);
   directions.push_back(direction);
   roots.push_back(tree.root);
   depths.push_back(tree.depth);
-  mean_depths.push_back(std::reduce(shape.depth.begin(), shape.depth.end(), 0.0) / problem.hosts());
+  mean_depths.push_back(std::reduce(nodes.depth.begin(), nodes.depth.end(), 0.0) / problem.hosts());
   arcs.insert(arcs.end(), tree.arcs.begin(), tree.arcs.end());
   starts.push_back(std::ssize(arcs));
 }
@@ -109,7 +109,7 @@ std::tuple<Floats, Ints> cheapest_paths(const Graph& graph, const Floats& prices
 }
 
 Floats cheapest_trees(const Graph& graph, const Floats& prices) {
-  return Moats(graph, prices).cost_by_root();
+  return MinArborescence(graph, prices).cost_by_root();
 }
 
 std::tuple<Trees, double> propose(const Problem& problem, const Floats& prices, const Ints& roots,
@@ -136,12 +136,12 @@ std::tuple<Trees, Floats> trees_of(const Search& search) {
   return {std::move(trees), std::move(weights)};
 }
 
-std::tuple<Longs, Longs, Ints, Floats> paths_of(const Spreader& search) {
+std::tuple<Longs, Longs, Ints, Floats> paths_of(const ConcurrentFlow& search) {
   Longs pairs, starts = {0};
   Ints arcs;
   Floats weights;
   for (int pair = 0; pair < std::ssize(search.pairs()); ++pair) {
-    for (const Spreader::Path& path : search.pairs()[pair].paths) {
+    for (const ConcurrentFlow::Path& path : search.pairs()[pair].paths) {
       pairs.push_back(pair);
       arcs.insert(arcs.end(), path.arcs.begin(), path.arcs.end());
       starts.push_back(std::ssize(arcs));
@@ -163,31 +163,31 @@ nb::class_<Search> bind_search(nb::module_& module, const char* name) {
 
 const Submodule kPlanning("planning", [](nb::module_& module) {
   using SharedProblem = std::shared_ptr<const Problem>;
-  nb::class_<Graph>(module, "Graph")
+  nb::class_<Graph>(module, "NativeGraph")
       .def("__init__", &construct<Graph, int, int, Ints, Ints>)
       .def("cheapest_paths", method(cheapest_paths))
       .def("cheapest_trees", method(cheapest_trees))
       .def("least_depths", method(least_depths))
-      .def("starved_side", method(starved_side))
-      .def("drained_flow", method(drained_flow))
+      .def("tightest_side", method(tightest_side))
+      .def("max_flow", method(max_flow))
       .def("weakest_partition", method(weakest_partition))
       .def("route_hops", method(route_hops));
-  nb::class_<Problem>(module, "Problem")
+  nb::class_<Problem>(module, "NativeProblem")
       .def("__init__", &construct<Problem, std::vector<Graph>, Ints, Ints>)
       .def("propose", method(propose));
-  bind_search<Balancer, SharedProblem, Floats, Ints, Ints, Floats>(module, "Balancer")
-      .def("copy", [](const Balancer& search) { return search; })
-      .def("tune", &Balancer::tune)
-      .def("plant", &Balancer::plant, Unlocked())
-      .def("split", &Balancer::split, Unlocked())
-      .def("improve", &Balancer::improve, Unlocked())
-      .def("packing", method(trees_of<Balancer>))
-      .def("__len__", [](const Balancer& search) { return search.slices().size(); });
-  bind_search<Fitter, SharedProblem, Floats, Ints, double>(module, "Fitter")
-      .def("improve", &Fitter::improve, Unlocked())
-      .def("packing", method(trees_of<Fitter>));
-  bind_search<Spreader, Graph, Floats, Ints, Ints, Floats>(module, "Spreader")
-      .def("sweep", &Spreader::sweep, Unlocked())
+  bind_search<LocalSearch, SharedProblem, Floats, Ints, Ints, Floats>(module, "LocalSearch")
+      .def("copy", [](const LocalSearch& search) { return search; })
+      .def("tune", &LocalSearch::tune)
+      .def("add_first_trees", &LocalSearch::add_first_trees, Unlocked())
+      .def("split", &LocalSearch::split, Unlocked())
+      .def("improve", &LocalSearch::improve, Unlocked())
+      .def("packing", method(trees_of<LocalSearch>))
+      .def("__len__", [](const LocalSearch& search) { return search.slices().size(); });
+  bind_search<LeastSquares, SharedProblem, Floats, Ints, double>(module, "LeastSquares")
+      .def("improve", &LeastSquares::improve, Unlocked())
+      .def("packing", method(trees_of<LeastSquares>));
+  bind_search<ConcurrentFlow, Graph, Floats, Ints, Ints, Floats>(module, "ConcurrentFlow")
+      .def("sweep", &ConcurrentFlow::sweep, Unlocked())
       .def("packing", method(paths_of));
 });
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from classical.support import build
+from planning.classical.support import build
 
 from allsum.errors import InputError
 from allsum.planning import plan as best_plan

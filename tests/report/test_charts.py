@@ -3,8 +3,9 @@ from xml.etree.ElementTree import fromstring
 
 import pytest
 
-from allsum.report.charts import Axis, Series, heat_map, line_plot
+from allsum.report.charts import Axis, Series, line_plot
 from allsum.report.svg import panels
+from benchmarks.charts import heat_map
 
 
 def found(figure, tag):

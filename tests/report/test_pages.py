@@ -11,7 +11,7 @@ from allsum.lab.bench import BenchRow
 from allsum.lab.bench.page import bench_page
 from allsum.network import Link, Network
 from allsum.planning.classical import BUILDERS
-from allsum.report import selection
+from allsum.report import tree_data
 from allsum.report.plan_page import plan_page
 from allsum.report.summary import Summary
 
@@ -104,7 +104,7 @@ def test_one_machine(browser, show):
 
 
 def test_trees_past_the_limit_are_left_out_and_it_says_so(browser, show, monkeypatch):
-    monkeypatch.setattr(selection, "MOST_RECORD_BYTES", 40)
+    monkeypatch.setattr(tree_data, "MOST_RECORD_BYTES", 40)
     show(allsum.plan("ring:8"))
     assert len(browser.each("#tree option")) == 3
     assert "the first 2 trees" in browser.each("aside")[0]

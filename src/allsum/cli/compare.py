@@ -7,9 +7,9 @@ import sys
 
 from allsum.cli import progress, request
 from allsum.network.units import counted, format_bandwidth, format_duration, format_size
-from allsum.planning.analysis.compare import Contenders, Result
+from allsum.planning.analysis.compare import Comparison, Timing
 from allsum.planning.classical import BUILDERS
-from allsum.planning.progress import Watch
+from allsum.planning.progress import ProgressMonitor
 from allsum.plans.model import finite_or_none
 
 
@@ -33,9 +33,9 @@ def run(args: argparse.Namespace) -> int:
     """Plan, simulate and report."""
     asked = request.read(args)
     collective, size_bytes = asked.collective, asked.size_bytes or 0
-    with progress.watch(args) as limits:
-        contenders = Contenders(asked.network, collective, asked.root, Watch(*limits))
-        results = contenders.results(size_bytes)
+    with progress.monitoring(args) as limits:
+        comparison = Comparison(asked.network, collective, asked.root, ProgressMonitor(*limits))
+        results = comparison.results(size_bytes)
     if "trees" not in results:
         print(f"allsum: the network is too large to pack {collective}", file=sys.stderr)
     if args.json:
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _table(results: dict[str, Result]) -> list[str]:
+def _table(results: dict[str, Timing]) -> list[str]:
     least = min(result.time for result in results.values())
     rows = [("algorithm", "time", "ratio", "rate")] + [
         (

@@ -11,7 +11,7 @@ from allsum.cli import progress, request
 from allsum.cli.outputs import check_outputs
 from allsum.errors import InputError
 from allsum.network.documents import place, write_text
-from allsum.planning.progress import Watch
+from allsum.planning.progress import ProgressMonitor
 
 if TYPE_CHECKING:
     from allsum.report.summary import Summary
@@ -56,22 +56,26 @@ def run(args: argparse.Namespace) -> int:
     check_outputs({"-o": args.output, "--html": args.html}, {"network": args.network})
     if args.upgrades is not None and args.upgrades < 0:
         raise InputError(f"--upgrades: the number must be 0 or more, not {args.upgrades}")
-    # Each search gets an equal part of the time limit. A page shows the packing beside a rival.
-    has_rival = args.html is not None and args.algorithm.strip().lower() != "trees"
-    searches = 1 + bool(args.without) + has_rival
+    # Each search gets an equal part of the time limit. A page needs a packing in any case.
+    also_packs = args.html is not None and args.algorithm.strip().lower() != "trees"
+    searches = 1 + bool(args.without) + also_packs
     summary = _plan(args, searches)
     print(json.dumps(summary.to_dict(), indent=2) if args.json else summary.to_text(), flush=True)
     if args.html is not None:
-        with progress.watch(args, searches) if has_rival else nullcontext((None, None)) as limits:
-            _write_page(args, summary, Watch(*limits))
+        with (
+            progress.monitoring(args, searches)
+            if also_packs
+            else nullcontext((None, None)) as limits
+        ):
+            _write_page(args, summary, ProgressMonitor(*limits))
     return 0
 
 
-def _write_page(args: argparse.Namespace, summary: "Summary", watch: Watch) -> None:
+def _write_page(args: argparse.Namespace, summary: "Summary", monitor: ProgressMonitor) -> None:
     from allsum.report.plan_page import plan_page
 
     source = os.path.basename(args.network) if os.path.isfile(args.network) else args.network
-    write_text(args.html, plan_page(summary, "" if source == "-" else source, watch))
+    write_text(args.html, plan_page(summary, "" if source == "-" else source, monitor))
 
 
 def _plan(args: argparse.Namespace, searches: int) -> "Summary":
@@ -82,7 +86,7 @@ def _plan(args: argparse.Namespace, searches: int) -> "Summary":
     intact, size_bytes = asked.network, asked.size_bytes
     with place("--without"):
         networks = [without(intact, args.without), intact] if args.without else [intact]
-    with progress.watch(args, searches) as (time_limit, callback):
+    with progress.monitoring(args, searches) as (time_limit, callback):
         plan, *others = (
             planning.plan(
                 each,
@@ -98,7 +102,7 @@ def _plan(args: argparse.Namespace, searches: int) -> "Summary":
     if args.output is not None:
         plan.save(args.output)
     # A search that was cut short should not be followed by more of them.
-    hurried = time_limit is not None or not (plan.optimal or size_bytes is not None)
-    replans = 0 if hurried and args.upgrades is None else args.upgrades
+    cut_short = time_limit is not None or not (plan.optimal or size_bytes is not None)
+    replans = 0 if cut_short and args.upgrades is None else args.upgrades
     outage = Outage(tuple(args.without), others[0]) if others else None
     return Summary.of(plan, size_bytes, outage, replans)

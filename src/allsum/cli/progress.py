@@ -26,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @contextmanager
-def watch(args: argparse.Namespace, searches: int = 1) -> Iterator[tuple[float | None, Callback]]:
+def monitoring(
+    args: argparse.Namespace, searches: int = 1
+) -> Iterator[tuple[float | None, Callback]]:
     """Yield `time_limit` and `progress` for `plan`, if the command makes so many `searches`.
 
     Inside the block a first Ctrl-C ends the search, and a second one the command.

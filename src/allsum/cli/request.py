@@ -20,14 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_choice(parser: argparse.ArgumentParser, flag: str, names: Iterable[str]) -> None:
-    """Add an option whose default is the first name. The library judges the spelling."""
+    """Add an option whose default is the first name. The library checks the value."""
     usual, *others = names
     meaning = f"{usual} (default), {', '.join(others)}"
     parser.add_argument(flag, default=usual, metavar="NAME", help=meaning)
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class PlanRequest:
     """The arguments, checked."""
 
     network: Network
@@ -36,7 +36,7 @@ class Request:
     size_bytes: int | None
 
 
-def read(args: argparse.Namespace) -> Request:
+def read(args: argparse.Namespace) -> PlanRequest:
     """Check the options before reading the network, which may take long or be pasted in."""
     with place("--size"):
         size_bytes = None if args.size is None else parse_size(args.size)
@@ -46,4 +46,4 @@ def read(args: argparse.Namespace) -> Request:
     network = network_options.load(args)
     with place("--root"):
         root = network.rank_of(0 if args.root is None else args.root)
-    return Request(network, collective.name, root, size_bytes)
+    return PlanRequest(network, collective.name, root, size_bytes)

@@ -25,7 +25,7 @@ from allsum.plans.forest import Edges
 from allsum.plans.routes import RouteTable
 from allsum.plans.traffic import arc_loads, arcs_of
 
-# A rank's share is cut into pieces that may take different routes: so many, within a total.
+# A rank's share is cut into pieces that may take different routes: the most each, and in all.
 _PIECES, _PIECES_IN_ALL = 4, 128
 
 
@@ -94,7 +94,7 @@ class _Draft:
         ]
 
     def chain(self, ranks: Sequence[int]) -> list[Route]:
-        """Route each link of a chain round the earlier ones, and round all loaded before."""
+        """Route each link of a chain around the earlier ones, and around earlier load."""
         routes: list[Route] = []
         for source, target in pairwise(ranks):
             routes += self.routes_from(source, [target], 1.0)
@@ -102,7 +102,7 @@ class _Draft:
         return routes
 
     def direct_routes(self) -> list[list[Route]]:
-        """Return each tree's routes from every rank to its root, found twice round the others."""
+        """Return each tree's routes from every rank to its root, in two passes that avoid load."""
         graph, ranks = self._graph, range(len(self._network.ranks))
         found: list[list[Route]] = [[] for _ in self.trees]
         for index, tree in [*enumerate(self.trees)] * 2:

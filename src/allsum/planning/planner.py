@@ -1,11 +1,11 @@
-"""The planner's front door."""
+"""`plan`: checks the arguments, and runs tree packing or a classical algorithm."""
 
 from allsum.errors import InputError
 from allsum.network import NetworkSource, load_network, parse_size
 from allsum.network.documents import place, show
 from allsum.planning.classical import BUILDERS
 from allsum.planning.packing.tree_packing import Task, certify, pack, rate_alone
-from allsum.planning.progress import Callback, Watch
+from allsum.planning.progress import Callback, ProgressMonitor
 from allsum.planning.selector import Selector
 from allsum.plans import Plan
 
@@ -40,14 +40,14 @@ def plan(
         )
     with place("size"):
         size_bytes = None if size is None else parse_size(size)
-    watch = Watch(time_limit, progress)
+    monitor = ProgressMonitor(time_limit, progress)
     task = Task.of(load_network(network, bandwidth), collective, root)
     if name != "trees":
-        return certify(task, _build(name, task, size_bytes), watch)
+        return certify(task, _build(name, task, size_bytes), monitor)
     if size_bytes is None:
-        return pack(task, watch)[0]
-    chooser = Selector(task.network, task.collective.name, task.root or 0, watch)
-    return chooser.best_packing(size_bytes).plan
+        return pack(task, monitor)[0]
+    selector = Selector(task.network, task.collective.name, task.root or 0, monitor)
+    return selector.best_packing(size_bytes).plan
 
 
 def best_rate(
@@ -57,7 +57,7 @@ def best_rate(
     time_limit: float | None = None,
 ) -> Plan:
     """Return the rate and certificate of `plan(...)` in a plan with no trees, for less work."""
-    return rate_alone(Task.of(load_network(network), collective, root), Watch(time_limit))
+    return rate_alone(Task.of(load_network(network), collective, root), ProgressMonitor(time_limit))
 
 
 def ring_rate(network: NetworkSource, collective: str = "all-reduce", root: int | str = 0) -> float:

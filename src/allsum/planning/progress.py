@@ -14,7 +14,7 @@ from allsum.errors import InputError
 class Progress:
     """How far a search has come. Rates are buffer bytes per second."""
 
-    done: float  # The share of its allowance that is spent. Most searches end well before 1.
+    done: float  # The share of its work budget that is spent. Most searches end well before 1.
     rate: float  # Of the best packing so far.
     bound: float  # No packing is faster.
 
@@ -27,7 +27,7 @@ class Progress:
 Callback = Callable[[Progress], object]
 
 
-class Watch:
+class ProgressMonitor:
     """Ends a search after `time_limit` seconds, or once `callback` returns True."""
 
     def __init__(self, time_limit: float | None = None, callback: Callback | None = None) -> None:

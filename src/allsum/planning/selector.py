@@ -12,7 +12,7 @@ from allsum.network.graph import Graph
 from allsum.planning import classical, ordered
 from allsum.planning.limits import can_pack
 from allsum.planning.packing.tree_packing import packings
-from allsum.planning.progress import Watch
+from allsum.planning.progress import ProgressMonitor
 from allsum.plans import Plan
 from allsum.plans.collectives import find_collective
 from allsum.plans.simulator import Simulator
@@ -32,10 +32,14 @@ class Selector:
     """Builds each plan once, when first needed. An answer never depends on earlier questions."""
 
     def __init__(
-        self, network: Network, collective: str, root: int = 0, watch: Watch | None = None
+        self,
+        network: Network,
+        collective: str,
+        root: int = 0,
+        monitor: ProgressMonitor | None = None,
     ) -> None:
         self._network, self._collective = network, find_collective(collective)
-        self._root, self._watch = root, watch
+        self._root, self._monitor = root, monitor
         self._set_root = root if self._collective.rooted else None
         self._built: dict[tuple[str, object], Simulator] = {}
 
@@ -72,7 +76,7 @@ class Selector:
     @cached_property
     def _packings(self) -> list[Simulator]:
         network, collective = self._network, self._collective
-        plans = packings(network, collective.name, self._root, self._watch)
+        plans = packings(network, collective.name, self._root, self._monitor)
         grids = classical.two_way_packings(network, self._graph, collective, self._set_root)
         certified = [replace(plan, certificate=plans[0].certificate) for plan in grids]
         return [Simulator(plan) for plan in (*plans, *certified)]

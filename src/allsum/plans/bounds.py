@@ -1,4 +1,4 @@
-"""Ceilings on the rate of a collective, each worked out from a certificate with no solver."""
+"""Upper bounds on the rate of a collective, each worked out from a certificate with no solver."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -23,7 +23,7 @@ class Certificate:
 
 
 def price_bound(graph: Graph, collective: Collective, root: int | None, prices: Floats) -> float:
-    """Return the worth of all arcs over the least that one unit of rate can cost.
+    """Return the LP dual bound: sum(price x capacity) / the least cost of one unit of rate.
 
     No packing of trees is faster. `prices` has one non-negative entry for each arc.
     """
@@ -56,7 +56,7 @@ def _cost_of_paths(graph: Graph, collective: Collective, root: int | None, price
 def cut_bound(
     graph: Graph, collective: Collective, root: int | None, cut: Collection[int]
 ) -> float:
-    """Return the bandwidth out of the vertices in `cut` over the share that must leave them.
+    """Return the bandwidth out of `cut`, divided by the share of the buffer that must leave it.
 
     No scheme at all is faster.
     """

@@ -39,9 +39,9 @@ class CheapestPaths:
         return tuple(reversed(path))
 
 
-def native_graph(graph: Graph) -> native.Graph:
+def native_graph(graph: Graph) -> native.NativeGraph:
     """Copy the graph's arcs for the native code."""
-    return native.Graph(graph.host_count, graph.size, graph.tails, graph.heads)
+    return native.NativeGraph(graph.host_count, graph.size, graph.tails, graph.heads)
 
 
 def cheapest_paths(

@@ -14,7 +14,8 @@ from allsum.network.graph import Floats, Graph
 class Collective:
     """`inward` data flows towards a tree's root and `outward` data away from it.
 
-    In a `personal` collective each part has one sender and one receiver, so it takes paths.
+    In a `personal` (personalized) collective each part has one sender and one receiver, so its
+    plan has paths and no trees.
     """
 
     name: str

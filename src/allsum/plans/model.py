@@ -30,8 +30,8 @@ class InvalidPlanError(InputError):
 
 
 @dataclass(frozen=True, slots=True)
-class Path:
-    """Some of what one rank sends to another. `route` is an index in `Plan.routes`."""
+class Flow:
+    """Data from one rank to another on one route. `route` is an index in `Plan.routes`."""
 
     rate: float
     route: int
@@ -52,7 +52,7 @@ class Plan(Displayable):
     rate: float
     routes: Sequence[Route] = field(repr=False)
     trees: Sequence[Tree] = field(default=(), repr=False)
-    paths: Sequence[Path] = field(default=(), repr=False)
+    paths: Sequence[Flow] = field(default=(), repr=False)
     certificate: Certificate = field(default_factory=Certificate, repr=False)
     algorithm: str = "trees"
 
@@ -73,13 +73,13 @@ class Plan(Displayable):
 
     @cached_property
     def cut_bound(self) -> float:
-        """The ceiling that the certificate proves for any scheme at all."""
+        """The upper bound that the certificate proves for any scheme at all."""
         cut = {self.graph.vertices[node] for node in self.certificate.cut}
         return bounds.cut_bound(self.graph, COLLECTIVES[self.collective], self.root, cut)
 
     @cached_property
     def tree_bound(self) -> float:
-        """The ceiling that the certificate proves for any packing of trees."""
+        """The upper bound that the certificate proves for any packing of trees."""
         prices = np.array([self.certificate.prices.get(arc, 0.0) for arc in self.network.arcs])
         priced = bounds.price_bound(self.graph, COLLECTIVES[self.collective], self.root, prices)
         return min(priced, self.cut_bound)
@@ -143,7 +143,7 @@ class Plan(Displayable):
             trees = compact.pack_forest(self.forest)
         return {"routes": compact.pack_routes(self.routes), "trees": trees}
 
-    def _path_to_dict(self, path: Path, routes: list[list[str]]) -> dict[str, Any]:
+    def _path_to_dict(self, path: Flow, routes: list[list[str]]) -> dict[str, Any]:
         route = list(routes[path.route])
         if COLLECTIVES[self.collective].inward:
             return {"rate": path.rate, "root": route[-1], "reduce": [route], "broadcast": []}

@@ -1,4 +1,4 @@
-"""Checks a plan from first principles: no solver, and no trust in whoever made it."""
+"""Checks a plan without a solver, and without trusting whoever made it."""
 
 import math
 from collections.abc import Iterator

@@ -1,14 +1,13 @@
-"""Line plots, bar charts and heat maps."""
+"""Line plots, and the axes that they are drawn on."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
-from allsum.report.svg import FAINT, INK, LETTER_WIDTH, RULE, Figure, add, blend
+from allsum.report.svg import FAINT, LETTER_WIDTH, RULE, Figure, add
 
-_COLOURS = ("#2459d6", "#e0701b", "#12967a", "#c93a6e", "#7d55c7", "#2aa5d4", "#94701f", "#6c9a1c")
-_HEAT = ("#f4f9d4", "#a5dbb7", "#41b0c2", "#2563a8", "#14235e")
+COLOURS = ("#2459d6", "#e0701b", "#12967a", "#c93a6e", "#7d55c7", "#2aa5d4", "#94701f", "#6c9a1c")
 _DASHES = ("6 4", "2 3", "9 3 2 3")
 _MOST_MARKERS = 40
 _LARGEST = 1e150  # Leaves room for a tick beyond it.
@@ -37,7 +36,7 @@ class Axis:
         return 1 / _LARGEST < value < _LARGEST if self.log else abs(value) < _LARGEST
 
 
-class _Scale:
+class Scale:
     """Maps the values on an axis to the stretch from `start` to `end`."""
 
     def __init__(self, axis: Axis, values: Iterable[float], start: float, end: float) -> None:
@@ -90,14 +89,14 @@ def line_plot(
     figure = Figure.blank(
         right + 30 + room * legend, height, title or f"{y.label} against {x.label}"
     )
-    across = _Scale(x, (a for points in shown for a, _ in points), left, right)
-    up = _Scale(y, (b for points in shown for _, b in points), height - 50, top)
-    _title(figure, title, left)
+    across = Scale(x, (a for points in shown for a, _ in points), left, right)
+    up = Scale(y, (b for points in shown for _, b in points), height - 50, top)
+    draw_title(figure, title, left)
     _grid(figure.root, across, up)
     for index, (one, points) in enumerate(zip(series, shown, strict=True)):
         alike = sum(other.bound == one.bound for other in series[:index])
-        colour = FAINT if one.bound else _COLOURS[alike % len(_COLOURS)]
-        dashed = one.bound or alike >= len(_COLOURS)
+        colour = FAINT if one.bound else COLOURS[alike % len(COLOURS)]
+        dashed = one.bound or alike >= len(COLOURS)
         group = add(figure.root, "g", class_="series")
         line = " ".join(f"{across(a):.1f},{up(b):.1f}" for a, b in points)
         row = top + 8 + 20 * index
@@ -114,90 +113,23 @@ def line_plot(
     return figure
 
 
-def bar_chart(
-    values: Mapping[str, Sequence[float]], groups: Sequence[str], y: Axis, title: str
-) -> Figure:
-    """Draw a bar for each key of `values` in each group, from zero, and a legend."""
-    wide, left, top, bottom = 30, 70.0, 52.0, 310.0
-    pitch = wide * (len(values) + 0.7)
-    right = left + pitch * len(groups)
-    figure = Figure.blank(right + 66 + LETTER_WIDTH * max(map(len, values)), bottom + 34, title)
-    up = _Scale(y, [0.0, *(value for row in values.values() for value in row)], bottom, top)
-    _title(figure, title, left)
-    _rules(figure.root, up, left, right)
-    _axis_labels(figure.root, "", y.label, left, top, bottom)
-    centred = add(figure.root, "g", text_anchor="middle")
-    for place, group in enumerate(groups):
-        add(centred, "text", group, x=left + (place + 0.5) * pitch, y=bottom + 20)
-    for index, (label, row) in enumerate(values.items()):
-        colour = _COLOURS[index % len(_COLOURS)]
-        add(figure.root, "rect", x=right + 24, y=top + 20 * index, width=12, height=12, fill=colour)
-        add(figure.root, "text", label, x=right + 44, y=top + 20 * index + 10)
-        for place, value in enumerate(row):
-            x, end = left + place * pitch + (index + 0.35) * wide, up(value)
-            add(centred, "rect", x=x + 1, y=end, width=wide - 2, height=bottom - end, fill=colour)
-            add(centred, "text", y.write(value), x=x + wide / 2, y=end - 4, font_size=11)
-    return figure
-
-
-def heat_map(
-    values: Sequence[Sequence[float | None]],
-    rows: Sequence[str],
-    columns: Sequence[str],
-    *,
-    texts: Sequence[Sequence[str]] | None = None,
-    log: bool = False,
-    span: tuple[float, float] | None = None,
-    title: str = "",
-    row_label: str = "",
-    column_label: str = "",
-) -> Figure:
-    """Colour a table, darker for more. A cell of None is pink; `texts` replaces the numbers.
-
-    `span` holds the values at the ends of the colour scale, so that panels can share one.
-    """
-    axis = Axis(log=10 if log else None)
-    cells = [[v if v is not None and axis.holds(v) else None for v in row] for row in values]
-    shade = _Scale(axis, span or (v for row in cells for v in row if v is not None), 0, 1)
-    texts = texts or [["-" if v is None else f"{v:.3g}" for v in row] for row in values]
-    wide = 14 + LETTER_WIDTH * max(len(text) for row in (columns, *texts, ["123"]) for text in row)
-    left, top, tall = 44 + LETTER_WIDTH * max(map(len, rows)), 44 if title else 16, 26
-    right, bottom = left + wide * len(columns), top + tall * len(rows)
-    figure = Figure.blank(max(right, left + 8 * len(title)) + 16, bottom + 50, title or "heat map")
-    _title(figure, title, left)
-    _axis_labels(figure.root, column_label, row_label, (left + right) / 2, top, bottom)
-    centred = add(figure.root, "g", text_anchor="middle")
-    for j, name in enumerate(columns):
-        add(centred, "text", name, x=left + (j + 0.5) * wide, y=bottom + 18, fill=FAINT)
-    for i, (name, row, words) in enumerate(zip(rows, cells, texts, strict=True)):
-        y = top + i * tall
-        add(figure.root, "text", name, x=left - 8, y=y + 17, text_anchor="end", fill=FAINT)
-        for j, (value, word) in enumerate(zip(row, words, strict=True)):
-            x = left + j * wide
-            fill = "#f9d5d3" if value is None else blend(_HEAT, shade(value))
-            ink = "#fff" if value is not None and shade(value) > 0.6 else INK
-            add(centred, "rect", x=x, y=y, width=wide - 1, height=tall - 1, fill=fill)
-            add(centred, "text", word, x=x + wide / 2, y=y + 17, fill=ink)
-    return figure
-
-
-def _title(figure: Figure, title: str, left: float) -> None:
+def draw_title(figure: Figure, title: str, left: float) -> None:
     if title:
         add(figure.root, "text", title, x=left, y=24, font_size=14, font_weight=600)
 
 
-def _grid(root: Element, across: _Scale, up: _Scale) -> None:
+def _grid(root: Element, across: Scale, up: Scale) -> None:
     rules, labels = add(root, "g", stroke=RULE), add(root, "g", fill=FAINT)
     for tick in across.widen_to_ticks((across.end - across.start) / 64):
         x = across(tick)
         add(rules, "line", x1=x, x2=x, y1=up.start, y2=up.end)
         add(labels, "text", across.axis.write(tick), x=x, y=up.start + 18, text_anchor="middle")
-    _rules(root, up, across.start, across.end)
+    draw_rules(root, up, across.start, across.end)
     middle = (across.start + across.end) / 2
-    _axis_labels(root, across.axis.label, up.axis.label, middle, up.end, up.start)
+    draw_axis_labels(root, across.axis.label, up.axis.label, middle, up.end, up.start)
 
 
-def _rules(root: Element, up: _Scale, left: float, right: float) -> None:
+def draw_rules(root: Element, up: Scale, left: float, right: float) -> None:
     """Draw and label the horizontal lines."""
     rules, labels = add(root, "g", stroke=RULE), add(root, "g", fill=FAINT)
     for tick in up.widen_to_ticks((up.start - up.end) / 28):
@@ -206,7 +138,9 @@ def _rules(root: Element, up: _Scale, left: float, right: float) -> None:
         add(labels, "text", up.axis.write(tick), x=left - 8, y=y + 4, text_anchor="end")
 
 
-def _axis_labels(root: Element, x: str, y: str, middle: float, top: float, bottom: float) -> None:
+def draw_axis_labels(
+    root: Element, x: str, y: str, middle: float, top: float, bottom: float
+) -> None:
     add(root, "text", x, x=middle, y=bottom + 40, text_anchor="middle")
     turned = f"translate(16 {(top + bottom) / 2:g}) rotate(-90)"
     add(root, "text", y, transform=turned, text_anchor="middle")

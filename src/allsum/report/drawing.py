@@ -12,7 +12,7 @@ from allsum.network.units import counted
 from allsum.planning.analysis.upgrade import limiting_links
 from allsum.plans import Plan
 from allsum.plans.traffic import arc_loads
-from allsum.report.placement import gaps_round, neighbours_of, place
+from allsum.report.placement import nearest_gaps, neighbours_of, place
 from allsum.report.summary import describe_gap, title_of
 from allsum.report.svg import FAINT, INK, LETTER_WIDTH, Figure, add, blend
 
@@ -138,7 +138,7 @@ class Drawing:
     def _draw_vertices(self, view: Element) -> None:
         graph, radius = self._graph, self._radius
         group = add(view, "g", class_="nodes", fill=INK, stroke="#fff", stroke_width=radius / 5)
-        room = gaps_round(self._placement.points)
+        room = nearest_gaps(self._placement.points)
         for vertex, (x, y) in enumerate(self._placement.points.tolist()):
             if vertex < graph.host_count:
                 mark = add(group, "circle", cx=x, cy=y, r=radius)
@@ -152,7 +152,7 @@ class Drawing:
         """Names too small to read are hidden, until the page zooms in on them."""
         placement, graph = self._placement, self._graph
         labels = [_clip(self._label(vertex)) for vertex in range(graph.size)]
-        letters, gaps = self._letters, gaps_round(placement.points)
+        letters, gaps = self._letters, nearest_gaps(placement.points)
         level = np.isnan(placement.turns[0])
         room = (7 if self._lattice else 12) / (letters * LETTER_WIDTH) if level else 0.85
         size = min(12.0, placement.spacing * room, _SIDE * 1.25 / letters)

@@ -19,7 +19,7 @@ _PIVOTS = 40
 class Placement:
     """`points` lie within a box from (0, 0) to `size`, and neighbours are about `spacing` apart.
 
-    With `rows`, vertices stand in lines, so a long link along one has to bend or wrap round.
+    With `rows`, vertices stand in lines, so a long link along one has to bend or wrap around.
     `turns` gives each vertex the direction of its label in degrees, or NaN for a level one.
     """
 
@@ -56,7 +56,7 @@ def neighbours_of(graph: Graph) -> list[set[int]]:
     return neighbours
 
 
-def gaps_round(points: Floats) -> Floats:
+def nearest_gaps(points: Floats) -> Floats:
     """Return each point's distance to the nearest other."""
     gaps: Floats = KDTree(points).query(points, 2)[0][:, 1]
     return gaps
@@ -67,7 +67,7 @@ def _fitted(points: Floats, width: float, height: float, rows: bool = False) -> 
     tallest = min(height, 150 * math.sqrt(len(points)))
     extent = np.maximum(points.max(axis=0), 1e-9)
     points = points * min(width / extent[0], tallest / extent[1])
-    spacing = float(np.quantile(np.minimum(gaps_round(points), width), 0.3))
+    spacing = float(np.quantile(np.minimum(nearest_gaps(points), width), 0.3))
     points[:, 0] += (width - points[:, 0].max()) / 2
     size = width, float(points[:, 1].max())
     return Placement(points, size, max(spacing, 0.5), np.full(len(points), np.nan), rows)
@@ -120,7 +120,7 @@ def _by_distance(graph: Graph) -> Floats:
 
 
 def _in_tiers(graph: Graph, width: float, height: float, label_width: float) -> Placement:
-    """Put hosts in a row under their switches, or many hosts in a circle round them."""
+    """Put hosts in a row under their switches, or many hosts in a circle around them."""
     hosts = graph.host_count
     tier, along = _tiers(graph)
     top, turns = int(tier.max()), np.full(graph.size, np.nan)

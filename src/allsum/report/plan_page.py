@@ -6,25 +6,25 @@ from xml.etree.ElementTree import Element
 
 from allsum.network import format_duration, format_size
 from allsum.network.units import counted
-from allsum.planning.analysis.compare import Contenders
-from allsum.planning.progress import Watch
+from allsum.planning.analysis.compare import Comparison
+from allsum.planning.progress import ProgressMonitor
 from allsum.plans import Plan
 from allsum.report.charts import Series
 from allsum.report.curves import size_plots
 from allsum.report.document import Document, add_figures, add_table
 from allsum.report.drawing import Drawing
-from allsum.report.selection import pack
 from allsum.report.summary import Summary
 from allsum.report.svg import add
+from allsum.report.tree_data import pack
 
 SIZES = tuple(2**power for power in range(10, 35, 2))
 LINKS_LISTED = 200
 
 
-def plan_page(summary: Summary, source: str = "", watch: Watch | None = None) -> str:
+def plan_page(summary: Summary, source: str = "", monitor: ProgressMonitor | None = None) -> str:
     """Return the page. `source` is what the user called the network.
 
-    The page of a classical algorithm also packs trees, and `watch` may end that search.
+    The page of a classical algorithm also packs trees, and `monitor` may end that search.
     """
     plan, network = summary.plan, summary.plan.network
     counts = [
@@ -42,7 +42,7 @@ def plan_page(summary: Summary, source: str = "", watch: Watch | None = None) ->
         add(fact, "dd", note, class_="note")
     _add_network(add(document.main, "section", class_="split"), summary)
     if math.isfinite(plan.rate):
-        _add_times(document, plan, watch)
+        _add_times(document, plan, monitor)
     if network.assumptions:
         note = "The bounds hold only for the network as it was read."
         assumed = add(document.section("Assumed in reading the network", note), "ul")
@@ -94,21 +94,21 @@ def _add_upgrades(aside: Element, summary: Summary) -> None:
         add(aside, "p", f"And {more:,} more, which --json lists.", class_="note")
 
 
-def _add_times(document: Document, plan: Plan, watch: Watch | None) -> None:
+def _add_times(document: Document, plan: Plan, monitor: ProgressMonitor | None) -> None:
     note = (
         "Simulated for allsum's own executor, not measured. "
         f"The curve of {plan.algorithm} is this very plan at every size."
     )
-    ranks, contenders = len(plan.network.ranks), Contenders.around(plan, watch)
+    ranks, comparison = len(plan.network.ranks), Comparison.around(plan, monitor)
     sizes = SIZES[:: 1 if ranks <= 128 else 2 if ranks <= 512 else 4]
-    times = {size: contenders.times(size) for size in sizes}
-    if watch and watch.stopped:
+    times = {size: comparison.times(size) for size in sizes}
+    if monitor and monitor.stopped:
         note += " The search for trees was ended early, so better ones may exist."
     section = document.section("Time against size", note)
-    series = [Series(name, [(s, times[s][name]) for s in sizes]) for name in contenders.names]
+    series = [Series(name, [(s, times[s][name]) for s in sizes]) for name in comparison.names]
     for name, rate in (("tree bound", plan.tree_bound), ("cut bound", plan.cut_bound)):
         series.append(Series(name, [(size, size / rate) for size in sizes], bound=True))
     add_figures(section, *size_plots(series))
     listed = [size for size in SIZES[::2] if size in times]
-    rows = ([name, *(format_duration(times[s][name]) for s in listed)] for name in contenders.names)
+    rows = ([name, *(format_duration(times[s][name]) for s in listed)] for name in comparison.names)
     add_table(section, ["algorithm", *map(format_size, listed)], rows)

@@ -7,7 +7,7 @@ from typing import Any
 from allsum.network import Network, format_bandwidth, format_duration, format_size
 from allsum.network.units import counted
 from allsum.planning import ring_rate
-from allsum.planning.analysis.upgrade import Advice, Connection, Upgrade, advise
+from allsum.planning.analysis.upgrade import Advice, LinkBundle, Upgrade, advise
 from allsum.plans import COLLECTIVES, Plan, Verdict, depth
 from allsum.plans.model import OPTIMAL_GAP, finite_or_none
 from allsum.plans.simulator import simulate
@@ -220,7 +220,7 @@ def _columns(rows: list[tuple[str, str, str]]) -> list[str]:
     return [f"  {a:<{first}}  {b:<{second}}  {c}".rstrip() for a, b, c in rows]
 
 
-def _link_to_dict(network: Network, link: Connection) -> dict[str, Any]:
+def _link_to_dict(network: Network, link: LinkBundle) -> dict[str, Any]:
     ends = {"from": network.names[link.source], "to": network.names[link.target]}
     return ends | {"duplex": link.duplex, "bandwidth": link.bandwidth(network)}
 

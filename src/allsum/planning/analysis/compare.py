@@ -6,14 +6,14 @@ from allsum.network import NetworkSource, load_network
 from allsum.network.graph import Graph
 from allsum.planning import classical
 from allsum.planning.limits import can_pack, check_packable, check_plannable
-from allsum.planning.progress import Watch
+from allsum.planning.progress import ProgressMonitor
 from allsum.planning.selector import Choice, Selector
 from allsum.plans import Plan
 from allsum.plans.collectives import find_collective
 from allsum.plans.simulator import Simulator
 
 
-class Result(NamedTuple):
+class Timing(NamedTuple):
     """An algorithm's plan for one size: its rate in buffer bytes per second, and its seconds."""
 
     plan: Plan
@@ -21,7 +21,7 @@ class Result(NamedTuple):
     time: float
 
 
-class Contenders:
+class Comparison:
     """Builds each plan once, and times it at any number of sizes."""
 
     def __init__(
@@ -29,7 +29,7 @@ class Contenders:
         network: NetworkSource,
         collective: str = "all-reduce",
         root: int | str = 0,
-        watch: Watch | None = None,
+        monitor: ProgressMonitor | None = None,
     ) -> None:
         loaded, kind = load_network(network), find_collective(collective)
         graph = Graph.of(loaded)
@@ -39,19 +39,19 @@ class Contenders:
         else:
             check_packable(graph, kind)
             self.names.insert(0, "trees")
-        self._chooser = Selector(loaded, kind.name, loaded.rank_of(root), watch)
+        self._selector = Selector(loaded, kind.name, loaded.rank_of(root), monitor)
         self._given: dict[str, Simulator] = {}
 
     @classmethod
-    def around(cls, plan: Plan, watch: Watch | None = None) -> "Contenders":
-        """Return the contenders of a plan, which itself stands for its algorithm at every size."""
-        contenders = cls(plan.network, plan.collective, plan.root or 0, watch)
-        contenders._given[plan.algorithm] = Simulator(plan)
-        if plan.algorithm not in contenders.names:
-            contenders.names.append(plan.algorithm)
-        return contenders
+    def around(cls, plan: Plan, monitor: ProgressMonitor | None = None) -> "Comparison":
+        """Return the comparison for a plan, which itself stands for its algorithm at every size."""
+        comparison = cls(plan.network, plan.collective, plan.root or 0, monitor)
+        comparison._given[plan.algorithm] = Simulator(plan)
+        if plan.algorithm not in comparison.names:
+            comparison.names.append(plan.algorithm)
+        return comparison
 
-    def results(self, size_bytes: int) -> dict[str, Result]:
+    def results(self, size_bytes: int) -> dict[str, Timing]:
         """Return the algorithms that have a form for the collective, the fastest first.
 
         "trees" is the packing that is fastest at this size, which need not have the best rate.
@@ -59,7 +59,7 @@ class Contenders:
         """
         choices = {name: self._time(name, size_bytes) for name in self.names}
         ranked = sorted(choices.items(), key=lambda item: item[1].seconds)
-        return {name: Result(plan, plan.rate, seconds) for name, (plan, seconds) in ranked}
+        return {name: Timing(plan, plan.rate, seconds) for name, (plan, seconds) in ranked}
 
     def times(self, size_bytes: int) -> dict[str, float]:
         """Return the seconds of each of `results`."""
@@ -68,4 +68,4 @@ class Contenders:
     def _time(self, name: str, size_bytes: int) -> Choice:
         if given := self._given.get(name):
             return Choice(given.plan, given.seconds(size_bytes))
-        return self._chooser.forced(name, size_bytes)
+        return self._selector.forced(name, size_bytes)

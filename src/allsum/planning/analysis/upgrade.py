@@ -1,7 +1,7 @@
 """What to upgrade: the links that limit the rate, and what doubling each would gain.
 
-A certificate's prices cap every gain: doubling a link raises the bound by the link's share of the
-worth of all links, and no further. The true gain takes a new plan, since another bottleneck may
+A certificate's prices cap every gain: doubling a link raises the bound by the link's share of
+sum(price x bandwidth), and no further. The true gain takes a new plan, since another bottleneck may
 come first. Each new plan's certificate caps the other links' gains too, which often settles them.
 """
 
@@ -23,7 +23,7 @@ Arc = tuple[int, int]
 
 
 @dataclass(frozen=True, slots=True)
-class Connection:
+class LinkBundle:
     """All the cables between two nodes. Where each is one-way, each direction is a connection."""
 
     source: int
@@ -31,7 +31,7 @@ class Connection:
     duplex: bool
 
     @classmethod
-    def of(cls, network: Network, arc: Arc) -> "Connection":
+    def of(cls, network: Network, arc: Arc) -> "LinkBundle":
         """Return the connection that a key of `network.arcs` belongs to."""
         duplex = any(link.duplex for link in network.arcs[arc])
         source, target = sorted(arc) if duplex else arc
@@ -56,7 +56,7 @@ class Connection:
 class Upgrade:
     """Doubling `links` raises the best rate by a share between `least` and `most`."""
 
-    links: tuple[Connection, ...]
+    links: tuple[LinkBundle, ...]
     least: float
     most: float
 
@@ -92,30 +92,30 @@ def advise(plan: Plan, replans: int | None = None) -> Advice:
     if replans is None:
         replans = min(MOST_REPLANS, REPLAN_WORK // (plan.graph.host_count * len(plan.network.arcs)))
         replans *= replans >= 4
-    study = _Study(plan, replans)
-    advice = Advice(tuple(sorted(study.singles(), key=_promise)))
-    return replace(advice, together=study.together()) if advice.no_single_link_helps else advice
+    search = _UpgradeSearch(plan, replans)
+    advice = Advice(tuple(sorted(search.singles(), key=_by_gain)))
+    return replace(advice, together=search.together()) if advice.no_single_link_helps else advice
 
 
-def limiting_links(plan: Plan) -> dict[Connection, float]:
-    """Return the links that set the tree bound, each with its share of their worth."""
+def limiting_links(plan: Plan) -> dict[LinkBundle, float]:
+    """Return the links that set the tree bound, each with its share of sum(price x bandwidth)."""
     network, prices = plan.network, plan.certificate.prices
     if plan.tree_bound == plan.cut_bound:
         inside = {network.hosts[node] for node in plan.certificate.cut}
         prices = {(a, b): 1.0 for a, b in network.arcs if a in inside and b not in inside}
-    worth: dict[Connection, float] = {}
+    values: dict[LinkBundle, float] = {}
     for arc, price in prices.items():
         if price > 0:
             link, bandwidth = (
-                Connection.of(network, arc),
+                LinkBundle.of(network, arc),
                 sum(x.bandwidth for x in network.arcs[arc]),
             )
-            worth[link] = worth.get(link, 0.0) + price * bandwidth
-    total = sum(worth.values())
-    return {link: value / total for link, value in worth.items()}
+            values[link] = values.get(link, 0.0) + price * bandwidth
+    total = sum(values.values())
+    return {link: value / total for link, value in values.items()}
 
 
-def doubled(network: Network, links: Collection[Connection]) -> Network:
+def doubled(network: Network, links: Collection[LinkBundle]) -> Network:
     """Return the network with twice the bandwidth on these links."""
     arcs, hosts = {arc for link in links for arc in link.arcs}, network.hosts
     cables = (
@@ -127,25 +127,25 @@ def doubled(network: Network, links: Collection[Connection]) -> Network:
     return replace(network, links=tuple(cables))
 
 
-def _promise(upgrade: Upgrade) -> tuple[float, float]:
+def _by_gain(upgrade: Upgrade) -> tuple[float, float]:
     return -round(upgrade.least, 5), -round(upgrade.most, 5)
 
 
-class _Study:
-    """Replans while the allowance lasts, and keeps every certificate as a ceiling."""
+class _UpgradeSearch:
+    """Replans while the allowance lasts, and keeps every certificate as an upper bound."""
 
     def __init__(self, plan: Plan, replans: int) -> None:
         self._plan, self._left = plan, replans
         # Each holds what every link, as it is now, adds to one bound.
-        self._ceilings: list[tuple[float, Mapping[Connection, float]]] = []
+        self._bounds: list[tuple[float, Mapping[LinkBundle, float]]] = []
         self._learn(plan, ())
         if not plan.optimal and replans:
             self._left += 1
             self._plan = max(plan, self._replan(()), key=lambda candidate: candidate.rate)
-        self._bound = min(bound for bound, _ in self._ceilings)
+        self._bound = min(bound for bound, _ in self._bounds)
 
     def singles(self) -> Iterator[Upgrade]:
-        parts, rates = self._ceilings[0][1], {}
+        parts, rates = self._bounds[0][1], {}
         links = sorted(parts, key=lambda link: -float(f"{parts[link]:.6g}"))
         for link in links:
             if self._left and self._upgrade((link,), 0.0).gain is None:
@@ -154,9 +154,9 @@ class _Study:
 
     def together(self) -> Upgrade:
         """Take a link from each bottleneck in turn; failing that, all that the plan fills."""
-        chosen: tuple[Connection, ...] = ()
+        chosen: tuple[LinkBundle, ...] = ()
         while self._left > 1:
-            _, parts = min(self._ceilings, key=lambda pair: _raised(pair[0], pair[1], chosen))
+            _, parts = min(self._bounds, key=lambda pair: _raised(pair[0], pair[1], chosen))
             fresh = [link for link in parts if link not in chosen]
             if not fresh:
                 break
@@ -174,34 +174,34 @@ class _Study:
         # A replan has no trees to show which links are full, so then all count.
         use = arc_loads(plan) / plan.graph.capacity
         full = [arc for arc, u in zip(network.arcs, use, strict=True) if u > 0.999 or not use.any()]
-        links = tuple(dict.fromkeys(Connection.of(network, arc) for arc in full))
+        links = tuple(dict.fromkeys(LinkBundle.of(network, arc) for arc in full))
         # The same trees can go faster until another link is full.
         rate = plan.rate / float(use[use <= 0.999].max(initial=0.5))
         if self._left and self._upgrade(links, rate).gain is None:
             rate = max(rate, self._replan(links).rate)
         return self._upgrade(links, rate)
 
-    def _upgrade(self, links: tuple[Connection, ...], rate: float) -> Upgrade:
-        ceiling = min(_raised(*ceiling, links) for ceiling in self._ceilings)
+    def _upgrade(self, links: tuple[LinkBundle, ...], rate: float) -> Upgrade:
+        limit = min(_raised(*each, links) for each in self._bounds)
         least = max(0.0, rate / self._bound - 1)
-        return Upgrade(links, least, max(least, min(1.0, ceiling / self._plan.rate - 1)))
+        return Upgrade(links, least, max(least, min(1.0, limit / self._plan.rate - 1)))
 
-    def _replan(self, links: Collection[Connection]) -> Plan:
+    def _replan(self, links: Collection[LinkBundle]) -> Plan:
         self._left -= 1
         plan = self._plan
         better = best_rate(doubled(plan.network, links), plan.collective, root=plan.root or 0)
         self._learn(better, links)
         return better
 
-    def _learn(self, plan: Plan, raised: Collection[Connection]) -> None:
+    def _learn(self, plan: Plan, raised: Collection[LinkBundle]) -> None:
         parts = {
             link: plan.tree_bound * share / (2 if link in raised else 1)
             for link, share in limiting_links(plan).items()
         }
-        self._ceilings.append((sum(parts.values()) if parts else plan.tree_bound, parts))
+        self._bounds.append((sum(parts.values()) if parts else plan.tree_bound, parts))
 
 
 def _raised(
-    bound: float, parts: Mapping[Connection, float], links: Collection[Connection]
+    bound: float, parts: Mapping[LinkBundle, float], links: Collection[LinkBundle]
 ) -> float:
     return bound + sum(parts.get(link, 0.0) for link in links)

@@ -10,9 +10,9 @@ from allsum.errors import InputError
 from allsum.network import Network
 from allsum.network.graph import Graph, Ints
 from allsum.planning.classical.assembly import Variant, assemble
-from allsum.planning.classical.layout import Layout, layout_of
-from allsum.planning.classical.sketch import (
-    Sketch,
+from allsum.planning.classical.layout import ServerLayout, layout_of
+from allsum.planning.classical.logical_trees import (
+    LogicalTrees,
     double_binary_tree,
     folded,
     rings,
@@ -29,8 +29,8 @@ _MAX_ROW_RUNS = 2**20
 
 
 @dataclass(frozen=True, slots=True)
-class _Job:
-    layout: Layout
+class _Context:
+    layout: ServerLayout
     collective: Collective
     root: int | None
     sides: tuple[int, int] | None
@@ -43,70 +43,76 @@ class _Job:
         return rolled[:, ::-1] if self.variant.mirrored else rolled
 
     def directed(self, grid: Ints) -> Ints:
-        """Turn every ring of the grid round, in the copy that runs backwards."""
+        """Turn every ring of the grid around, in the copy that runs backwards."""
         return np.flip(grid) if self.variant.backwards else grid
 
     def split(self, count: int) -> tuple[Ints, Ints, Ints]:
         """Return `count` of the servers, the others, and the neighbour that each folds into."""
         everyone = np.arange(len(self.servers))
-        guests = everyone[1::2][: len(everyone) - count]
-        return np.delete(everyone, guests), guests, guests - 1
+        extras = everyone[1::2][: len(everyone) - count]
+        return np.delete(everyone, extras), extras, extras - 1
 
-    def hierarchy(self, core: Sketch, guests: Ints, partners: Ints) -> Sketch:
-        """Fold the guests into `core`, a sketch over servers, and go round inside each server."""
+    def hierarchy(self, core: LogicalTrees, extras: Ints, partners: Ints) -> LogicalTrees:
+        """Fold the extras into `core`, trees over servers, and go around inside each server."""
         any_root = self.collective.inward and self.collective.outward
-        between = folded(core, guests, partners, guests_root=not any_root)
+        between = folded(core, extras, partners, extras_root=not any_root)
         return within_servers(
             self.servers[:, ::-1] if self.variant.backwards else self.servers, between
         )
 
 
-def _ring(job: _Job) -> list[Sketch]:
-    return [rings(job.layout.ring_ranks if job.variant.rail is None else job.servers.ravel())]
+def _ring(context: _Context) -> list[LogicalTrees]:
+    return [
+        rings(
+            context.layout.ring_ranks if context.variant.rail is None else context.servers.ravel()
+        )
+    ]
 
 
-def _hierarchical_ring(job: _Job) -> list[Sketch]:
-    everyone, *nobody = job.split(len(job.servers))
-    return [job.hierarchy(rings(job.directed(everyone)), *nobody)]
+def _hierarchical_ring(context: _Context) -> list[LogicalTrees]:
+    everyone, *nobody = context.split(len(context.servers))
+    return [context.hierarchy(rings(context.directed(everyone)), *nobody)]
 
 
-def _halving_doubling(job: _Job) -> list[Sketch]:
-    rounds = len(job.servers).bit_length() - 1
-    core, *guests = job.split(1 << rounds)
-    torus = job.layout.torus
+def _halving_doubling(context: _Context) -> list[LogicalTrees]:
+    rounds = len(context.servers).bit_length() - 1
+    core, *extras = context.split(1 << rounds)
+    torus = context.layout.torus
     # The first exchanges are the largest, so they go to the nearest servers.
     if torus is not None and torus.size == len(core):
         bits = [bit for side in torus.shape for bit in range(side.bit_length() - 2, -1, -1)]
         cube = torus.reshape([2] * rounds).transpose(np.argsort(bits, kind="stable").tolist())
     else:
         cube = core.reshape([2] * rounds).T
-    return [job.hierarchy(rings(cube), *guests)]
+    return [context.hierarchy(rings(cube), *extras)]
 
 
-def _double_binary_tree(job: _Job) -> list[Sketch]:
-    everyone = np.arange(len(job.servers))
-    root = None if job.root is None else int(np.argwhere(job.servers == job.root)[0, 0])
-    return [within_servers(job.servers, double_binary_tree(everyone, root))]
+def _double_binary_tree(context: _Context) -> list[LogicalTrees]:
+    everyone = np.arange(len(context.servers))
+    root = None if context.root is None else int(np.argwhere(context.servers == context.root)[0, 0])
+    return [within_servers(context.servers, double_binary_tree(everyone, root))]
 
 
-def _torus(job: _Job) -> list[Sketch]:
-    assert job.sides is not None
-    cabled = job.layout.grid
-    grid = np.arange(len(job.servers)).reshape(job.sides) if cabled is None else cabled
+def _torus(context: _Context) -> list[LogicalTrees]:
+    assert context.sides is not None
+    cabled = context.layout.grid
+    grid = np.arange(len(context.servers)).reshape(context.sides) if cabled is None else cabled
     # Where both dimensions have cables of their own, half the buffer starts along each.
     halves = [grid] if cabled is None or len(grid) == 1 else [grid, grid.T]
-    return [rings(job.directed(job.servers[half].reshape(len(half), -1).T)) for half in halves]
+    return [
+        rings(context.directed(context.servers[half].reshape(len(half), -1).T)) for half in halves
+    ]
 
 
-def _hra(job: _Job) -> list[Sketch]:
-    assert job.sides is not None
-    core, *guests = job.split(job.sides[0] * job.sides[1])
-    grid = core.reshape(job.sides) if job.layout.grid is None else job.layout.grid
-    halves = [grid.T, grid] if len(grid) > 1 and job.layout.ports > 1 else [grid.T]
-    return [job.hierarchy(rings(job.directed(half)), *guests) for half in halves]
+def _hra(context: _Context) -> list[LogicalTrees]:
+    assert context.sides is not None
+    core, *extras = context.split(context.sides[0] * context.sides[1])
+    grid = core.reshape(context.sides) if context.layout.grid is None else context.layout.grid
+    halves = [grid.T, grid] if len(grid) > 1 and context.layout.ports > 1 else [grid.T]
+    return [context.hierarchy(rings(context.directed(half)), *extras) for half in halves]
 
 
-_SKETCHES: dict[str, Callable[[_Job], list[Sketch]]] = {
+_ALGORITHMS: dict[str, Callable[[_Context], list[LogicalTrees]]] = {
     "ring": _ring,
     "halving-doubling": _halving_doubling,
     "double-binary-tree": _double_binary_tree,
@@ -158,16 +164,16 @@ def _build(
         )
     layout, sides = layout_of(network, graph), grid_for(name, network, graph, size_bytes)
 
-    def draw(variant: Variant) -> list[Sketch]:
-        return _SKETCHES[name](_Job(layout, collective, root, sides, variant))
+    def trees_for(variant: Variant) -> list[LogicalTrees]:
+        return _ALGORITHMS[name](_Context(layout, collective, root, sides, variant))
 
-    return assemble(layout, name, collective, root, draw, both_ways)
+    return assemble(layout, name, collective, root, trees_for, both_ways)
 
 
 def two_way_packings(
     network: Network, graph: Graph, collective: Collective, root: int | None
 ) -> list[Plan]:
-    """Return packings in which half the buffer goes round the rings of a cabled grid each way.
+    """Return packings in which half the buffer goes around the rings of a cabled grid each way.
 
     On even links they fill the network from the first step, which few trees cannot. There are
     none for other networks, or where the second direction gains nothing.
@@ -182,4 +188,4 @@ def two_way_packings(
 
 
 # Each returns a plan at the rate that the links' loads allow, with no certificate.
-BUILDERS: dict[str, Builder] = {name: partial(_build, name) for name in _SKETCHES}
+BUILDERS: dict[str, Builder] = {name: partial(_build, name) for name in _ALGORITHMS}

@@ -1,4 +1,4 @@
-"""From sketches to a plan: routes for the edges, a copy on each rail, and the rate."""
+"""From logical trees to a plan: routes for the edges, a copy on each rail, and the rate."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,9 +11,9 @@ import numpy as np
 
 from allsum.cancellation import check_cancelled
 from allsum.network.graph import Floats, Ints
-from allsum.planning.classical.layout import Layout
+from allsum.planning.classical.layout import ServerLayout
+from allsum.planning.classical.logical_trees import CHILD, FIRST, PARENT, STEP, STOP, LogicalTrees
 from allsum.planning.classical.routing import Routing, routings
-from allsum.planning.classical.sketch import CHILD, FIRST, PARENT, STEP, STOP, Sketch
 from allsum.plans import Plan
 from allsum.plans.collectives import Collective
 from allsum.plans.forest import Edges, Forest, Runs
@@ -26,27 +26,27 @@ _Option = TypeVar("_Option")
 
 @dataclass(frozen=True, slots=True)
 class Variant:
-    """Which copy of an algorithm to draw."""
+    """Which copy of an algorithm to build."""
 
     rail: int | None  # None for the only copy, which may use any port.
     backwards: bool = False
-    mirrored: bool = False  # Whether it goes round each server's ranks in the other direction.
+    mirrored: bool = False  # Whether it goes around each server's ranks in the other direction.
 
 
 @dataclass(frozen=True, eq=False)
 class _Copy:
-    """Sketches that share the buffer equally, as the hops between ranks that they need."""
+    """Sets of trees that share the buffer equally, as the hops between ranks that they need."""
 
-    sketches: Sequence[Sketch]
+    parts: Sequence[LogicalTrees]
     collective: Collective
     rank_count: int
 
     def tables(self) -> Iterator[tuple[int, bool, Edges, Ints]]:
-        """Yield each table of runs: its sketch's place, whether it reduces, and its runs' hops."""
-        for place, sketch in enumerate(self.sketches):
+        """Yield each table of runs: its set's place, whether it reduces, and its runs' hops."""
+        for place, part in enumerate(self.parts):
             for wanted, inward, table, sender, receiver in (
-                (self.collective.inward, True, sketch.reduce, CHILD, PARENT),
-                (self.collective.outward, False, sketch.broadcast, PARENT, CHILD),
+                (self.collective.inward, True, part.reduce, CHILD, PARENT),
+                (self.collective.outward, False, part.broadcast, PARENT, CHILD),
             ):
                 if wanted:
                     yield place, inward, table, table[sender] * self.rank_count + table[receiver]
@@ -56,7 +56,7 @@ class _Copy:
         """Each pair of ranks, as one number, and the share of the buffer that it carries."""
         keys, loads = [], []
         for place, _, table, hops in self.tables():
-            trees = len(self.sketches) * len(self.sketches[place].roots)
+            trees = len(self.parts) * len(self.parts[place].roots)
             keys.append(hops)
             loads.append((table[STOP] - table[FIRST]) / trees)
         pairs, which = np.unique(np.concatenate(keys), return_inverse=True)
@@ -74,20 +74,20 @@ class _Routed(NamedTuple):
 
 
 def assemble(
-    layout: Layout,
+    layout: ServerLayout,
     name: str,
     collective: Collective,
     root: int | None,
-    draw: Callable[[Variant], list[Sketch]],
+    trees_for: Callable[[Variant], list[LogicalTrees]],
     both_ways: bool,
 ) -> Plan:
-    """Return the plan of the sketches that `draw` makes, with as many copies as raise its rate."""
+    """Return the plan of `trees_for`'s trees, with as many copies as raise its rate."""
 
     def copy_of(*variants: Variant) -> _Copy:
         check_cancelled()
-        drawn = (sketch for variant in variants for sketch in draw(variant))
-        sketches = [s if root is None else s.rooted_at(root) for s in drawn]
-        return _Copy(sketches, collective, len(layout.network.ranks))
+        built = (part for variant in variants for part in trees_for(variant))
+        parts = [s if root is None else s.rooted_at(root) for s in built]
+        return _Copy(parts, collective, len(layout.network.ranks))
 
     def best_copy(rail: int | None, capacity: Floats | None) -> _Routed | None:
         copy = copy_of(Variant(rail, False))
@@ -130,13 +130,13 @@ def _simplest(options: Iterable[_Option], busiest: Callable[[_Option], float]) -
     return best
 
 
-def _hosts(layout: Layout, pairs: Ints) -> tuple[Ints, Ints]:
+def _hosts(layout: ServerLayout, pairs: Ints) -> tuple[Ints, Ints]:
     """Return the hosts that send and the hosts that receive, given hops as in `_Copy.hops`."""
     vertices, count = np.array(layout.graph.vertices), len(layout.network.ranks)
     return vertices[pairs // count], vertices[pairs % count]
 
 
-def _route(layout: Layout, copy: _Copy, capacity: Floats | None) -> _Routed | None:
+def _route(layout: ServerLayout, copy: _Copy, capacity: Floats | None) -> _Routed | None:
     graph, ring = layout.graph, layout.ring
     pairs, loads = copy.hops
     sources, targets = _hosts(layout, pairs)
@@ -153,8 +153,8 @@ def _route(layout: Layout, copy: _Copy, capacity: Floats | None) -> _Routed | No
     return _Routed(copy, best, 1 / (best.busiest or 1.0))
 
 
-def _route_together(layout: Layout, copies: Sequence[_Copy]) -> Iterator[list[_Routed]]:
-    """Route equal copies round each other's load, so that they spread over all ports."""
+def _route_together(layout: ServerLayout, copies: Sequence[_Copy]) -> Iterator[list[_Routed]]:
+    """Route equal copies around each other's load, so that they spread over all ports."""
     pairs, loads = (np.concatenate(each) for each in zip(*(c.hops for c in copies), strict=True))
     order = np.argsort(-loads.round(12), kind="stable")
     for joint in routings(layout.graph, *_hosts(layout, pairs[order]), loads[order]):
@@ -166,7 +166,7 @@ def _route_together(layout: Layout, copies: Sequence[_Copy]) -> Iterator[list[_R
         ]
 
 
-def _has_room_backwards(layout: Layout, loads: Floats) -> bool:
+def _has_room_backwards(layout: ServerLayout, loads: Floats) -> bool:
     """Say whether the links' other directions could take some of the load."""
     graph = layout.graph
     if graph.opposite is None:
@@ -175,7 +175,7 @@ def _has_room_backwards(layout: Layout, loads: Floats) -> bool:
     return bool(evened.max(initial=0.0) * _WORTHWHILE < (loads / graph.capacity).max(initial=0.0))
 
 
-def _leaves_ports_idle(layout: Layout, routing: Routing, rails: Sequence[Floats]) -> bool:
+def _leaves_ports_idle(layout: ServerLayout, routing: Routing, rails: Sequence[Floats]) -> bool:
     """Say whether a port is the bottleneck while others have room."""
     ports = ~np.all(rails, axis=0)
     loads, capacity = routing.loads[ports], layout.graph.capacity[ports]
@@ -193,12 +193,16 @@ def _loads(copies: Sequence[_Routed]) -> Floats:
     return loads
 
 
-def _busiest(layout: Layout, copies: Sequence[_Routed]) -> float:
+def _busiest(layout: ServerLayout, copies: Sequence[_Routed]) -> float:
     return float((_loads(copies) / layout.graph.capacity).max(initial=0.0))
 
 
 def _plan(
-    layout: Layout, name: str, collective: Collective, root: int | None, copies: Sequence[_Routed]
+    layout: ServerLayout,
+    name: str,
+    collective: Collective,
+    root: int | None,
+    copies: Sequence[_Routed],
 ) -> Plan:
     busiest = _busiest(layout, copies)
     table, roots, rates = RouteTable(), [], []
@@ -207,12 +211,12 @@ def _plan(
     for share, (copy, routing, _) in zip(_shares(copies) / (busiest or 1.0), copies, strict=True):
         check_cancelled()
         pairs, routes = _number_routes(layout, table, copy, routing)
-        counts = [len(sketch.roots) for sketch in copy.sketches]
+        counts = [len(part.roots) for part in copy.parts]
         for place, inward, runs, hops in copy.tables():
             before = trees + sum(counts[:place])
             numbers = routes[np.searchsorted(pairs, hops)]
             phases[inward].append(Runs(runs[CHILD], numbers, runs[STEP], *runs[FIRST:] + before))
-        roots += [sketch.roots for sketch in copy.sketches]
+        roots += [part.roots for part in copy.parts]
         rates += [np.full(count, share / len(counts) / count) for count in counts]
         trees += sum(counts)
     forest = Forest(
@@ -227,7 +231,7 @@ def _plan(
 
 
 def _number_routes(
-    layout: Layout, table: RouteTable, copy: _Copy, routing: Routing
+    layout: ServerLayout, table: RouteTable, copy: _Copy, routing: Routing
 ) -> tuple[Ints, Edges]:
     """Return the copy's hops in ascending order, and the route of each."""
     graph, pairs = layout.graph, copy.hops[0]

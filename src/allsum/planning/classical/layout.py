@@ -9,8 +9,8 @@ import numpy as np
 
 from allsum.network import Network
 from allsum.network.graph import Floats, Graph, Ints
-from allsum.planning.classical.formulas import Model
-from allsum.planning.classical.ring import Ring, find_ring
+from allsum.planning.classical.cost_model import CostModel
+from allsum.planning.classical.ring import HostRing, find_ring
 from allsum.planning.classical.servers import FABRIC, find_owners, find_servers, nearest_fabric
 from allsum.planning.classical.torus import find_torus, flatten_to_two
 
@@ -20,14 +20,14 @@ MAX_RAILS = 128
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class ServerLayout:
     """A network as servers of equally many ranks."""
 
     network: Network
     graph: Graph
 
     @cached_property
-    def ring(self) -> Ring:
+    def ring(self) -> HostRing:
         """The best ring of hosts, which also says which hosts are near each other."""
         return find_ring(self.graph)
 
@@ -73,18 +73,18 @@ class Layout:
         links = np.array([len(links) for links in self.network.arcs.values()])
         return max(int(self._typical(links.astype(np.float64))), 1)
 
-    def model(self, size_bytes: int) -> Model:
-        """Return the textbook's view of the network: its typical server."""
+    def model(self, size_bytes: int) -> CostModel:
+        """Return the cost model of the network, from its median server."""
         count, gpus = self.servers.shape
         if self.graph.host_count == 1:
-            return Model(count, gpus, size_bytes, MESSAGE_S, 0.0)
+            return CostModel(count, gpus, size_bytes, MESSAGE_S, 0.0)
         arcs = list(self.network.arcs.values())
-        # A way through a switch has two links.
+        # A path through a switch has two links.
         links = 1 + (self._owners[self.graph.heads[self._exits]] < 0)
         latency = float(np.median([arcs[arc][0].latency for arc in self._exits] * links))
         ports = min(self.ports, 2)
         beta = ports / self._typical(self.graph.capacity)
-        return Model(count, gpus, size_bytes, latency + MESSAGE_S, beta, ports)
+        return CostModel(count, gpus, size_bytes, latency + MESSAGE_S, beta, ports)
 
     @cached_property
     def rails(self) -> list[list[Floats]]:
@@ -164,9 +164,9 @@ class Layout:
 
 
 @lru_cache(maxsize=1)
-def layout_of(network: Network, graph: Graph) -> Layout:
+def layout_of(network: Network, graph: Graph) -> ServerLayout:
     """Return the layout, which the algorithms share while they are built for one graph."""
-    return Layout(network, graph)
+    return ServerLayout(network, graph)
 
 
 def _exits(graph: Graph, owners: Ints) -> Ints:

@@ -24,7 +24,7 @@ _REORDERING_WORK = 150_000
 
 
 @dataclass(frozen=True, slots=True)
-class Ring:
+class HostRing:
     """The hosts in order, and the arcs from each to the next."""
 
     order: tuple[int, ...]
@@ -48,10 +48,10 @@ def best_ring(network: NetworkSource) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=1)
-def find_ring(graph: Graph) -> Ring:
+def find_ring(graph: Graph) -> HostRing:
     """Search for the ring of the highest bandwidth, and of those for the shortest."""
     if graph.host_count == 1:
-        return Ring((0,), ((),), math.inf)
+        return HostRing((0,), ((),), math.inf)
     # Some hop must cross every cut, so no ring is wider. Nor can one be shorter than this.
     width = widest_width(graph)
     cabled = ((graph.tails < graph.host_count) & (graph.heads < graph.host_count)).any()
@@ -73,7 +73,7 @@ def find_ring(graph: Graph) -> Ring:
     return best
 
 
-def _candidates(graph: Graph, width: float) -> Iterator[Ring]:
+def _candidates(graph: Graph, width: float) -> Iterator[HostRing]:
     hosts = graph.host_count
     grid = find_torus(hosts, (arc for arc in graph.arc_between if max(arc) < hosts))
     if grid is not None:
@@ -91,13 +91,13 @@ def _candidates(graph: Graph, width: float) -> Iterator[Ring]:
         yield _route(graph, _nearest_neighbours(distance.tolist()))
 
 
-def _route(graph: Graph, order: Sequence[int]) -> Ring:
+def _route(graph: Graph, order: Sequence[int]) -> HostRing:
     hosts = np.array(order)
     found = routings(graph, hosts, np.roll(hosts, -1), np.ones(len(hosts)))
     return min((_ring(graph, order, each.paths) for each in found), key=lambda ring: ring.score)
 
 
-def _ring(graph: Graph, order: Sequence[int], paths: Sequence[Sequence[int]]) -> Ring:
+def _ring(graph: Graph, order: Sequence[int], paths: Sequence[Sequence[int]]) -> HostRing:
     capacity, users = graph.capacity, Routing.of(graph, paths, np.ones(len(paths))).loads
     bandwidth = float((capacity[users > 0] / users[users > 0]).min())
     hops = list(map(tuple, paths))
@@ -108,7 +108,7 @@ def _ring(graph: Graph, order: Sequence[int], paths: Sequence[Sequence[int]]) ->
             users[list(hops[index])] -= 1
             hops[index] = (direct,)
             users[direct] += 1
-    return Ring(tuple(order), tuple(hops), bandwidth)
+    return HostRing(tuple(order), tuple(hops), bandwidth)
 
 
 def _nearby_orders(order: Sequence[int]) -> Iterator[list[int]]:
@@ -149,7 +149,7 @@ def _widest_cycles(graph: Graph) -> Iterator[list[int]]:
 
 
 def _hamiltonian_cycle(onward: list[list[int]], distance: list[list[float]]) -> list[int] | None:
-    """Backtrack, trying near hosts first and of those the ones with the fewest ways on."""
+    """Backtrack, trying near hosts first and of those the ones with the fewest successors."""
     masks = [sum(1 << host for host in hosts) for hosts in onward]
     closers = sum(1 << host for host, mask in enumerate(masks) if mask & 1)
     stack: list[tuple[Route, int]] = [((0,), (1 << len(onward)) - 2)]

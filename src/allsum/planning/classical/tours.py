@@ -1,6 +1,6 @@
 """Orders for a ring that take about as long to find as the graph takes to read.
 
-On a duplex network, a walk round a spanning tree crosses each of its links once each way. Round a
+On a duplex network, a walk around a spanning tree crosses each of its links once each way. Around a
 tree of the widest links, it is as wide as any ring can be.
 """
 
@@ -58,7 +58,7 @@ def _widest_from_first(graph: Graph) -> float:
 def _walk(graph: Graph, width: float) -> list[int]:
     """Return the arcs of a depth-first walk from host 0, with those back up where they exist.
 
-    It takes hosts before switches, and first those with the fewest ways on, which would otherwise
+    It takes hosts before switches, and first those with fewest successors, which would otherwise
     be left stranded.
     """
     leaving, entering = (g.arcs_leaving(g.capacity >= width) for g in (graph, graph.reversed))

@@ -11,14 +11,14 @@ import numpy as np
 
 from allsum.network.graph import Floats
 from allsum.planning.packing import concurrent_flow
-from allsum.planning.packing.dual_bound import CLOSE, Ceiling
-from allsum.planning.packing.master_lp import Master
+from allsum.planning.packing.dual_bound import CLOSE, DualBound
+from allsum.planning.packing.master_lp import MasterLp
 from allsum.planning.packing.problems import Batch, Column, PathProblem
 from allsum.planning.packing.solution import Packing, blend, fit
-from allsum.planning.progress import Watch
+from allsum.planning.progress import ProgressMonitor
 
 SMOOTHING = 0.7
-TOLL = 0.3
+SURCHARGE = 0.3
 TIE_BREAK = 3e-9
 STALLED = 0.6  # A limit on depth is given up when six rounds leave this much of the gap.
 SMALL_HOSTS = 64  # Up to here the search gets the whole of RATE_WORK, and the later stages.
@@ -29,12 +29,12 @@ DEPTH_WORK = 1e9
 TIDY_WORK = 4e8  # At SMALL_HOSTS. A job on a few machines waits for its plan, and gets less.
 
 
-class Search:
-    """Works on the problem of a `Ceiling`, which it lowers on the way."""
+class ColumnGeneration:
+    """Works on the problem of a `DualBound`, which it lowers on the way."""
 
-    def __init__(self, ceiling: Ceiling, watch: Watch) -> None:
-        self._ceiling, self._problem, self._capacity = ceiling, ceiling.problem, ceiling.capacity
-        self._watch = watch
+    def __init__(self, dual: DualBound, monitor: ProgressMonitor) -> None:
+        self._dual, self._problem, self._capacity = dual, dual.problem, dual.capacity
+        self._monitor = monitor
         self._random = np.random.default_rng(0)
         self._work = self._rate = 0.0
         self._small = self._problem.graph.host_count <= SMALL_HOSTS
@@ -55,12 +55,12 @@ class Search:
         assert isinstance(problem, PathProblem)
         widest = self._blend([problem.propose(1 / capacity, None, self._random)[0]])
         self._rate = widest.rate
-        if self._ceiling.is_met(widest.rate) or self._stopped():
+        if self._dual.is_met(widest.rate) or self._stopped():
             return widest
         if problem.root is None:
-            spread = concurrent_flow.spread(problem, self._ceiling, self._watch)
+            spread = concurrent_flow.spread(problem, self._dual, self._monitor)
         else:
-            spread = fit(problem, capacity, *problem.single_flow(capacity, self._ceiling.bound))
+            spread = fit(problem, capacity, *problem.single_flow(capacity, self._dual.bound))
         return max(widest, spread, key=lambda packing: packing.rate)
 
     def polish(self, packing: Packing) -> Packing:
@@ -72,7 +72,7 @@ class Search:
             # Shallow columns go first: they often suffice.
             limits = [packing.depth, packing.depth * 3 // 2 + 3, None] if self._small else limits
         for limit in limits:
-            if self._ceiling.is_met(packing.rate) or self._work > self._allowance:
+            if self._dual.is_met(packing.rate) or self._work > self._allowance:
                 break
             allowance = self._allowance / 6 if limit else self._allowance - self._work
             better = self._improve(packing.columns, limit, math.inf, allowance)
@@ -83,7 +83,7 @@ class Search:
         """Return a packing of the same rate with few, shallow columns."""
         if self._problem.least_depth is None or (self._small and self._suits(packing)):
             packing = self._tidy(self._flatten(packing))
-        return self._without_slivers(packing)
+        return self._without_negligible(packing)
 
     def _suits(self, packing: Packing) -> bool:
         """Say whether the simplex method can be expected to finish from these trees."""
@@ -100,16 +100,21 @@ class Search:
         shares = self._problem.share_of_group[[column.group for column in columns]]
         return blend(self._problem, self._capacity, columns, shares)
 
-    def _stopped(self, unbooked_work: float = 0.0) -> bool:
-        done = 0.5 + (self._work + unbooked_work) / self._allowance / 2
-        unit = self._ceiling.unit
-        return self._watch.report(done, self._rate * unit, self._ceiling.bound * unit)
+    def _stopped(self, pending_work: float = 0.0) -> bool:
+        done = 0.5 + (self._work + pending_work) / self._allowance / 2
+        unit = self._dual.unit
+        return self._monitor.report(done, self._rate * unit, self._dual.bound * unit)
 
     def _normalised(self, prices: Floats) -> Floats:
         return prices / (float((prices * self._capacity).sum()) or 1.0)
 
     def _offer(
-        self, master: Master, prices: Floats, use: Floats, limit: int | None, improving: bool = True
+        self,
+        master: MasterLp,
+        prices: Floats,
+        use: Floats,
+        limit: int | None,
+        improving: bool = True,
     ) -> int:
         """Propose columns. Among equal prices, rows with little `use` and short paths win."""
         ties = 1 + use + self._random.random(len(use)) / 2
@@ -125,20 +130,18 @@ class Search:
         best = fit(self._problem, self._capacity, [], np.zeros(0))
         if self._stopped():
             return best
-        master = Master(self._problem, self._capacity, self._stopped)
+        master = MasterLp(self._problem, self._capacity, self._stopped)
         master.add(columns)
         idle = np.zeros(len(self._capacity))
-        self._offer(
-            master, self._normalised(self._ceiling.row_prices), idle, limit, improving=False
-        )
+        self._offer(master, self._normalised(self._dual.row_prices), idle, limit, improving=False)
         allowance += self._work
         gaps: list[float] = []
         previous = 0.0
         while (packing := master.solve(allowance - self._work)) is not None:
             best = max(packing, best, key=lambda candidate: candidate.rate)
             self._rate = max(self._rate, best.rate)
-            gaps.append(min(goal, self._ceiling.bound) - best.rate)
-            if best.rate >= goal * CLOSE or self._ceiling.is_met(best.rate):
+            gaps.append(min(goal, self._dual.bound) - best.rate)
+            if best.rate >= goal * CLOSE or self._dual.is_met(best.rate):
                 break
             if self._work + master.work > allowance or self._stopped(master.work):
                 break
@@ -150,28 +153,28 @@ class Search:
             if packing.rate * CLOSE <= previous and self._problem.least_depth is not None:
                 # On a plateau many columns are needed together, and the prices find one a round.
                 self._offer(
-                    master, self._normalised(self._ceiling.row_prices), idle, limit, improving=False
+                    master, self._normalised(self._dual.row_prices), idle, limit, improving=False
                 )
             previous = packing.rate
         self._work += master.work
         return best
 
-    def _step(self, master: Master, packing: Packing, limit: int | None) -> bool:
+    def _step(self, master: MasterLp, packing: Packing, limit: int | None) -> bool:
         """Find improving columns.
 
-        The master's own prices swing wildly, so the first try mixes in the best certificate
-        (Wentges' smoothing) and a toll on full rows. Only the last try proves that none exist.
+        The master's own prices oscillate, so the first try mixes in the best certificate
+        (Wentges' smoothing) and a surcharge on full rows. Only the last try proves that none exist.
         """
         use = packing.loads / self._capacity
         duals = self._normalised(master.prices)
-        smooth = SMOOTHING * self._normalised(self._ceiling.row_prices) + (1 - SMOOTHING) * duals
-        self._ceiling.consider(duals)
-        self._ceiling.consider(smooth)
-        if self._ceiling.is_met(packing.rate):
+        smooth = SMOOTHING * self._normalised(self._dual.row_prices) + (1 - SMOOTHING) * duals
+        self._dual.consider(duals)
+        self._dual.consider(smooth)
+        if self._dual.is_met(packing.rate):
             return False
-        gap = self._ceiling.gap(packing.rate)
-        toll = TOLL * gap * self._normalised((0.05 + use**4) / self._capacity)
-        tries = [smooth + toll, duals] + [duals] * (0 if limit is None else 2)
+        gap = self._dual.gap(packing.rate)
+        surcharge = SURCHARGE * gap * self._normalised((0.05 + use**4) / self._capacity)
+        tries = [smooth + surcharge, duals] + [duals] * (0 if limit is None else 2)
         return any(self._offer(master, prices, use, limit) for prices in tries)
 
     def _flatten(self, packing: Packing) -> Packing:
@@ -195,7 +198,7 @@ class Search:
         """Keep the rate and the depth; lower the mean depth and the load, then the column count."""
         if self._stopped():
             return packing
-        master = Master(self._problem, self._capacity, self._stopped)
+        master = MasterLp(self._problem, self._capacity, self._stopped)
         master.add(packing.columns)
         master.hold(packing.rate)
         limit = None if self._problem.least_depth is None else packing.depth
@@ -212,10 +215,10 @@ class Search:
                 master, master.prices + per_arc, solved.loads / self._capacity, limit
             ):
                 break
-        return self._thin(master, self._without_slivers(packing), goal)
+        return self._thin(master, self._without_negligible(packing), goal)
 
-    def _thin(self, master: Master, best: Packing, goal: float) -> Packing:
-        """Ban the thinnest column again and again, and return the simplest packing met."""
+    def _thin(self, master: MasterLp, best: Packing, goal: float) -> Packing:
+        """Disable the column of least rate, repeatedly, and return the simplest packing seen."""
         packing, needed = best, set[Column]()
         end = master.work + self._tidy_work / 2
         for _ in range(40):
@@ -230,15 +233,15 @@ class Search:
                 master.allow(column, True)
                 needed.add(column)
                 continue
-            packing = self._without_slivers(solved)
-            best = min(best, packing, key=_clutter)
+            packing = self._without_negligible(solved)
+            best = min(best, packing, key=_complexity)
         return best
 
-    def _without_slivers(self, packing: Packing) -> Packing:
+    def _without_negligible(self, packing: Packing) -> Packing:
         """Drop the columns that carry next to nothing, if the others can make up for them."""
         shares = self._problem.share_of_group[[column.group for column in packing.columns]]
-        for sliver in (1e-7, 1e-9):
-            kept = np.flatnonzero(packing.rates > sliver * shares * packing.rate)
+        for least in (1e-7, 1e-9):
+            kept = np.flatnonzero(packing.rates > least * shares * packing.rate)
             if len(kept) == len(packing.columns):
                 break
             columns = [packing.columns[index] for index in kept]
@@ -248,7 +251,7 @@ class Search:
         return packing
 
 
-def _clutter(packing: Packing) -> float:
+def _complexity(packing: Packing) -> float:
     """Weigh depth against the number of columns: a tenth more penalty must halve them."""
     penalty = np.average([column.penalty for column in packing.columns], weights=packing.rates)
     return float(penalty * len(packing.columns) ** 0.14)

@@ -28,22 +28,22 @@ def tightest_cut(graph: Graph, collective: Collective, root: int | None) -> set[
         # A gather is an all-gather that has to fill one rank only.
         shares, sinks = graph.weights / graph.weights.sum(), [graph.vertices[root]]
         if collective.inward:
-            return everywhere - _starved(graph, shares, sinks)
-        return _starved(graph.reversed, shares, sinks)
+            return everywhere - _tightest_side(graph, shares, sinks)
+        return _tightest_side(graph.reversed, shares, sinks)
     due = collective.root_shares(graph, root)
     shares = np.eye(1, len(hosts))[0] if due is None else due
     cuts = []
     if collective.outward:
-        cuts.append(everywhere - _starved(graph, shares, hosts))
+        cuts.append(everywhere - _tightest_side(graph, shares, hosts))
     if collective.inward:
-        cuts.append(_starved(graph.reversed, shares, hosts))
+        cuts.append(_tightest_side(graph.reversed, shares, hosts))
     return min(cuts, key=lambda cut: cut_bound(graph, collective, root, cut))
 
 
-def _starved(graph: Graph, shares: Floats, sinks: Sequence[int]) -> set[int]:
+def _tightest_side(graph: Graph, shares: Floats, sinks: Sequence[int]) -> set[int]:
     """Return the set around a sink with the least bandwidth in, per share that starts outside."""
     check_cancelled()
-    return set(native_graph(graph).starved_side(graph.capacity, shares, np.array(sinks)).tolist())
+    return set(native_graph(graph).tightest_side(graph.capacity, shares, np.array(sinks)).tolist())
 
 
 def sparsest_cut(graph: Graph, prices: Floats, known: Iterable[set[int]]) -> set[int]:

@@ -1,4 +1,4 @@
-"""The lowest bound on the rate that any prices have proved so far."""
+"""The best LP dual bound so far: rate <= sum(price x capacity) / cost of the cheapest tree."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from allsum.plans.cheapest import native_graph
 CLOSE = 1 - 2e-8  # Two rates this near count as equal.
 
 
-class Ceiling:
+class DualBound:
     """`bound`, `capacity` and the searches' rates are in multiples of `unit` bytes per second."""
 
     def __init__(self, problem: CollectiveProblem, cut: set[int]) -> None:

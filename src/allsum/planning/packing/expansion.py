@@ -1,4 +1,4 @@
-"""From trees and paths between hosts to a plan over ranks."""
+"""Host-to-rank expansion: from trees and paths between hosts to a plan over ranks."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ from allsum.planning.packing.problems import Arcs, Problem, TreeProblem
 from allsum.planning.packing.solution import Packing
 from allsum.plans.collectives import COLLECTIVES, Collective
 from allsum.plans.forest import Edges, Tree
-from allsum.plans.model import Path, Plan
+from allsum.plans.model import Flow, Plan
 from allsum.plans.routes import RouteTable
 
 A = TypeVar("A")
@@ -34,7 +34,7 @@ class HostTree:
     broadcast: Arcs | None
 
 
-def lift(plan: Plan, problem: Problem, packing: Packing, unit: float) -> Plan:
+def expand(plan: Plan, problem: Problem, packing: Packing, unit: float) -> Plan:
     """Fill an empty plan with a packing whose rates are in `unit` bytes per second."""
     if isinstance(problem, TreeProblem):
         return _with_trees(plan, problem.graph, _host_trees(problem, packing, unit))
@@ -84,7 +84,7 @@ def _host_trees(problem: TreeProblem, packing: Packing, unit: float) -> list[Hos
 def _with_paths(plan: Plan, graph: Graph, paths: HostPaths) -> Plan:
     """Give every pair of ranks the paths of its pair of hosts."""
     ranks, inward = range(len(plan.network.ranks)), COLLECTIVES[plan.collective].inward
-    table, lifted = RouteTable(), []
+    table, expanded = RouteTable(), []
     for near, far in itertools.product(ranks if plan.root is None else [plan.root], ranks):
         check_cancelled()
         source, target = (far, near) if inward else (near, far)
@@ -92,24 +92,24 @@ def _with_paths(plan: Plan, graph: Graph, paths: HostPaths) -> Plan:
         if source != target:
             for share, path in [(1.0, (start,))] if start == end else paths[start, end]:
                 route = table.add(graph.route(source, path, target))
-                lifted.append(Path(share * plan.nominal_rate / len(ranks), route))
-    return replace(plan, routes=table.routes(), paths=tuple(lifted))
+                expanded.append(Flow(share * plan.nominal_rate / len(ranks), route))
+    return replace(plan, routes=table.routes(), paths=tuple(expanded))
 
 
 def _with_trees(plan: Plan, graph: Graph, trees: Sequence[HostTree]) -> Plan:
-    """Choose a gateway in each machine for each tree, and hang the machine's other ranks on it."""
+    """Choose a gateway in each machine for each tree, as the parent of its other ranks."""
     pieces = _pieces(graph, COLLECTIVES[plan.collective], plan.root, trees)
     by_rate = sorted(pieces, key=lambda piece: -piece[0].rate)
     trees, gateways = [tree for tree, _ in by_rate], _gateways(graph, by_rate)
     table = RouteTable()
     reduce = _edges(graph, table, [tree.reduce for tree in trees], gateways, inward=True)
     broadcast = _edges(graph, table, [tree.broadcast for tree in trees], gateways, inward=False)
-    lifted = [
+    expanded = [
         Tree(tree.rate, int(own[tree.root]), up, down)
         for tree, own, up, down in zip(trees, gateways, reduce, broadcast, strict=True)
     ]
-    lifted.sort(key=lambda tree: tree.root)
-    return replace(plan, routes=table.routes(), trees=tuple(lifted))
+    expanded.sort(key=lambda tree: tree.root)
+    return replace(plan, routes=table.routes(), trees=tuple(expanded))
 
 
 def _pieces(

@@ -8,11 +8,11 @@ from allsum.network.graph import Floats, Graph
 from allsum.plans.cheapest import native_graph
 
 
-def drain(
+def flow_paths(
     graph: Graph, capacity: Floats, supply: Floats, sink: int
 ) -> Iterator[tuple[int, float, list[int]]]:
     """Send each vertex's `supply` to `sink`, and yield the paths: source, amount and arcs."""
-    flow: list[float] = native_graph(graph).drained_flow(capacity, supply, sink).tolist()
+    flow: list[float] = native_graph(graph).max_flow(capacity, supply, sink).tolist()
     leaving = graph.arcs_leaving(graph.capacity > 0)
 
     def take(arcs: list[int], limit: float) -> float:

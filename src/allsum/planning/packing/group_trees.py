@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from allsum.network.graph import Floats, Graph, Ints
-from allsum.planning.packing.master_lp import Master
+from allsum.planning.packing.master_lp import MasterLp
 from allsum.planning.packing.problems import Batch, Problem
 from allsum.planning.packing.solution import Packing
 from allsum.plans.cheapest import CheapestPaths, cheapest_paths
@@ -20,7 +20,7 @@ def pack_group_trees(graph: Graph, groups: Sequence[list[int]]) -> Packing:
     """Return each group's trees. Rates are in multiples of the slowest link's."""
     problem = _GroupProblem(graph, groups)
     capacity = np.minimum(graph.capacity / graph.capacity.min(), _WIDEST)
-    master = Master(problem, capacity, lambda _: False, penalised=True)
+    master = MasterLp(problem, capacity, lambda _: False, penalised=True)
     master.add(problem.cheapest(1 / capacity).columns())
     for _ in range(int(np.clip(_MOST_WORK // (graph.host_count * len(capacity)), *_ROUNDS))):
         packing = master.solve(1e15)

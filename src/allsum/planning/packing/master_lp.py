@@ -24,7 +24,7 @@ _OPTIONS = {
 }
 
 
-class Master:
+class MasterLp:
     """Maximises the rate, or after `hold`, minimises the penalty at a given rate.
 
     The variables are the mixes, then the columns. The constraints are the rows' capacities, then
@@ -67,7 +67,7 @@ class Master:
             values = np.append(-problem.share_of_group[members], 1.0)
             self._highs.addCol(-1.0, 0.0, np.inf, len(index), index, values)
         self.prices = np.zeros(rows)
-        self._worth = np.zeros(groups)
+        self._group_duals = np.zeros(groups)
         self._reduced = np.zeros(0)
 
     def add(self, columns: Iterable[Column]) -> int:
@@ -99,7 +99,7 @@ class Master:
         cost = (
             batch.costs(self.prices[self._problem.row_of_arc]) + batch.penalties * self._penalised
         )
-        improving = cost < self._worth[batch.groups] * (1 - 1e-9) - 1e-9
+        improving = cost < self._group_duals[batch.groups] * (1 - 1e-9) - 1e-9
         return self.add(batch.columns(np.flatnonzero(improving | (not only_improving))))
 
     def hold(self, rate: float) -> None:
@@ -120,7 +120,9 @@ class Master:
         `allowance` is the value of `work` at which to settle for less.
         """
         if not self.work:
-            self._dense = min(max(len(self.columns) - len(self._worth), 0), len(self._capacity))
+            self._dense = min(
+                max(len(self.columns) - len(self._group_duals), 0), len(self._capacity)
+            )
             if isinstance(self._problem, PathProblem):
                 self._start_basis()
         self._pivot(allowance)
@@ -129,11 +131,11 @@ class Master:
         solution = self._highs.getSolution()
         duals, rows = np.array(solution.row_dual), len(self._capacity)
         self.prices = np.where(duals[:rows] < -1e-11, -duals[:rows], 0.0)
-        self._worth = duals[rows:-1]
+        self._group_duals = duals[rows:-1]
         self._reduced = np.array(solution.col_dual)[self._mixes :]
         values = np.array(solution.col_value)[self._mixes :]
         used = np.flatnonzero(values > 0)
-        self._dense = max(len(used) - len(self._worth), 0)
+        self._dense = max(len(used) - len(self._group_duals), 0)
         return fit(self._problem, self._capacity, [self.columns[i] for i in used], values[used])
 
     def _start_basis(self) -> None:

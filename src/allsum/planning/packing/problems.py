@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from allsum._core import planning as native
 from allsum.network.graph import Floats, Graph, Ints
-from allsum.planning.packing.flow_paths import drain
+from allsum.planning.packing.flow_paths import flow_paths
 from allsum.plans.cheapest import cheapest_paths, native_graph
 from allsum.plans.collectives import Collective
 
@@ -32,7 +32,7 @@ class Column:
     group: int
     arcs: Arcs
     depth: int
-    penalty: float  # How much it is disliked among packings of equal rate.
+    penalty: float  # Among packings of equal rate, the lowest total wins.
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,16 +124,16 @@ class PathProblem(CollectiveProblem):
         supply[far] = rate * self.share_of_group
         graph = self.graph if inward else self.graph.reversed
         columns, rates = [], []
-        for host, amount, arcs in drain(graph, capacity, supply, int(near[0])):
+        for host, amount, arcs in flow_paths(graph, capacity, supply, int(near[0])):
             path, hops = np.array(arcs if inward else arcs[::-1], dtype=np.int32), len(arcs)
             columns.append(Column(int(far.searchsorted(host)), path, hops, _path_penalty(hops)))
             rates.append(amount)
         return columns, np.array(rates)
 
-    def spreader(self, capacity: Floats) -> native.Spreader:
-        """Return a spreader that holds one path for each pair."""
+    def concurrent_flow(self, capacity: Floats) -> native.ConcurrentFlow:
+        """Return a concurrent flow that holds one path for each pair."""
         ends = self.sources, self.targets
-        return native.Spreader(native_graph(self.graph), capacity, *ends, self.share_of_group)
+        return native.ConcurrentFlow(native_graph(self.graph), capacity, *ends, self.share_of_group)
 
     def batch(self, groups: Ints, starts: Ints, arcs: Arcs) -> Batch:
         """Return paths, of which the i-th has `arcs[starts[i]:starts[i + 1]]`."""
@@ -180,7 +180,7 @@ class TreeProblem(CollectiveProblem):
             self.mix_of_group = np.tile(self.roots, 2)
             self.share_of_group = np.ones(len(self.mix_of_group))
         folding = np.zeros(0, dtype=np.intp) if opposite is None else opposite
-        self._native = native.Problem(graphs, self.row_of_arc, folding)
+        self._native = native.NativeProblem(graphs, self.row_of_arc, folding)
 
     def propose(
         self, prices: Floats, limit: int | None, random: "np.random.Generator"
@@ -193,13 +193,13 @@ class TreeProblem(CollectiveProblem):
         trees, work = self._native.propose(prices, picks, exact, limit, int(random.integers(2**62)))
         return self.batch(trees), work + 3e5
 
-    def balancer(self, capacity: Floats) -> native.Balancer:
-        """Return a balancer that holds no trees yet."""
-        return native.Balancer(self._native, capacity, self.roots, self._reach, self._shares)
+    def local_search(self, capacity: Floats) -> native.LocalSearch:
+        """Return a local search that holds no trees yet."""
+        return native.LocalSearch(self._native, capacity, self.roots, self._reach, self._shares)
 
-    def fitter(self, capacity: Floats, bound: float) -> native.Fitter:
-        """Return a fitter that holds no trees yet. Not for a problem with `own_roots`."""
-        return native.Fitter(self._native, capacity, self.roots, bound)
+    def least_squares(self, capacity: Floats, bound: float) -> native.LeastSquares:
+        """Return a least-squares search with no trees yet. Not for a problem with `own_roots`."""
+        return native.LeastSquares(self._native, capacity, self.roots, bound)
 
     def batch(self, trees: "native.Trees") -> Batch:
         """Take over trees from the native code."""

@@ -1,11 +1,11 @@
-#include "planning/balancer.h"
+#include "planning/local_search.h"
 
 #include <algorithm>
 
 namespace allsum::planning {
 
-Balancer::Balancer(std::shared_ptr<const Problem> problem, Floats capacity, Ints roots,
-                   Ints least_depths, Floats shares)
+LocalSearch::LocalSearch(std::shared_ptr<const Problem> problem, Floats capacity, Ints roots,
+                         Ints least_depths, Floats shares)
     : problem_(std::move(problem)),
       capacity_(std::move(capacity)),
       roots_(std::move(roots)),
@@ -14,25 +14,25 @@ Balancer::Balancer(std::shared_ptr<const Problem> problem, Floats capacity, Ints
       members_(std::max<std::size_t>(shares_.size(), 1)),
       loads_(capacity_.size()),
       levels_(capacity_.size()),
-      strains_(capacity_.size()),
+      congestions_(capacity_.size()),
       gains_(capacity_.size()),
       uses_(capacity_.size()) {}
 
-void Balancer::tune(double sharpness, double bound, int limit) {
+void LocalSearch::tune(double sharpness, double bound, int limit) {
   sharpness_ = sharpness, limit_ = limit;
   full_ = std::max(1 / rate(), 1 / bound);
   double paid = 0, carried = 0;
   for (std::size_t row = 0; row < loads_.size(); ++row) {
     gains_[row] = sharpness / (full_ * capacity_[row]);
     levels_[row] = loads_[row] * gains_[row] - sharpness;
-    strains_[row] = strain(levels_[row]);
-    paid += strains_[row] * loads_[row], carried += loads_[row];
+    congestions_[row] = congestion(levels_[row]);
+    paid += congestions_[row] * loads_[row], carried += loads_[row];
   }
-  typical_price_ = carried > 0 ? paid / carried : strain(-sharpness);
+  typical_price_ = carried > 0 ? paid / carried : congestion(-sharpness);
   work_ += 15.0 * std::ssize(loads_);
 }
 
-bool Balancer::plant(int groups) {
+bool LocalSearch::add_first_trees(int groups) {
   for (; groups > 0 && slices_.size() < members_.size(); --groups) {
     const int group = static_cast<int>(slices_.size());
     members_[group] = {group};
@@ -42,18 +42,18 @@ bool Balancer::plant(int groups) {
   return slices_.size() >= members_.size();
 }
 
-void Balancer::split(int wanted, double grain) {
-  double worth = 0, strained = 0;
+void LocalSearch::split(int wanted, double grain) {
+  double value = 0, total_congestion = 0;
   for (std::size_t row = 0; row < loads_.size(); ++row) {
-    worth += strains_[row] * capacity_[row], strained += strains_[row];
+    value += congestions_[row] * capacity_[row], total_congestion += congestions_[row];
   }
-  const double piece = grain * full_ * worth / strained;
-  // The slices that pay most in all give way first.
+  const double piece = grain * full_ * value / total_congestion;
+  // The slices of the highest total cost are split first.
   MinHeap<std::pair<double, int>> donors;
   for (int index = 0; index < std::ssize(slices_); ++index) {
     double cost = 0;
     for (const auto& tree : slices_[index].trees) {
-      for (const int arc : tree->arcs) cost += strains_[problem_->row_of_arc[arc]];
+      for (const int arc : tree->arcs) cost += congestions_[problem_->row_of_arc[arc]];
     }
     donors.emplace(-cost * slices_[index].weight * random_.uniform(0.5, 1), index);
   }
@@ -72,7 +72,7 @@ void Balancer::split(int wanted, double grain) {
   }
 }
 
-void Balancer::improve(int turns) {
+void LocalSearch::improve(int turns) {
   constexpr int kPairs = 4;
   for (; turns > 0; --turns) {
     Slice& slice = slices_[next_++ % slices_.size()];
@@ -85,7 +85,7 @@ void Balancer::improve(int turns) {
   drop_empty();
 }
 
-void Balancer::drop_empty() {
+void LocalSearch::drop_empty() {
   if (std::erase_if(slices_, [](const Slice& slice) { return slice.weight <= 0; }) == 0) return;
   for (Ints& members : members_) members.clear();
   for (int index = 0; index < std::ssize(slices_); ++index) {
@@ -93,15 +93,15 @@ void Balancer::drop_empty() {
   }
 }
 
-Tariff Balancer::tariff_for(double weight) {
+ArcPrices LocalSearch::prices_for(double weight) {
   Floats steps = gains_;
   for (double& step : steps) step = std::max(step * weight, 1e-100);
   work_ += 5.0 * std::ssize(steps);
-  return {problem_->row_of_arc, levels_, strains_, std::move(steps)};
+  return {problem_->row_of_arc, levels_, congestions_, std::move(steps)};
 }
 
 // Of a few allowed roots, takes the one whose own arcs are cheapest.
-int Balancer::draw_root(const Tariff& tariff) {
+int LocalSearch::draw_root(const ArcPrices& arc_prices) {
   Ints allowed;
   for (std::size_t index = 0; index < roots_.size(); ++index) {
     if (least_depths_[index] <= limit_) allowed.push_back(roots_[index]);
@@ -111,58 +111,60 @@ int Balancer::draw_root(const Tariff& tariff) {
     const int root = allowed[random_.below(allowed.size())];
     double cost = 0;
     for (const Graph& graph : problem_->directions) {
-      for (const Step step : graph.out[root]) cost += tariff[step.arc] / graph.out[root].size();
+      for (const Step step : graph.out[root]) cost += arc_prices[step.arc] / graph.out[root].size();
     }
     if (cost < best.first) best = {cost, root};
   }
   return best.second;
 }
 
-Style Balancer::draw_style() {
+DepthRule LocalSearch::draw_depth_rule() {
   return {limit_, typical_price_ * std::pow(10, random_.uniform(-3, 0))};
 }
 
-void Balancer::rebuild(Slice& slice) {
+void LocalSearch::rebuild(Slice& slice) {
   const bool first = slice.trees.empty();
   const double draw = random_.uniform();
   const bool regrow = first || draw < 0.4, reroot = shares_.empty() && (first || draw < 0.25);
-  Tariff tariff = tariff_for(slice.weight);
-  for (const auto& tree : slice.trees) tariff.use(tree->arcs, -1);
-  const int root = reroot ? draw_root(tariff) : first ? roots_[slice.group] : slice.trees[0]->root;
+  ArcPrices arc_prices = prices_for(slice.weight);
+  for (const auto& tree : slice.trees) arc_prices.use(tree->arcs, -1);
+  const int root = reroot  ? draw_root(arc_prices)
+                   : first ? roots_[slice.group]
+                           : slice.trees[0]->root;
   Slice rebuilt{slice.weight, slice.group, {}};
   for (int direction = 0; direction < std::ssize(problem_->directions); ++direction) {
-    if (direction > 0) tariff.use(rebuilt.trees.back()->arcs, 1);
-    const Style style = draw_style();
+    if (direction > 0) arc_prices.use(rebuilt.trees.back()->arcs, 1);
+    const DepthRule rule = draw_depth_rule();
     rebuilt.trees.push_back(std::make_shared<const Tree>(
-        regrow ? problem_->fresh(direction, tariff, root, style, random_, work_)
-               : problem_->refitted(direction, tariff, *slice.trees[direction], style, true,
-                                    random_, work_)));
+        regrow ? problem_->build(direction, arc_prices, root, rule, random_, work_)
+               : problem_->improve(direction, arc_prices, *slice.trees[direction], rule, true,
+                                   random_, work_)));
     work_ += 30.0 * std::ssize(rebuilt.trees.back()->arcs);
   }
   compare(slice, rebuilt);
-  if (!first && strain_added(slice.weight) > 0) return;
+  if (!first && congestion_added(slice.weight) > 0) return;
   apply(slice.weight);
   slice = std::move(rebuilt);
 }
 
-// One step of Newton's method, halved until it lowers the strain.
-void Balancer::reweigh(Slice& from, Slice& to) {
+// One step of Newton's method, halved until it lowers the congestion.
+void LocalSearch::reweigh(Slice& from, Slice& to) {
   if (&from == &to) return;
   compare(from, to);
   double rise = 0, curvature = 0;
   for (const auto& [row, uses] : change_) {
-    rise += uses * strains_[row];
-    curvature += strains_[row] * gains_[row] * uses * uses;
+    rise += uses * congestions_[row];
+    curvature += congestions_[row] * gains_[row] * uses * uses;
   }
   double moved = curvature > 0 ? std::clamp(-rise / curvature, -to.weight, from.weight) : 0;
-  for (int tries = 0; moved != 0 && !(strain_added(moved) <= 0); ++tries) {
+  for (int tries = 0; moved != 0 && !(congestion_added(moved) <= 0); ++tries) {
     moved = tries < 8 ? moved / 3 : 0;
   }
   apply(moved);
   from.weight -= moved, to.weight += moved;
 }
 
-void Balancer::compare(const Slice& from, const Slice& to) {
+void LocalSearch::compare(const Slice& from, const Slice& to) {
   auto for_each_row = [&](const Slice& slice, auto visit) {
     for (const auto& tree : slice.trees) {
       for (const int arc : tree->arcs) visit(problem_->row_of_arc[arc]);
@@ -180,19 +182,19 @@ void Balancer::compare(const Slice& from, const Slice& to) {
   work_ += 50 + 12.0 * std::ssize(change_);
 }
 
-double Balancer::strain_added(double weight) const {
+double LocalSearch::congestion_added(double weight) const {
   double added = 0;
   for (const auto& [row, uses] : change_) {
-    added += weight * uses * slope(levels_[row], strains_[row], weight * uses * gains_[row]);
+    added += weight * uses * slope(levels_[row], congestions_[row], weight * uses * gains_[row]);
   }
   return added;
 }
 
-void Balancer::apply(double weight) {
+void LocalSearch::apply(double weight) {
   for (const auto& [row, uses] : change_) {
     loads_[row] += weight * uses;
     levels_[row] = loads_[row] * gains_[row] - sharpness_;
-    strains_[row] = strain(levels_[row]);
+    congestions_[row] = congestion(levels_[row]);
   }
 }
 

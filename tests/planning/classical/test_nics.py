@@ -3,11 +3,11 @@
 import itertools
 
 import pytest
-from classical.support import build
+from planning.classical.support import build
 
 from allsum.network import load_network
 from allsum.planning import ring_rate
-from allsum.planning.analysis.compare import Contenders
+from allsum.planning.analysis.compare import Comparison
 from allsum.planning.classical import BUILDERS
 from allsum.plans import verify
 
@@ -76,7 +76,7 @@ def test_a_cluster_too_large_for_detours_fills_them_too():
 
 
 def test_time_grows_no_faster_than_size():
-    comparison = Contenders(cluster(4, 4, [4]))
+    comparison = Comparison(cluster(4, 4, [4]))
     times = [comparison.times(4**power) for power in range(11, 16)]
     for small, large in itertools.pairwise(times):
         assert all(large[name] < 4.2 * small[name] for name in BUILDERS)

@@ -1,9 +1,9 @@
-#include "planning/fitter.h"
+#include "planning/least_squares.h"
 
 #include <algorithm>
 #include <numeric>
 
-#include "planning/moats.h"
+#include "planning/arborescence.h"
 
 namespace allsum::planning {
 namespace {
@@ -26,14 +26,15 @@ double sum_at(const Floats& values, const Ints& rows) {
 
 }  // namespace
 
-Fitter::Fitter(std::shared_ptr<const Problem> problem, Floats capacity, Ints roots, double bound)
+LeastSquares::LeastSquares(std::shared_ptr<const Problem> problem, Floats capacity, Ints roots,
+                           double bound)
     : problem_(std::move(problem)),
       capacity_(std::move(capacity)),
       roots_(std::move(roots)),
       residual_(capacity_.size()),
-      stiffness_(problem_->hosts() / bound) {}
+      rate_weight_(problem_->hosts() / bound) {}
 
-bool Fitter::improve(double bound, int count) {
+bool LeastSquares::improve(double bound, int count) {
   bound_ = bound;
   solve();
   for (; count > 0; --count) {
@@ -49,7 +50,7 @@ bool Fitter::improve(double bound, int count) {
   return true;
 }
 
-Slice Fitter::cheapest_slice() {
+Slice LeastSquares::cheapest_slice() {
   // Without switches all trees have as many arcs, so prices may be shifted instead of clipped.
   const bool switched = problem_->directions[0].switched();
   const double most = std::ranges::max(residual_), spread = most - std::ranges::min(residual_);
@@ -57,28 +58,28 @@ Slice Fitter::cheapest_slice() {
   for (const double left : residual_) prices.push_back(std::max((switched ? 0 : most) - left, 0.0));
   Slice slice{0, 0, {}};
   if (problem_->folded()) {
-    Tariff tariff(problem_->row_of_arc, std::move(prices));
-    const Style style{problem_->hosts(), spread * 1e-7 + 1e-300};
+    ArcPrices arc_prices(problem_->row_of_arc, std::move(prices));
+    const DepthRule rule{problem_->hosts(), spread * 1e-7 + 1e-300};
     const int root = roots_[random_.below(roots_.size())];
     slice.trees = {
-        std::make_shared<const Tree>(problem_->fresh(0, tariff, root, style, random_, work_))};
+        std::make_shared<const Tree>(problem_->build(0, arc_prices, root, rule, random_, work_))};
     return slice;
   }
-  std::vector<Moats> moats;
+  std::vector<MinArborescence> arborescences;
   Floats cost(problem_->hosts());
   for (const Graph& graph : problem_->directions) {
-    const Floats own = moats.emplace_back(graph, problem_->by_arc(prices)).cost_by_root();
+    const Floats own = arborescences.emplace_back(graph, problem_->by_arc(prices)).cost_by_root();
     std::ranges::transform(cost, own, cost.begin(), std::plus());
-    work_ += 400.0 * graph.size + 20.0 * graph.arc_count() + 50.0 * moats.back().steps();
+    work_ += 400.0 * graph.size + 20.0 * graph.arc_count() + 50.0 * arborescences.back().steps();
   }
   const int root = std::ranges::min(roots_, {}, [&](int host) { return cost[host]; });
-  for (const Moats& each : moats) {
+  for (const MinArborescence& each : arborescences) {
     slice.trees.push_back(std::make_shared<const Tree>(each.tree(root)));
   }
   return slice;
 }
 
-Fitter::Column Fitter::column_of(Slice slice) const {
+LeastSquares::Column LeastSquares::column_of(Slice slice) const {
   Ints rows;
   for (const auto& tree : slice.trees) {
     for (const int arc : tree->arcs) rows.push_back(problem_->row_of_arc[arc]);
@@ -87,19 +88,19 @@ Fitter::Column Fitter::column_of(Slice slice) const {
   return {std::move(slice), std::move(rows), {}};
 }
 
-double Fitter::gain(const Column& column) const {
+double LeastSquares::gain(const Column& column) const {
   return sum_at(residual_, column.rows) +
-         (column.slice.trees.empty() ? 0 : stiffness_ * shortfall_);
+         (column.slice.trees.empty() ? 0 : rate_weight_ * shortfall_);
 }
 
-bool Fitter::add(Column column) {
+bool LeastSquares::add(Column column) {
   if (!(gain(column) > 1e-13)) return false;
   Floats scaled(capacity_.size()), products;
   for (const int row : column.rows) scaled[row] += 1 / capacity_[row];
   auto product = [&](const Column& other) {
     const bool both = !column.slice.trees.empty() && !other.slice.trees.empty();
     work_ += 0.8 * std::ssize(other.rows);
-    return sum_at(scaled, other.rows) + both * stiffness_;
+    return sum_at(scaled, other.rows) + both * rate_weight_;
   };
   for (const Column& other : columns_) products.push_back(product(other));
   Floats& factor = column.factor = solve_forward(std::move(products));
@@ -112,7 +113,7 @@ bool Fitter::add(Column column) {
 }
 
 // Givens rotations make the factor triangular again.
-void Fitter::remove(std::size_t index) {
+void LeastSquares::remove(std::size_t index) {
   columns_.erase(columns_.begin() + index);
   for (std::size_t pivot = index; pivot < columns_.size(); ++pivot) {
     Floats& own = columns_[pivot].factor;
@@ -128,7 +129,7 @@ void Fitter::remove(std::size_t index) {
   }
 }
 
-Floats Fitter::solve_forward(Floats values) const {
+Floats LeastSquares::solve_forward(Floats values) const {
   for (std::size_t index = 0; index < values.size(); ++index) {
     const Floats& factor = columns_[index].factor;
     values[index] -= sum(index, [&](std::size_t i) { return factor[i] * values[i]; });
@@ -138,11 +139,11 @@ Floats Fitter::solve_forward(Floats values) const {
 }
 
 // Moves the weights towards those of least squares, dropping each column that reaches zero.
-void Fitter::solve() {
+void LeastSquares::solve() {
   while (true) {
     Floats best;
     for (const Column& column : columns_) {
-      best.push_back(column.rows.size() + (column.slice.trees.empty() ? 0 : stiffness_ * bound_));
+      best.push_back(column.rows.size() + (column.slice.trees.empty() ? 0 : rate_weight_ * bound_));
     }
     best = solve_forward(std::move(best));
     double step = 1;
@@ -173,15 +174,17 @@ void Fitter::solve() {
 }
 
 // Slack is never negative, so no row is fuller than its residual says.
-double Fitter::rate() const { return (bound_ - shortfall_) / (1 - std::ranges::min(residual_)); }
+double LeastSquares::rate() const {
+  return (bound_ - shortfall_) / (1 - std::ranges::min(residual_));
+}
 
-Floats Fitter::prices() const {
+Floats LeastSquares::prices() const {
   Floats prices;
   for (const double left : residual_) prices.push_back(std::max(-left, 0.0));
   return prices;
 }
 
-std::vector<Slice> Fitter::slices() const {
+std::vector<Slice> LeastSquares::slices() const {
   std::vector<Slice> slices;
   for (const Column& column : columns_) {
     if (!column.slice.trees.empty() && column.slice.weight > 0) slices.push_back(column.slice);

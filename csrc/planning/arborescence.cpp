@@ -1,4 +1,4 @@
-#include "planning/moats.h"
+#include "planning/arborescence.h"
 
 #include <algorithm>
 #include <numeric>
@@ -6,13 +6,13 @@
 
 namespace allsum::planning {
 
-class Moats::Contraction {
+class MinArborescence::Contraction {
  public:
-  Contraction(Moats& moats, std::span<const double> prices)
-      : graph_(moats.graph_),
+  Contraction(MinArborescence& arborescence, std::span<const double> prices)
+      : graph_(arborescence.graph_),
         prices_(prices),
-        sets_(moats.sets_),
-        trails_(moats.trails_),
+        sets_(arborescence.sets_),
+        segments_(arborescence.segments_),
         leader_(2 * graph_.hosts),
         frontiers_(2 * graph_.hosts),
         searched_by_(graph_.size, -1),
@@ -29,7 +29,7 @@ class Moats::Contraction {
     for (int host = 0; host < graph_.hosts; ++host) offer(frontiers_[host], 0, host, -1);
   }
 
-  // Follows the ways in backwards, and contracts each cycle that they close.
+  // Follows entering paths backwards, and contracts each cycle that they close.
   void run() {
     Ints chain = {0};
     std::vector<bool> on_chain(leader_.size());
@@ -73,7 +73,7 @@ class Moats::Contraction {
     frontier.offers.push({cost + prices_[sorted_[position]], position, onward});
   }
 
-  // Finds the cheapest way into `set`, and returns the set that it comes from.
+  // Finds the cheapest path into `set`, and returns the set that it comes from.
   int enter(int set) {
     Frontier& frontier = frontiers_[set];
     while (!frontier.offers.empty()) {
@@ -83,20 +83,20 @@ class Moats::Contraction {
       if (searched_by_[head] == set && furthest_[head] >= position) continue;
       searched_by_[head] = set, furthest_[head] = position;
       if (position + 1 < first_[head + 1]) {
-        const double dearer = prices_[sorted_[position + 1]] - prices_[arc];
-        frontier.offers.push({cost + dearer, position + 1, onward});
+        const double extra = prices_[sorted_[position + 1]] - prices_[arc];
+        frontier.offers.push({cost + extra, position + 1, onward});
       }
       if (graph_.is_host(tail) ? find(tail) == set : searched_by_[tail] == set) continue;
-      const int trail = static_cast<int>(trails_.size());
-      trails_.push_back({arc, onward});
+      const int segment = static_cast<int>(segments_.size());
+      segments_.push_back({arc, onward});
       if (graph_.is_host(tail)) {
-        sets_[set].fee = std::max(0.0, cost - frontier.paid);
-        sets_[set].way_in = trail;
+        sets_[set].dual = std::max(0.0, cost - frontier.paid);
+        sets_[set].entry = segment;
         frontier.paid = cost;
         return find(tail);
       }
       searched_by_[tail] = set, furthest_[tail] = -1;
-      offer(frontier, cost, tail, trail);
+      offer(frontier, cost, tail, segment);
     }
     throw std::invalid_argument("some host cannot reach another");
   }
@@ -121,21 +121,22 @@ class Moats::Contraction {
   const Graph& graph_;
   std::span<const double> prices_;
   std::vector<Set>& sets_;
-  std::vector<Trail>& trails_;
+  std::vector<Segment>& segments_;
   Ints first_, sorted_, leader_;
   std::vector<Frontier> frontiers_;
   Ints searched_by_, furthest_;  // By vertex: the last set to take an arc into it, and which.
 };
 
-Moats::Moats(const Graph& graph, std::span<const double> prices) : graph_(graph) {
+MinArborescence::MinArborescence(const Graph& graph, std::span<const double> prices)
+    : graph_(graph) {
   Contraction(*this, prices).run();
 }
 
-// Nothing is subtracted here, since fees may differ by hundreds of orders of magnitude.
-Floats Moats::cost_by_root() const {
+// Nothing is subtracted here, since duals may differ by hundreds of orders of magnitude.
+Floats MinArborescence::cost_by_root() const {
   Floats within(sets_.size()), without(sets_.size());
   for (std::size_t set = 0; set + 1 < sets_.size(); ++set) {
-    within[sets_[set].parent] += within[set] += sets_[set].fee;
+    within[sets_[set].parent] += within[set] += sets_[set].dual;
   }
   for (int set = static_cast<int>(sets_.size()) - 1; set >= graph_.hosts; --set) {
     const Ints& children = sets_[set].children;
@@ -151,10 +152,10 @@ Floats Moats::cost_by_root() const {
 }
 
 // Sets that have merged may have searched a switch twice, so loops are cut out.
-Ints Moats::path(int trail) const {
+Ints MinArborescence::path(int segment) const {
   Ints arcs;
-  for (; trail >= 0; trail = trails_[trail].onward) {
-    const int arc = trails_[trail].arc;
+  for (; segment >= 0; segment = segments_[segment].onward) {
+    const int arc = segments_[segment].arc;
     arcs.erase(std::ranges::find(arcs, graph_.tails[arc], [&](int a) { return graph_.tails[a]; }),
                arcs.end());
     arcs.push_back(arc);
@@ -162,21 +163,21 @@ Ints Moats::path(int trail) const {
   return arcs;
 }
 
-Tree Moats::tree(int root) const {
+Tree MinArborescence::tree(int root) const {
   std::vector<bool> entered(sets_.size());
   auto enter = [&](int set) {
     for (; set >= 0 && !entered[set]; set = sets_[set].parent) entered[set] = true;
   };
   enter(root);
-  // From the outside in, a set keeps its own way in unless a larger set's has entered it.
-  Ints way_in(graph_.hosts), first_child(graph_.hosts, -1), sibling(graph_.hosts);
+  // From the outside in, a set keeps its own entering path unless a larger set's has entered it.
+  Ints entry(graph_.hosts), first_child(graph_.hosts, -1), sibling(graph_.hosts);
   for (int set = static_cast<int>(sets_.size()) - 1; set >= 0; --set) {
     if (entered[set]) continue;
-    int last = sets_[set].way_in;
-    const int parent = graph_.tails[trails_[last].arc];
-    while (trails_[last].onward >= 0) last = trails_[last].onward;
-    const int host = graph_.heads[trails_[last].arc];
-    way_in[host] = sets_[set].way_in;
+    int last = sets_[set].entry;
+    const int parent = graph_.tails[segments_[last].arc];
+    while (segments_[last].onward >= 0) last = segments_[last].onward;
+    const int host = graph_.heads[segments_[last].arc];
+    entry[host] = sets_[set].entry;
     sibling[host] = std::exchange(first_child[parent], host);
     enter(host);
   }
@@ -186,7 +187,7 @@ Tree Moats::tree(int root) const {
     for (int host = first_child[order[index]]; host >= 0; host = sibling[host]) {
       order.push_back(host);
       tree.depth = depth[host] = depth[order[index]] + 1;
-      for (const int arc : path(way_in[host])) tree.arcs.push_back(arc);
+      for (const int arc : path(entry[host])) tree.arcs.push_back(arc);
     }
   }
   return tree;

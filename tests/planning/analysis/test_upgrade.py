@@ -8,7 +8,7 @@ import allsum
 from allsum.cli import main
 from allsum.network import Link, Machine, Network, load_network
 from allsum.planning.analysis.outage import without
-from allsum.planning.analysis.upgrade import Connection, advise
+from allsum.planning.analysis.upgrade import LinkBundle, advise
 
 
 def true_gain(network, collective, links):
@@ -30,7 +30,7 @@ def test_gains_agree_with_a_flow_programme(seed):
     plan = allsum.plan(network, collective)
     found = {upgrade.links[0]: upgrade for upgrade in advise(plan).upgrades}
     bounded = {upgrade.links[0]: upgrade for upgrade in advise(plan, seed % 2).upgrades}
-    for link in {Connection.of(network, arc) for arc in network.arcs}:
+    for link in {LinkBundle.of(network, arc) for arc in network.arcs}:
         gain = true_gain(network, collective, [link])
         assert (found[link].gain if link in found else 0) == pytest.approx(gain, abs=2e-5)
         if link in found:

@@ -4,14 +4,14 @@ from dataclasses import replace
 import networkx
 import numpy as np
 import pytest
-from classical.support import all_reduce, build, shuffled
+from planning.classical.support import all_reduce, build, shuffled
 from planning.reference import random_network
 
 from allsum.errors import InputError
 from allsum.network import load_network
 from allsum.network.graph import Graph
 from allsum.planning import plan as best_plan
-from allsum.planning.classical import BUILDERS, sketch, supports, two_way_packings
+from allsum.planning.classical import BUILDERS, logical_trees, supports, two_way_packings
 from allsum.planning.classical.layout import layout_of
 from allsum.planning.classical.ring import find_ring
 from allsum.plans import COLLECTIVES, depth, verify
@@ -183,7 +183,7 @@ def test_a_torus_with_a_fast_dimension_is_still_a_torus():
 
 def test_a_plan_too_large_for_steps_is_the_same_without_them(monkeypatch):
     numbered = build("2d-hra", "servers:12x3,ports=2", "all-gather", size_bytes=1)
-    monkeypatch.setattr(sketch, "_MAX_NUMBERED", 0)
+    monkeypatch.setattr(logical_trees, "_MAX_NUMBERED", 0)
     plain = build("2d-hra", "servers:12x3,ports=2", "all-gather", size_bytes=1)
     assert verify(plain).rate == pytest.approx(numbered.rate)
     assert len(plain.forest.broadcast.rank) < len(numbered.forest.broadcast.rank)

@@ -1,7 +1,7 @@
 """The textbook cost of each all-reduce, which picks the sides of a grid.
 
 A message of z bytes costs alpha + z * beta. Each server's ports are shared by its ranks, the fabric
-never congests, and adding is free. docs/algorithms.md has the formulas.
+never congests, and adding is free.
 """
 
 import math
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
+class CostModel:
     """An all-reduce of `size_bytes` on `servers` of `gpus` ranks each. Times are in seconds."""
 
     servers: int

@@ -1,4 +1,4 @@
-// Concurrent flow by local search. Each pair of hosts in turn moves data from its dearer paths to
+// Concurrent flow by local search. Each pair of hosts in turn moves data from its costlier paths to
 // its cheapest, at prices that grow exponentially with the arcs' loads (gradient projection).
 #pragma once
 
@@ -6,7 +6,7 @@
 
 namespace allsum::planning {
 
-class Spreader {
+class ConcurrentFlow {
  public:
   struct Path {
     Ints arcs;
@@ -19,8 +19,8 @@ class Spreader {
   };
 
   // Starts each pair on one short, wide path. Pairs with the same source should be adjacent.
-  Spreader(Graph graph, Floats capacity, const Ints& sources, const Ints& targets,
-           const Floats& demands);
+  ConcurrentFlow(Graph graph, Floats capacity, const Ints& sources, const Ints& targets,
+                 const Floats& demands);
 
   // Gives every pair a turn. A price falls by e when a load falls by 1/`sharpness` of the fullest.
   void sweep(double sharpness);
@@ -40,7 +40,7 @@ class Spreader {
   Graph graph_;
   Floats capacity_, loads_, gains_, prices_;
   std::vector<Pair> pairs_;
-  double sharpness_ = 0, toll_ = 0, work_ = 0;
+  double sharpness_ = 0, hop_price_ = 0, work_ = 0;
   Ints uses_;                                // Zero between calls of `shift`.
   std::vector<std::pair<int, int>> change_;  // Arcs, and whether they gain (1) or lose (-1).
 };

@@ -1,4 +1,4 @@
-"""A plan's trees, packed small enough for a page to carry thousands.
+"""A plan's trees, packed small enough for a page to hold thousands.
 
 Each tree has a *record* for each phase: for every rank, how far ahead its parent is (16 bits, 0 for
 none), then a bit for every line of the drawing. Records repeat a lot, so they deflate well.

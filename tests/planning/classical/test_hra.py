@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from classical.support import all_reduce, build
+from planning.classical.support import all_reduce, build
 
 from allsum.planning.classical import grid_for
 from benchmarks.sections import hra

@@ -7,8 +7,8 @@
 
 namespace allsum::planning {
 
-// The strain on a row at a level of load: exponential, until that would overflow.
-inline double strain(double level) {
+// The congestion on a row at a level of load: exponential, until that would overflow.
+inline double congestion(double level) {
   constexpr double kKnee = 50;
   if (level < -10 * kKnee) return 0;
   if (level <= kKnee) return std::exp(level);
@@ -16,26 +16,26 @@ inline double strain(double level) {
   return std::exp(kKnee) * (1 + over + over * over / 2);
 }
 
-// The mean slope of `strain` from `level`, where it is `here`, to `level + step`.
+// The mean slope of `congestion` from `level`, where it is `here`, to `level + step`.
 inline double slope(double level, double here, double step) {
-  if (std::abs(step) > 0.25 || level > 40) return (strain(level + step) - here) / step;
+  if (std::abs(step) > 0.25 || level > 40) return (congestion(level + step) - here) / step;
   return here * (1 + step / 2 * (1 + step / 3 * (1 + step / 4)));
 }
 
-class Tariff {
+class ArcPrices {
  public:
   // Prices that use does not change.
-  Tariff(const Ints& row_of_arc, Floats prices)
+  ArcPrices(const Ints& row_of_arc, Floats prices)
       : row_of_arc_(row_of_arc.data()), prices_(std::move(prices)) {}
 
-  // Each use raises a row's level by its step, and pays for the strain that this adds.
-  Tariff(const Ints& row_of_arc, Floats levels, const Floats& strains, Floats steps)
+  // Each use raises a row's level by its step, and pays for the congestion that this adds.
+  ArcPrices(const Ints& row_of_arc, Floats levels, const Floats& congestions, Floats steps)
       : row_of_arc_(row_of_arc.data()),
         prices_(levels.size()),
         levels_(std::move(levels)),
         steps_(std::move(steps)) {
     for (std::size_t row = 0; row < prices_.size(); ++row) {
-      prices_[row] = slope(levels_[row], strains[row], steps_[row]);
+      prices_[row] = slope(levels_[row], congestions[row], steps_[row]);
     }
   }
 
@@ -48,7 +48,7 @@ class Tariff {
     for (const int arc : arcs) {
       const int row = row_of_arc_[arc];
       const double level = levels_[row] += times * steps_[row];
-      prices_[row] = slope(level, strain(level), steps_[row]);
+      prices_[row] = slope(level, congestion(level), steps_[row]);
     }
   }
 

@@ -10,9 +10,9 @@
 
 namespace allsum::planning {
 
-class Fitter {
+class LeastSquares {
  public:
-  Fitter(std::shared_ptr<const Problem> problem, Floats capacity, Ints roots, double bound);
+  LeastSquares(std::shared_ptr<const Problem> problem, Floats capacity, Ints roots, double bound);
 
   // Adds up to `count` trees, aiming at `bound`. Returns false once none helps.
   bool improve(double bound, int count);
@@ -45,7 +45,7 @@ class Fitter {
   std::vector<Column> columns_;
   Floats residual_;  // By row: the capacity less the load and the slack, over the capacity.
   double bound_ = 0, shortfall_ = 0;
-  double stiffness_;  // The weight of the rate's error against those of the rows.
+  double rate_weight_;  // The weight of the rate's error against those of the rows.
   double work_ = 0;
   Random random_{0};
 };

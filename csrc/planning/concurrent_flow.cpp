@@ -1,24 +1,24 @@
-#include "planning/spreader.h"
+#include "planning/concurrent_flow.h"
 
 #include <algorithm>
 
+#include "planning/arc_prices.h"
 #include "planning/shortest_paths.h"
-#include "planning/tariff.h"
 
 namespace allsum::planning {
 
 // Calls `visit(pair, arcs)` with each pair's cheapest path as of its source's turn.
 template <class Visit>
-void Spreader::for_each_cheapest(Visit visit) {
+void ConcurrentFlow::for_each_cheapest(Visit visit) {
   ShortestPaths paths(graph_);
-  Floats tolled;
+  Floats raised;
   Ints arcs;
   int source = -1;
   for (Pair& pair : pairs_) {
     if (std::exchange(source, pair.source) != pair.source) {
-      tolled = prices_;
-      for (double& price : tolled) price += toll_;
-      paths.search_all(source, tolled, true);
+      raised = prices_;
+      for (double& price : raised) price += hop_price_;
+      paths.search_all(source, raised, true);
       work_ += 80.0 * graph_.size + 6.0 * graph_.arc_count();
     }
     paths.path_to(pair.target, arcs);
@@ -27,8 +27,8 @@ void Spreader::for_each_cheapest(Visit visit) {
   }
 }
 
-Spreader::Spreader(Graph graph, Floats capacity, const Ints& sources, const Ints& targets,
-                   const Floats& demands)
+ConcurrentFlow::ConcurrentFlow(Graph graph, Floats capacity, const Ints& sources,
+                               const Ints& targets, const Floats& demands)
     : graph_(std::move(graph)),
       capacity_(std::move(capacity)),
       loads_(capacity_.size()),
@@ -44,8 +44,8 @@ Spreader::Spreader(Graph graph, Floats capacity, const Ints& sources, const Ints
   });
 }
 
-void Spreader::sweep(double sharpness) {
-  constexpr double kToll = 0.1;  // On every arc, so that idle ones do not invite long detours.
+void ConcurrentFlow::sweep(double sharpness) {
+  constexpr double kHopPrice = 0.1;  // On every arc, so that idle ones do not invite long detours.
   const double gain = sharpness * rate();
   double paid = 0, carried = 0;
   sharpness_ = sharpness;
@@ -54,7 +54,7 @@ void Spreader::sweep(double sharpness) {
     load(arc, 0);
     paid += prices_[arc] * loads_[arc], carried += loads_[arc];
   }
-  toll_ = kToll * paid / carried / sharpness;
+  hop_price_ = kHopPrice * paid / carried / sharpness;
   for_each_cheapest([&](Pair& pair, const Ints& arcs) {
     if (std::ranges::find(pair.paths, arcs, &Path::arcs) == pair.paths.end()) {
       pair.paths.push_back({arcs, 0});
@@ -63,10 +63,10 @@ void Spreader::sweep(double sharpness) {
   });
 }
 
-void Spreader::even_out(Pair& pair) {
+void ConcurrentFlow::even_out(Pair& pair) {
   Path& cheapest = *std::ranges::min_element(pair.paths, {}, [&](const Path& path) {
     double cost = 0;
-    for (const int arc : path.arcs) cost += prices_[arc] + toll_;
+    for (const int arc : path.arcs) cost += prices_[arc] + hop_price_;
     return cost;
   });
   for (Path& path : pair.paths) {
@@ -76,7 +76,7 @@ void Spreader::even_out(Pair& pair) {
 }
 
 // One step of Newton's method, in which no price rises by more than a factor of e.
-void Spreader::shift(Path& from, Path& to) {
+void ConcurrentFlow::shift(Path& from, Path& to) {
   for (const int arc : from.arcs) --uses_[arc];
   for (const int arc : to.arcs) ++uses_[arc];
   change_.clear();
@@ -87,7 +87,7 @@ void Spreader::shift(Path& from, Path& to) {
   }
   double saving = 0, curvature = 0, most = from.weight;
   for (const auto& [arc, sign] : change_) {
-    saving -= sign * (prices_[arc] + toll_);
+    saving -= sign * (prices_[arc] + hop_price_);
     curvature += prices_[arc] * gains_[arc];
     if (sign > 0) most = std::min(most, 1 / gains_[arc]);
   }
@@ -98,9 +98,9 @@ void Spreader::shift(Path& from, Path& to) {
   work_ += 20.0 * std::ssize(change_);
 }
 
-void Spreader::load(int arc, double weight) {
+void ConcurrentFlow::load(int arc, double weight) {
   loads_[arc] += weight;
-  prices_[arc] = strain(loads_[arc] * gains_[arc] - sharpness_) / capacity_[arc];
+  prices_[arc] = congestion(loads_[arc] * gains_[arc] - sharpness_) / capacity_[arc];
 }
 
 }  // namespace allsum::planning

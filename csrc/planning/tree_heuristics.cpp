@@ -1,4 +1,4 @@
-#include "planning/growth.h"
+#include "planning/tree_heuristics.h"
 
 #include <algorithm>
 
@@ -9,7 +9,7 @@ constexpr double kDetour = 0.25;  // What passing a switch costs, in levels.
 
 // Returns the greatest depth of each vertex that leaves room for a breadth-first tree. A switch is
 // as deep as the host that feeds it.
-Ints deepest_places(const Graph& graph, const Tariff& tariff, int root, int limit) {
+Ints deepest_places(const Graph& graph, const ArcPrices& arc_prices, int root, int limit) {
   Ints deepest(graph.size, limit);
   if (limit >= graph.hosts - 1) return deepest;
   Ints depth(graph.size, -1), via(graph.size), order, level = {root}, next;
@@ -23,7 +23,7 @@ Ints deepest_places(const Graph& graph, const Tariff& tariff, int root, int limi
         if (depth[head] < 0) {
           depth[head] = depth[vertex] + host, via[head] = arc;
           (host ? next : level).push_back(head);
-        } else if (host && depth[head] > depth[vertex] && tariff[arc] < tariff[via[head]]) {
+        } else if (host && depth[head] > depth[vertex] && arc_prices[arc] < arc_prices[via[head]]) {
           via[head] = arc;
         }
       }
@@ -38,21 +38,22 @@ Ints deepest_places(const Graph& graph, const Tariff& tariff, int root, int limi
 
 class Growth {
  public:
-  Growth(const Graph& graph, const Tariff& tariff, int root, Style style, bool symmetric)
+  Growth(const Graph& graph, const ArcPrices& arc_prices, int root, DepthRule rule, bool symmetric)
       : graph_(graph),
-        tariff_(tariff),
-        bias_(style.bias),
-        deepest_(deepest_places(graph, tariff, root, style.limit)),
+        prices_(arc_prices),
+        bias_(rule.bias),
+        deepest_(deepest_places(graph, arc_prices, root, rule.limit)),
         labels_(graph.size),
-        fees_(graph.hosts) {
+        cheapest_in_(graph.hosts) {
     // With one-way prices the host with the least to gain by waiting goes next.
     for (int host = 0; host < graph.hosts && !symmetric; ++host) {
-      fees_[host] = kInfinity;
-      for (const Step step : graph.in[host]) fees_[host] = std::min(fees_[host], tariff[step.arc]);
+      cheapest_in_[host] = kInfinity;
+      for (const Step step : graph.in[host])
+        cheapest_in_[host] = std::min(cheapest_in_[host], arc_prices[step.arc]);
     }
     tree_.root = root;
     tree_.arcs.reserve(graph.hosts);
-    trails_.reserve(2 * graph.size);
+    segments_.reserve(2 * graph.size);
   }
 
   Tree run() {
@@ -71,18 +72,18 @@ class Growth {
   struct Label {
     double cost = kInfinity;
     int depth = 0;
-    int trail = -1;
+    int segment = -1;
   };
-  // An arc, and the trail that leads to it from a host. A label may change; its trail does not.
-  struct Trail {
+  // An arc, and the segment that leads to it from a host. A label may change; a segment does not.
+  struct Segment {
     int arc, before;
   };
 
   void join(int host) {
     Label& label = labels_[host];
     const auto start = std::ssize(tree_.arcs);
-    for (int trail = label.trail; trail >= 0; trail = trails_[trail].before) {
-      tree_.arcs.push_back(trails_[trail].arc);
+    for (int segment = label.segment; segment >= 0; segment = segments_[segment].before) {
+      tree_.arcs.push_back(segments_[segment].arc);
     }
     std::reverse(tree_.arcs.begin() + start, tree_.arcs.end());
     tree_.depth = std::max(tree_.depth, label.depth);
@@ -98,43 +99,43 @@ class Growth {
   void offer(int vertex, Label from) {
     for (const auto [arc, head] : graph_.out[vertex]) {
       const bool host = graph_.is_host(head);
-      const double cost = from.cost + tariff_[arc] + (host ? 0 : kDetour * bias_);
+      const double cost = from.cost + prices_[arc] + (host ? 0 : kDetour * bias_);
       if (cost >= labels_[head].cost || from.depth + host > deepest_[head]) continue;
-      labels_[head] = {cost, from.depth + host, static_cast<int>(trails_.size())};
-      trails_.push_back({arc, from.trail});
-      (host ? hosts_ : switches_).emplace(host ? cost - fees_[head] : cost, head);
+      labels_[head] = {cost, from.depth + host, static_cast<int>(segments_.size())};
+      segments_.push_back({arc, from.segment});
+      (host ? hosts_ : switches_).emplace(host ? cost - cheapest_in_[head] : cost, head);
     }
   }
 
   const Graph& graph_;
-  const Tariff& tariff_;
+  const ArcPrices& prices_;
   const double bias_;
   const Ints deepest_;
   std::vector<Label> labels_;
-  Floats fees_;
-  std::vector<Trail> trails_;
+  Floats cheapest_in_;
+  std::vector<Segment> segments_;
   MinHeap<std::pair<double, int>> hosts_, switches_;
   Tree tree_;
 };
 
 // Returns the hosts, parents first: depth first in a random order, or the tallest first.
-Ints random_turns(const Shape& shape, Random& random) {
-  Ints hosts = shape.order;
+Ints random_turns(const TreeIndex& nodes, Random& random) {
+  Ints hosts = nodes.order;
   random.shuffle(hosts);
   const bool by_height = random.uniform() < 0.3;
   Ints first(hosts.size(), -1), next(hosts.size()), turns;
   turns.reserve(hosts.size());
   for (const int host : hosts) {
-    const int list = by_height ? shape.height[host] : shape.parent[host];
+    const int list = by_height ? nodes.height[host] : nodes.parent[host];
     if (list >= 0) next[host] = std::exchange(first[list], host);
   }
   if (by_height) {
-    for (int height = shape.height[shape.order[0]]; height >= 0; --height) {
+    for (int height = nodes.height[nodes.order[0]]; height >= 0; --height) {
       for (int host = first[height]; host >= 0; host = next[host]) turns.push_back(host);
     }
     return turns;
   }
-  for (hosts = {shape.order[0]}; !hosts.empty();) {
+  for (hosts = {nodes.order[0]}; !hosts.empty();) {
     turns.push_back(hosts.back());
     hosts.pop_back();
     for (int child = first[turns.back()]; child >= 0; child = next[child]) hosts.push_back(child);
@@ -144,10 +145,11 @@ Ints random_turns(const Shape& shape, Random& random) {
 
 class Attachment {
  public:
-  Attachment(const Graph& graph, Tariff& tariff, Style style, Random& random, double& work)
+  Attachment(const Graph& graph, ArcPrices& arc_prices, DepthRule rule, Random& random,
+             double& work)
       : graph_(graph),
-        tariff_(tariff),
-        style_(style),
+        prices_(arc_prices),
+        rule_(rule),
         random_(random),
         work_(work),
         depth_(graph.hosts, kWaiting),
@@ -156,7 +158,7 @@ class Attachment {
   void join(int host, int depth) {
     depth_[host] = depth;
     for (const auto [arc, head] : graph_.out[host]) {
-      if (graph_.is_host(head) || depth >= style_.limit) break;
+      if (graph_.is_host(head) || depth >= rule_.limit) break;
       auto& feeds = at(head).feeds;
       feeds.emplace_back(cost_from(arc), arc);
       std::ranges::push_heap(feeds, std::greater<>());
@@ -181,7 +183,7 @@ class Attachment {
     for (int head; (head = graph_.heads[tree.arcs.back()]) != host;) {
       tree.arcs.push_back(at(head).onward);
     }
-    if (graph_.switched()) tariff_.use(std::span(tree.arcs).subspan(start), 1);
+    if (graph_.switched()) prices_.use(std::span(tree.arcs).subspan(start), 1);
     join(host, depth_[graph_.tails[best_arc_]] + 1);
     tree.depth = std::max(tree.depth, depth_[host]);
   }
@@ -197,7 +199,7 @@ class Attachment {
   };
 
   Switch& at(int vertex) { return switches_[vertex - graph_.hosts]; }
-  double cost_from(int arc) const { return tariff_[arc] + style_.bias * depth_[graph_.tails[arc]]; }
+  double cost_from(int arc) const { return prices_[arc] + rule_.bias * depth_[graph_.tails[arc]]; }
 
   void consider(int arc, double onward_cost) {
     if (depth_[graph_.tails[arc]] >= deepest_) return;
@@ -206,7 +208,7 @@ class Attachment {
   }
 
   double follow(int arc, double onward_cost) {
-    const double cost = onward_cost + tariff_[arc] + kDetour * style_.bias;
+    const double cost = onward_cost + prices_[arc] + kDetour * rule_.bias;
     Switch& tail = at(graph_.tails[arc]);
     if (cost < best_cost_ && (tail.searched_for != host_ || cost < tail.cost)) {
       tail.searched_for = host_, tail.onward = arc, tail.cost = cost;
@@ -253,8 +255,8 @@ class Attachment {
   }
 
   const Graph& graph_;
-  Tariff& tariff_;
-  const Style style_;
+  ArcPrices& prices_;
+  const DepthRule rule_;
   Random& random_;
   double& work_;
   Ints depth_;
@@ -267,59 +269,60 @@ class Attachment {
 
 }  // namespace
 
-Tree grow(const Graph& graph, const Tariff& tariff, int root, Style style, bool symmetric) {
-  return Growth(graph, tariff, root, style, symmetric).run();
+Tree grow(const Graph& graph, const ArcPrices& arc_prices, int root, DepthRule rule,
+          bool symmetric) {
+  return Growth(graph, arc_prices, root, rule, symmetric).run();
 }
 
-Tree reattach(const Graph& graph, Tariff& tariff, const Tree& tree, Style style, bool reorder,
-              Random& random, double& work) {
+Tree reattach(const Graph& graph, ArcPrices& arc_prices, const Tree& tree, DepthRule rule,
+              bool reorder, Random& random, double& work) {
   constexpr int kReach = 256;
-  const Shape shape(graph, tree);
-  Attachment attachment(graph, tariff, style, random, work);
+  const TreeIndex nodes(graph, tree);
+  Attachment attachment(graph, arc_prices, rule, random, work);
   Tree result{.root = tree.root, .depth = 0, .arcs = {}};
   result.arcs.reserve(tree.arcs.size());
   attachment.join(tree.root, 0);
-  for (const int host : reorder ? random_turns(shape, random) : shape.order) {
+  for (const int host : reorder ? random_turns(nodes, random) : nodes.order) {
     if (host == tree.root) continue;
-    // An edge within one switch is seldom bettered by a far one.
-    const bool far = shape.edge[host].size() > 2 || (graph.switched() && random.below(8) == 0);
-    attachment.attach(result, host, style.limit - shape.height[host], shape.edge[host],
+    // An edge within one switch is seldom beaten by a far one.
+    const bool far = nodes.edge[host].size() > 2 || (graph.switched() && random.below(8) == 0);
+    attachment.attach(result, host, rule.limit - nodes.height[host], nodes.edge[host],
                       far ? kReach : 0);
   }
-  if (graph.switched()) tariff.use(result.arcs, -1);
+  if (graph.switched()) arc_prices.use(result.arcs, -1);
   return result;
 }
 
 Tree centred(const Graph& graph, const Ints& opposite, Tree tree) {
-  const Shape shape(graph, tree);
+  const TreeIndex nodes(graph, tree);
   Ints tallest(graph.hosts, -1), second(graph.hosts);  // A child, and the height by any other.
-  for (const int host : shape.order) {
-    const int above = shape.parent[host], height = shape.height[host] + 1;
+  for (const int host : nodes.order) {
+    const int above = nodes.parent[host], height = nodes.height[host] + 1;
     if (above < 0) continue;
-    if (height == shape.height[above] && tallest[above] < 0) {
+    if (height == nodes.height[above] && tallest[above] < 0) {
       tallest[above] = host;
     } else {
       second[above] = std::max(second[above], height);
     }
   }
   int root = tree.root, upward = 0;
-  while (std::max(upward, second[root]) + 1 < shape.height[root]) {
+  while (std::max(upward, second[root]) + 1 < nodes.height[root]) {
     upward = std::max(upward, second[root]) + 1;
     root = tallest[root];
   }
   if (root == tree.root) return tree;
-  Tree result{.root = root, .depth = std::max(upward, shape.height[root]), .arcs = {}};
+  Tree result{.root = root, .depth = std::max(upward, nodes.height[root]), .arcs = {}};
   result.arcs.reserve(tree.arcs.size());
   std::vector<bool> turned(graph.hosts);
-  for (int host = root; host != tree.root; host = shape.parent[host]) {
+  for (int host = root; host != tree.root; host = nodes.parent[host]) {
     turned[host] = true;
-    for (std::size_t left = shape.edge[host].size(); left > 0; --left) {
-      result.arcs.push_back(opposite[shape.edge[host][left - 1]]);
+    for (std::size_t left = nodes.edge[host].size(); left > 0; --left) {
+      result.arcs.push_back(opposite[nodes.edge[host][left - 1]]);
     }
   }
-  for (const int host : shape.order) {
+  for (const int host : nodes.order) {
     if (turned[host]) continue;
-    for (const int arc : shape.edge[host]) result.arcs.push_back(arc);
+    for (const int arc : nodes.edge[host]) result.arcs.push_back(arc);
   }
   return result;
 }

@@ -87,21 +87,21 @@ def test_a_search_that_falls_short_gives_way_to_a_classical_plan(collective, mon
     monkeypatch.setattr(column_generation, "RATE_WORK", -1)
     monkeypatch.setattr(least_squares, "WORK", 0)
     shape = "servers:5x4,ports=2,inner=150GB/s"
-    rival = max(plan(shape, collective, algorithm=name).rate for name in ("ring", "2d-hra"))
+    candidate = max(plan(shape, collective, algorithm=name).rate for name in ("ring", "2d-hra"))
     found = plan(shape, collective)
     assert verify(found).problems == ()
     assert found.algorithm == "trees"
-    assert rival * (1 - 1e-7) <= found.rate == pytest.approx(best_rate(shape, collective).rate)
+    assert candidate * (1 - 1e-7) <= found.rate == pytest.approx(best_rate(shape, collective).rate)
 
 
 @pytest.mark.parametrize("collective", ["all-gather", "reduce-scatter"])
 def test_past_the_limit_for_packings_a_job_gets_a_classical_plan(collective, monkeypatch):
     monkeypatch.setitem(limits._NARROWER, collective, (4, 4))
-    chooser = Selector(load_network("torus:3x3"), collective)
+    selector = Selector(load_network("torus:3x3"), collective)
     with pytest.raises(InputError, match="too large"):
-        chooser.best_packing(1 << 20)
+        selector.best_packing(1 << 20)
     for size in (64, 1 << 26):
-        assert chooser.best(size).plan.algorithm in set(ALGORITHMS) - {"trees"}
+        assert selector.best(size).plan.algorithm in set(ALGORITHMS) - {"trees"}
 
 
 def test_progress_only_gains_and_changes_nothing():
@@ -117,19 +117,19 @@ def test_progress_only_gains_and_changes_nothing():
 @pytest.mark.parametrize("collective", COLLECTIVES)
 def test_each_rung_is_valid_slower_and_simpler(collective):
     for network in (load_network("torus:3x4,uneven=3"), *map(random_network, range(6))):
-        rungs = packings(network, collective, 1)
-        assert rungs[0].to_dict() == plan(network, collective, root=1).to_dict()
-        assert [verify(rung).problems for rung in rungs] == [()] * len(rungs)
-        assert {rung.tree_bound for rung in rungs} == {rungs[0].tree_bound}
-        for above, below in itertools.pairwise(rungs):
+        stages = packings(network, collective, 1)
+        assert stages[0].to_dict() == plan(network, collective, root=1).to_dict()
+        assert [verify(stage).problems for stage in stages] == [()] * len(stages)
+        assert {stage.tree_bound for stage in stages} == {stages[0].tree_bound}
+        for above, below in itertools.pairwise(stages):
             assert below.rate <= above.rate * (1 + 1e-6)
 
 
 @pytest.mark.parametrize(("shape", "hops"), [("torus:6x6,uneven=3", 12), ("star:20", 2)])
 def test_the_ladder_ends_in_one_shallowest_tree(shape, hops):
-    rungs = packings(load_network(shape), "all-reduce")
-    assert 3 <= len(rungs) <= 12
-    assert (len(rungs[-1].trees), depth(rungs[-1])) == (1, hops)
+    stages = packings(load_network(shape), "all-reduce")
+    assert 3 <= len(stages) <= 12
+    assert (len(stages[-1].trees), depth(stages[-1])) == (1, hops)
 
 
 def test_a_small_buffer_gets_shallower_trees_and_a_huge_one_the_full_rate():

@@ -1,11 +1,11 @@
 import json
 
 import pytest
-from classical.support import build
+from planning.classical.support import build
 
 from allsum.cli import main
 from allsum.planning import limits, plan
-from allsum.planning.analysis.compare import Contenders
+from allsum.planning.analysis.compare import Comparison
 from allsum.planning.classical import BUILDERS
 from allsum.plans.simulator import simulate
 
@@ -29,7 +29,7 @@ def test_every_algorithm_is_ranked(capsys):
 
 def test_a_given_plan_stands_for_its_algorithm():
     given = plan("ring:5", "reduce", root=2)
-    results = Contenders.around(given).results(1000)
+    results = Comparison.around(given).results(1000)
     assert results["trees"] == (given, given.rate, simulate(given, 1000))
     assert {result.plan.root for result in results.values()} == {2}
 

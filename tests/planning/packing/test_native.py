@@ -12,13 +12,13 @@ from planning.reference import flow_rate, random_network
 from allsum.network import Link, Network, load_network
 from allsum.network.graph import Graph
 from allsum.planning.packing.cuts import tightest_cut
-from allsum.planning.packing.dual_bound import Ceiling
-from allsum.planning.packing.expansion import lift
+from allsum.planning.packing.dual_bound import DualBound
+from allsum.planning.packing.expansion import expand
 from allsum.planning.packing.least_squares import finish
 from allsum.planning.packing.problems import TreeProblem
 from allsum.planning.packing.solution import fit
 from allsum.planning.packing.tree_packing import Task
-from allsum.planning.progress import Watch
+from allsum.planning.progress import ProgressMonitor
 from allsum.plans import verify
 from allsum.plans.bounds import cut_bound
 from allsum.plans.cheapest import cheapest_paths, cheapest_trees
@@ -33,7 +33,7 @@ def digraph(graph, values):
 def begin(network, collective="all-reduce"):
     task = Task.of(network, collective, 1)
     problem = TreeProblem(task.graph, task.collective, task.root)
-    return task, problem, Ceiling(problem, tightest_cut(task.graph, task.collective, task.root))
+    return task, problem, DualBound(problem, tightest_cut(task.graph, task.collective, task.root))
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -78,24 +78,24 @@ def test_the_partition_is_the_weakest_of_all(seed):
     rng = random.Random(seed)
     pairs = [(a, b) for b in range(7) for a in range(b) if b == a + 1 or rng.random() < 0.4]
     links = [Link(a, b, 1e6 * rng.choice([1, 1, 2, 3, 9])) for a, b in pairs]
-    _, _, ceiling = begin(Network(tuple("abcdefg"), tuple(links)))
-    ceiling.tighten(lambda: False)
+    _, _, dual = begin(Network(tuple("abcdefg"), tuple(links)))
+    dual.tighten(lambda: False)
 
     def strength(parts):
         crossing = (x for x in links if not any({x.source, x.target} <= part for part in parts))
         return sum(x.bandwidth for x in crossing) / (len(parts) - 1) if parts[1:] else math.inf
 
-    assert ceiling.exact
-    assert ceiling.bound * ceiling.unit == pytest.approx(min(map(strength, partitions(range(7)))))
+    assert dual.exact
+    assert dual.bound * dual.unit == pytest.approx(min(map(strength, partitions(range(7)))))
 
 
 @pytest.mark.parametrize("collective", ["all-reduce", "broadcast", "reduce"])
 def test_least_squares_alone_reach_the_flow_lp(collective):
     for seed in range(15):
         network = random_network(seed)
-        task, problem, ceiling = begin(network, collective)
-        nothing = fit(problem, ceiling.capacity, [], np.zeros(0))
-        packing = finish(problem, ceiling, Watch(), nothing)
-        lifted = lift(task.empty_plan(packing.rate * ceiling.unit), problem, packing, ceiling.unit)
-        assert verify(lifted).problems == ()
-        assert lifted.rate == pytest.approx(flow_rate(network, collective, 1), rel=1e-5), seed
+        task, problem, dual = begin(network, collective)
+        nothing = fit(problem, dual.capacity, [], np.zeros(0))
+        packing = finish(problem, dual, ProgressMonitor(), nothing)
+        expanded = expand(task.empty_plan(packing.rate * dual.unit), problem, packing, dual.unit)
+        assert verify(expanded).problems == ()
+        assert expanded.rate == pytest.approx(flow_rate(network, collective, 1), rel=1e-5), seed

@@ -1,6 +1,6 @@
 """The classical algorithms as trees over ranks, before any edge has a route.
 
-Nearly all are products of rings. The ranks form a grid, and a slice is reduced round the rings of
+Nearly all are products of rings. The ranks form a grid, and a slice is reduced around the rings of
 one axis after another and broadcast in the reverse order. Halving-doubling has axes of two.
 """
 
@@ -23,15 +23,15 @@ _NO_RUNS = np.empty((5, 0), dtype=np.int32)
 
 
 @dataclass(frozen=True, eq=False)
-class Sketch:
+class LogicalTrees:
     """Trees with equal shares of the buffer: their roots, and a table of runs for each phase."""
 
     roots: Ints
     reduce: Edges
     broadcast: Edges
-    steps: int = 0  # How many a phase has, be they numbered or not.
+    steps: int = 0  # How many a phase has, numbered or not.
 
-    def rooted_at(self, root: int) -> "Sketch":
+    def rooted_at(self, root: int) -> "LogicalTrees":
         """Keep only the trees of one root."""
         kept = np.flatnonzero(self.roots == root)
 
@@ -39,29 +39,29 @@ class Sketch:
             first, stop = np.searchsorted(kept, table[FIRST:])
             return _table(table[CHILD], table[PARENT], -1, first, stop)[:, first < stop]
 
-        return Sketch(self.roots[kept], select(self.reduce), select(self.broadcast))
+        return LogicalTrees(self.roots[kept], select(self.reduce), select(self.broadcast))
 
 
-def rings(grid: Ints) -> Sketch:
-    """Return a tree for each member of the grid, round the rings of its first axis first."""
+def rings(grid: Ints) -> LogicalTrees:
+    """Return a tree for each member of the grid, around the rings of its first axis first."""
     inward, outward = [], []
     for axis, side in enumerate(grid.shape):
         later = math.prod(grid.shape[axis + 1 :])
         lines = grid.reshape(-1, side, later)
-        inward.append((_round(lines, later, inward=True), side - 1))
-        outward.append((_round(lines, later, inward=False), side - 1))
+        inward.append((_ring_runs(lines, later, inward=True), side - 1))
+        outward.append((_ring_runs(lines, later, inward=False), side - 1))
     return _staged(grid.ravel(), inward, outward)
 
 
-def folded(core: Sketch, guests: Ints, partners: Ints, guests_root: bool) -> Sketch:
-    """Add guests, each of which hands its input to its partner first and gets the result last.
+def folded(core: LogicalTrees, extras: Ints, partners: Ints, extras_root: bool) -> LogicalTrees:
+    """Add extra members, each of which sends its input to a partner and gets the result back.
 
-    With `guests_root`, each also roots a copy of its partner's tree, which lies next to that tree.
+    With `extras_root`, each also roots a copy of its partner's tree, which lies next to that tree.
     """
-    if not len(guests):
+    if not len(extras):
         return core
-    if not guests_root:
-        fold = _table(guests, partners, 0, 0, len(core.roots)), 1
+    if not extras_root:
+        fold = _table(extras, partners, 0, 0, len(core.roots)), 1
         return _staged(
             core.roots, [fold, (core.reduce, core.steps)], [fold, (core.broadcast, core.steps)]
         )
@@ -71,17 +71,17 @@ def folded(core: Sketch, guests: Ints, partners: Ints, guests_root: bool) -> Ske
     moved += np.searchsorted(np.sort(twins), moved)
     own = moved[twins] + 1
     roots = np.repeat(core.roots, np.diff(moved))
-    roots[own] = guests
+    roots[own] = extras
     inward, outward = (
         (_table(*table[:FIRST], *moved[table[FIRST:]]), core.steps)
         for table in (core.reduce, core.broadcast)
     )
-    fold = _except(guests, partners, 0, (0, own), (own + 1, len(roots))), 1
-    back = _table(partners, guests, 0, own, own + 1), 1
+    fold = _except(extras, partners, 0, (0, own), (own + 1, len(roots))), 1
+    back = _table(partners, extras, 0, own, own + 1), 1
     return _staged(roots, [fold, inward, back], [fold, outward, back])
 
 
-def double_binary_tree(members: Ints, root: int | None) -> Sketch:
+def double_binary_tree(members: Ints, root: int | None) -> LogicalTrees:
     """Return two binary trees, such that no member has children in both.
 
     A given root stands above both, and they hold the other members.
@@ -100,11 +100,11 @@ def double_binary_tree(members: Ints, root: int | None) -> Sketch:
             tables.append(_table(placed[top], root, -1, index, index + 1))
         roots.append(placed[top] if root is None else root)
     table = np.concatenate(tables, axis=1)
-    return Sketch(np.array(roots), table, table)
+    return LogicalTrees(np.array(roots), table, table)
 
 
-def within_servers(servers: Ints, between: Sketch) -> Sketch:
-    """Go round each row of `servers`, and run `between`, a sketch over the rows, in each column."""
+def within_servers(servers: Ints, between: LogicalTrees) -> LogicalTrees:
+    """Go around each row of `servers`, and run `between`, trees over the rows, in each column."""
     count = len(between.roots)
     columns = servers.T.astype(np.int32)
     shifts = np.arange(len(columns))[:, None] * count
@@ -114,14 +114,17 @@ def within_servers(servers: Ints, between: Sketch) -> Sketch:
         return _table(child, parent, table[STEP], table[FIRST] + shifts, table[STOP] + shifts)
 
     inward, outward = (
-        [(_round(servers.T[None], count, way), len(columns) - 1), (spread(table), between.steps)]
+        [
+            (_ring_runs(servers.T[None], count, way), len(columns) - 1),
+            (spread(table), between.steps),
+        ]
         for way, table in ((True, between.reduce), (False, between.broadcast))
     )
     return _staged(servers.T[:, between.roots].ravel(), inward, outward)
 
 
-def _round(lines: Ints, trees: int, inward: bool) -> Edges:
-    """Go round every ring `lines[i, :, j]`, each place of which ends `trees` consecutive trees."""
+def _ring_runs(lines: Ints, trees: int, inward: bool) -> Edges:
+    """Go around every ring `lines[i, :, j]`, each place of which ends `trees` consecutive trees."""
     groups, side, _ = lines.shape
     if side == 1:
         return _NO_RUNS
@@ -148,10 +151,10 @@ def _table(*rows: Ints | Edges | int) -> Edges:
     return np.array(np.broadcast_arrays(*rows), dtype=np.int32).reshape(5, -1)
 
 
-def _staged(roots: Ints, inward: Sequence[_Stage], outward: Sequence[_Stage]) -> Sketch:
+def _staged(roots: Ints, inward: Sequence[_Stage], outward: Sequence[_Stage]) -> LogicalTrees:
     """Join stages, which both phases list from the leaves to the root."""
     steps = sum(length for _, length in inward)
-    return Sketch(roots, _in_turn(inward), _in_turn(outward[::-1]), steps)
+    return LogicalTrees(roots, _in_turn(inward), _in_turn(outward[::-1]), steps)
 
 
 def _in_turn(stages: Sequence[_Stage]) -> Edges:
