@@ -13,8 +13,7 @@ from allsum.runtime.programs.inline import InlineMode
 from allsum.runtime.programs.writer import Writer
 from allsum.runtime.routing.table import Route, RoutingTable
 
-# An edge as its sender needs it: the hops, its index at the receiver, and its batch or 0.
-_Address = tuple[Route, int, int]
+_Address = tuple[int, ...]  # What `_address` returns.
 
 
 class ProgramEncoder:
@@ -55,7 +54,9 @@ class ProgramEncoder:
         for (start, stop), (_, route) in zip(pairwise(sums), routes, strict=True):
             edge, hops = TreeEdge(route[0], route[-1], 0, -1, adds=False), self._hops(route)
             node = TreeNode(input=0, bcast_children=[edge])
-            nodes.append(self._node(node, start / sums[-1], stop / sums[-1], {edge: (hops, 0, 0)}))
+            nodes.append(
+                self._node(node, start / sums[-1], stop / sums[-1], {edge: _address(hops, 0)})
+            )
             relays = max(relays, len(hops) - 1)
         rule = ChunkRule.for_pipeline(self.network, sums[-1], relays) if relays else ChunkRule()
         return _join(rule, nodes)
@@ -71,7 +72,7 @@ class ProgramEncoder:
         index = addresses.next_index(target)
         nodes[target].append(self._node(slices[0].nodes[target], 0.0, 1.0, {}))
         for each in slices:
-            found = {edge: (addresses.hops(edge.route), index, 0) for edge in each.edges}
+            found = {edge: _address(addresses.hops(edge.route), index) for edge in each.edges}
             nodes[source].append(self._node(each.nodes[source], each.start, each.stop, found))
 
     def _node(
@@ -82,16 +83,23 @@ class ProgramEncoder:
         completes = bool(children and node.reduce_children and node.output is None)
         if completes:
             parents, children = children, []
-        words = Writer()
-        words.add_optional(node.input)
-        words.add_optional(node.output)
-        words.add(round(WHOLE * start), round(WHOLE * stop))
-        words.add_list([self._members[edge.source] for edge in node.reduce_children])
-        words.add(node.input_position)
-        _add_edges(words, parents, addresses)
-        words.add(completes)
-        words.add_optional(self._members[node.bcast_parent.source] if node.bcast_parent else None)
-        _add_edges(words, children, addresses)
+        # An optional number is written plus one, or as zero. A list starts with its length.
+        members, sources = self._members, node.reduce_children
+        words = Writer(
+            0 if node.input is None else node.input + 1,
+            0 if node.output is None else node.output + 1,
+            round(WHOLE * start),
+            round(WHOLE * stop),
+            len(sources),
+            *[members[edge.source] for edge in sources],
+            node.input_position,
+            len(parents),
+            *[word for edge in parents for word in addresses[edge]],
+            completes,
+            members[node.bcast_parent.source] + 1 if node.bcast_parent else 0,
+            len(children),
+            *[word for edge in children for word in addresses[edge]],
+        )
         return bytes(words)
 
     def _hops(self, route: Sequence[int]) -> Route:
@@ -115,17 +123,13 @@ class _Addresses:
         found, batches = {}, self._batches
         for edge in edges:
             batch = batches.setdefault(edge, len(batches) + 1) if edge.step >= 0 else 0
-            found[edge] = self.hops(edge.route), self.next_index(edge.target), batch
+            found[edge] = _address(self.hops(edge.route), self.next_index(edge.target), batch)
         return found
 
 
-def _add_edges(
-    words: Writer, edges: Sequence[TreeEdge], addresses: Mapping[TreeEdge, _Address]
-) -> None:
-    words.add(len(edges))
-    for edge in edges:
-        hops, index, batch = addresses[edge]
-        words.add(len(hops), *hops, index, batch)
+def _address(hops: Route, index: int, batch: int = 0) -> _Address:
+    """Return the words for an edge that is number `index` at its receiver."""
+    return len(hops), *hops, index, batch
 
 
 def _join(rule: ChunkRule, nodes: Sequence[bytes], mode: InlineMode = InlineMode.NONE) -> bytes:

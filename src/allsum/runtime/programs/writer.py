@@ -18,9 +18,5 @@ class Writer:
         """Append a length, then the numbers."""
         self.add(len(values), *values)
 
-    def add_optional(self, value: int | None) -> None:
-        """Append a number plus one, or zero."""
-        self.add(0 if value is None else value + 1)
-
     def __bytes__(self) -> bytes:
         return self._words.tobytes()
