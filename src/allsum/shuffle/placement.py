@@ -11,6 +11,7 @@ import numpy as np
 
 from allsum.network import Network
 from allsum.network.graph import Floats, Graph, Ints
+from allsum.plans.cheapest import cheapest_paths
 from allsum.shuffle.schedule import Partition
 
 _MOST_STARTS = 32
@@ -41,15 +42,11 @@ def _meetings(schedule: Sequence[Partition], count: int) -> Floats:
 
 def _distances(network: Network, size_bytes: int) -> Floats:
     """Return the seconds there and back for each pair of ranks, if each hop stores the message."""
-    from scipy.sparse import csr_array
-    from scipy.sparse.csgraph import dijkstra
-
     graph = Graph.of(network)
     latency = np.array([min(link.latency for link in arc) for arc in network.arcs.values()])
-    ends = graph.tails.astype(np.int32), graph.heads.astype(np.int32)
-    seconds = csr_array((latency + max(size_bytes, 1) / graph.capacity, ends), (graph.size,) * 2)
+    seconds = latency + max(size_bytes, 1) / graph.capacity
     hosts = graph.vertices[: len(network.ranks)]
-    one_way: Floats = dijkstra(seconds, indices=range(graph.host_count))[np.ix_(hosts, hosts)]
+    one_way: Floats = cheapest_paths(graph, seconds, hosts_relay=True).cost[np.ix_(hosts, hosts)]
     return one_way + one_way.T
 
 
