@@ -21,6 +21,7 @@ from allsum.plans.routes import RouteTable
 
 # More messages or longer routes must buy this much rate.
 _WORTHWHILE = 1.05
+_MAX_CHANNEL_RUNS = 2**22  # Bounds the memory of copies that are routed together.
 _Option = TypeVar("_Option")
 
 
@@ -107,18 +108,27 @@ def assemble(
             # A rail that adds next to nothing is not worth its messages.
             limit = min((copy.routing.busiest for copy in copies), default=0.0) * 50
             options += [[c for c in copies if c.routing.busiest <= limit]] * bool(copies)
-    busiest = partial(_busiest, layout)
-    best = _simplest(options, busiest)
-    channels: list[_Copy] = []
-    # As in NCCL, further channels take the other direction of the links inside a server.
-    for mirrored in (False, True) if layout.channels > 1 else ():
+    best = _simplest(options, partial(_busiest, layout))
+    return _plan(layout, name, collective, root, _with_channels(layout, best, copy_of))
+
+
+def _with_channels(
+    layout: ServerLayout, best: list[_Routed], copy_of: Callable[[Variant], _Copy]
+) -> list[_Routed]:
+    """Return `best`, or if it leaves NICs idle, faster copies that are routed together."""
+    runs = sum(len(hops) for *_, hops in best[0].copy.tables())
+    if layout.channels == 1 or layout.channels * runs > _MAX_CHANNEL_RUNS:
+        return best
+    busiest, channels = partial(_busiest, layout), []
+    # The second set takes the other direction of the links inside a server.
+    for mirrored in (False, True):
         loads = _loads(best)
         at_limit = layout.least_busiest(loads) * _WORTHWHILE >= busiest(best)
         if at_limit or (mirrored and not _has_room_backwards(layout, loads)):
             break
         channels += [copy_of(Variant(rail, mirrored=mirrored)) for rail in range(layout.channels)]
         best = _simplest([best, *_route_together(layout, channels)], busiest)
-    return _plan(layout, name, collective, root, best)
+    return best
 
 
 def _simplest(options: Iterable[_Option], busiest: Callable[[_Option], float]) -> _Option:
