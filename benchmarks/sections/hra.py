@@ -1,5 +1,6 @@
 """2D-HRA against the other classical all-reduces and the packing of trees, all modelled."""
 
+import math
 import textwrap
 from dataclasses import replace
 
@@ -18,10 +19,34 @@ SIMULATED = ["ring", "hierarchical-ring", "2d-torus", "halving-doubling", "doubl
 COLUMNS = ["hier.", "torus", "halv.-d.", "tree", "2D-HRA"]
 
 
+class Formulas(CostModel):
+    """Adds the algorithms that have no grid, whose cost the planner never needs."""
+
+    def ring(self) -> float:
+        """One ring of all ranks."""
+        return 2 * (self.ranks - 1) * (self.alpha + self.wire / self.ranks)
+
+    def hierarchical_ring(self) -> float:
+        """Rings inside the servers, and one ring of servers."""
+        return self.hra(1, self.servers)
+
+    def halving_doubling(self) -> float:
+        """Halving and doubling between a power of two of servers."""
+        count = self.servers
+        return self.inside + 2 * self.alpha * math.log2(count) + 2 * self.wire * (1 - 1 / count)
+
+    def double_binary_tree(self) -> float:
+        """Two binary trees between servers, with the best number of chunks."""
+        fill = 2 * (self.servers - 1).bit_length() - 1
+        near = math.isqrt(int(2 * self.wire * max(fill, 0) / self.alpha))
+        counts = (max(near, 1), near + 1)
+        return self.inside + min((fill + k) * (self.alpha + 2 * self.wire / k) for k in counts)
+
+
 def model(network, gpus):
     alpha, speed = NETWORKS[network]
     servers = gpus // GPUS_A_SERVER
-    return CostModel(
+    return Formulas(
         servers, GPUS_A_SERVER, SIZE_BYTES, alpha, 1 / speed, 2, INSIDE[0], 1 / INSIDE[1]
     )
 

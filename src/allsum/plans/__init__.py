@@ -3,7 +3,7 @@
 from allsum.plans.bounds import Certificate
 from allsum.plans.collectives import COLLECTIVES
 from allsum.plans.forest import Tree
-from allsum.plans.model import Flow, InvalidPlanError, Plan
+from allsum.plans.model import InvalidPlanError, PathFlow, Plan
 from allsum.plans.reader import load_plan
 from allsum.plans.traffic import depth
 from allsum.plans.verifier import Verdict, load_verified_plan, verify
@@ -11,8 +11,8 @@ from allsum.plans.verifier import Verdict, load_verified_plan, verify
 __all__ = [
     "COLLECTIVES",
     "Certificate",
-    "Flow",
     "InvalidPlanError",
+    "PathFlow",
     "Plan",
     "Tree",
     "Verdict",

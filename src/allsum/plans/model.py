@@ -30,7 +30,7 @@ class InvalidPlanError(InputError):
 
 
 @dataclass(frozen=True, slots=True)
-class Flow:
+class PathFlow:
     """Data from one rank to another on one route. `route` is an index in `Plan.routes`."""
 
     rate: float
@@ -52,7 +52,7 @@ class Plan(Displayable):
     rate: float
     routes: Sequence[Route] = field(repr=False)
     trees: Sequence[Tree] = field(default=(), repr=False)
-    paths: Sequence[Flow] = field(default=(), repr=False)
+    paths: Sequence[PathFlow] = field(default=(), repr=False)
     certificate: Certificate = field(default_factory=Certificate, repr=False)
     algorithm: str = "trees"
 
@@ -143,7 +143,7 @@ class Plan(Displayable):
             trees = compact.pack_forest(self.forest)
         return {"routes": compact.pack_routes(self.routes), "trees": trees}
 
-    def _path_to_dict(self, path: Flow, routes: list[list[str]]) -> dict[str, Any]:
+    def _path_to_dict(self, path: PathFlow, routes: list[list[str]]) -> dict[str, Any]:
         route = list(routes[path.route])
         if COLLECTIVES[self.collective].inward:
             return {"rate": path.rate, "root": route[-1], "reduce": [route], "broadcast": []}

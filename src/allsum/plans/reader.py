@@ -16,12 +16,12 @@ from allsum.plans import compact
 from allsum.plans.bounds import Certificate
 from allsum.plans.collectives import Collective, find_collective
 from allsum.plans.forest import Edges, Tree
-from allsum.plans.model import COMPACT_FORMAT, FORMAT, Flow, InvalidPlanError, Plan
+from allsum.plans.model import COMPACT_FORMAT, FORMAT, InvalidPlanError, PathFlow, Plan
 from allsum.plans.routes import RouteTable
 
 _REQUIRED = ("format", "collective", "network", "certificate", "trees")
 _TREE_KEYS = ("rate", "root", "reduce", "broadcast", "reduce_steps", "broadcast_steps")
-_Contents = tuple[Sequence[Route], Sequence[Tree], Sequence[Flow]]
+_Contents = tuple[Sequence[Route], Sequence[Tree], Sequence[PathFlow]]
 
 
 def load_plan(source: FilePath | Mapping[str, Any]) -> Plan:
@@ -96,7 +96,7 @@ class _Reader:
         self._names = NameTable(network.names)
         self._table = RouteTable()
         self._trees: list[Tree] = []
-        self._paths: list[Flow] = []
+        self._paths: list[PathFlow] = []
 
     def rank(self, written: object) -> int:
         node = self._names.node(written)
@@ -132,7 +132,7 @@ class _Reader:
             if not self._collective.personal:
                 return routes, compact.unpack_forest(top["trees"], len(self._network.ranks)), ()
             rates, numbers = compact.unpack_paths(top["trees"])
-        return routes, (), tuple(map(Flow, rates.tolist(), numbers.tolist()))
+        return routes, (), tuple(map(PathFlow, rates.tolist(), numbers.tolist()))
 
     def _add_tree(self, entry: object) -> None:
         tree = fields(entry, _TREE_KEYS, ("rate", "root"))
@@ -152,7 +152,7 @@ class _Reader:
             raise InvalidPlanError(
                 f"in {collective.name} a tree is one {phase!r} edge that meets its root"
             )
-        self._paths.append(Flow(rate, self._table.add(routes[0])))
+        self._paths.append(PathFlow(rate, self._table.add(routes[0])))
 
     def _routes(self, tree: Mapping[str, Any], phase: str) -> list[Route]:
         routes = []

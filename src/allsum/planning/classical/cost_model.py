@@ -1,4 +1,4 @@
-"""The textbook cost of each all-reduce, which picks the sides of a grid.
+"""The textbook cost of the two all-reduces that have a grid, which picks its sides.
 
 A message of z bytes costs alpha + z * beta. Each server's ports are shared by its ranks, the fabric
 never congests, and adding is free.
@@ -36,26 +36,6 @@ class CostModel:
         """The time of a reduce-scatter and an all-gather inside each server."""
         step = self.inner_alpha + self.size_bytes * self.inner_beta / self.gpus
         return 2 * (self.gpus - 1) * step
-
-    def ring(self) -> float:
-        """One ring of all ranks."""
-        return 2 * (self.ranks - 1) * (self.alpha + self.wire / self.ranks)
-
-    def hierarchical_ring(self) -> float:
-        """Rings inside the servers, and one ring of servers."""
-        return self.hra(1, self.servers)
-
-    def halving_doubling(self) -> float:
-        """Halving and doubling between a power of two of servers."""
-        count = self.servers
-        return self.inside + 2 * self.alpha * math.log2(count) + 2 * self.wire * (1 - 1 / count)
-
-    def double_binary_tree(self) -> float:
-        """Two binary trees between servers, with the best number of chunks."""
-        fill = 2 * (self.servers - 1).bit_length() - 1
-        near = math.isqrt(int(2 * self.wire * max(fill, 0) / self.alpha))
-        counts = (max(near, 1), near + 1)
-        return self.inside + min((fill + k) * (self.alpha + 2 * self.wire / k) for k in counts)
 
     def torus(self, rows: int, columns: int) -> float:
         """Rings of all ranks of a row of servers, and rings along the columns."""

@@ -14,7 +14,7 @@ from allsum.planning.packing.problems import Arcs, Problem, TreeProblem
 from allsum.planning.packing.solution import Packing
 from allsum.plans.collectives import COLLECTIVES, Collective
 from allsum.plans.forest import Edges, Tree
-from allsum.plans.model import Flow, Plan
+from allsum.plans.model import PathFlow, Plan
 from allsum.plans.routes import RouteTable
 
 A = TypeVar("A")
@@ -92,7 +92,7 @@ def _with_paths(plan: Plan, graph: Graph, paths: HostPaths) -> Plan:
         if source != target:
             for share, path in [(1.0, (start,))] if start == end else paths[start, end]:
                 route = table.add(graph.route(source, path, target))
-                expanded.append(Flow(share * plan.nominal_rate / len(ranks), route))
+                expanded.append(PathFlow(share * plan.nominal_rate / len(ranks), route))
     return replace(plan, routes=table.routes(), paths=tuple(expanded))
 
 
