@@ -12,7 +12,7 @@ from allsum.lab.bench import COLLECTIVES, Settings
 from allsum.lab.bench.interfaces import interface_choices
 from allsum.lab.bench.launched import start_setups
 from allsum.lab.bench.sampler import SampleRequest
-from allsum.lab.job import Cluster, Emulation
+from benchmarks.harness.ranks import ROOT, emulated, run_python
 
 SIZE = 3 << 20
 SWITCH_AND_CABLE = {
@@ -20,11 +20,6 @@ SWITCH_AND_CABLE = {
     "switches": ["s"],
     "links": [{"between": list(end), "bandwidth": "1 Gbit/s"} for end in ["as", "bs", "cs", "ab"]],
 }
-
-
-def cluster_on(source, **options):
-    emulation = Emulation.named(source, **options)
-    return Cluster(len(emulation.network.ranks), emulation)
 
 
 def bytes_sent():
@@ -60,7 +55,7 @@ def sent_by(setup, collective, ranks):
     ],
 )
 def test_the_first_ranks_choices(source, options, expected):
-    choices = interface_choices(cluster_on(source, **options))
+    choices = interface_choices(emulated(source, **options))
     assert [choice.names[0] for choice in choices] == expected
 
 
@@ -69,7 +64,7 @@ def test_the_first_ranks_choices(source, options, expected):
     "peer", [pytest.param("gloo", marks=needs_torch), pytest.param("mpi", marks=needs_mpi)]
 )
 def test_a_peer_shares_each_call_between_two_rails(peer):
-    cluster = cluster_on("rails:2x2@1Gbit/s")
+    cluster = emulated("rails:2x2@1Gbit/s")
     rails = [("link0", "link1"), ("link2", "link3")]
     with start_setups(cluster, Settings(sizes=[SIZE], against=[peer])) as setups:
         both = [one for one in setups if "2 NICs" in one.note]
@@ -94,3 +89,27 @@ def test_in_another_launchers_job_gloo_takes_the_list_that_it_is_given():
     rows, _, counters = result.stdout.rpartition("link2:")
     assert [row["wrong"] for row in json.loads(rows)] == [0, 0]
     assert int(counters.split()[8]) > 2 << 20
+
+
+DDP_STEP = """
+import psutil, torch, torch.distributed as dist
+from allsum.lab.bench.interfaces import InterfaceChoice
+from benchmarks.sections.torch_backend import data_parallel_on_gloo
+
+dist.init_process_group("gloo")
+rank, choice = dist.get_rank(), InterfaceChoice(("link0,link2", "link1,link3"))
+model = data_parallel_on_gloo(torch.nn.Linear(1024, 512, bias=False), choice)
+model(torch.full((1, 1024), 1.0 + rank)).sum().backward()
+assert model.module.weight.grad.eq(1.5).all()
+dist.barrier()
+counters = psutil.net_io_counters(pernic=True)
+assert all(counters[name].bytes_sent > 1e6 for name in choice.names[rank].split(",")), counters
+dist.destroy_process_group()
+"""
+
+
+@needs_namespaces
+@needs_torch
+def test_ddp_on_gloo_shares_its_one_bucket_between_two_rails():
+    code = f"import sys; sys.path.append({str(ROOT)!r})\n{DDP_STEP}"
+    run_python(emulated("rails:2x2@1Gbit/s"), "-c", code)
