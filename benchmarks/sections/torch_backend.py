@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
-from allsum.lab.bench.interfaces import InterfaceChoice, interface_choices
+from allsum.lab.bench.interfaces import Interfaces, interface_choices
 from allsum.lab.job import Cluster
 from allsum.network import format_duration, format_size
 from benchmarks.harness.ranks import emulated, on_ranks
@@ -86,7 +86,7 @@ def ddp(options: RunOptions) -> Output:
         )
 
 
-def _time_steps(rounds: int, choices: Sequence[InterfaceChoice]) -> list[float]:
+def _time_steps(rounds: int, choices: Sequence[Interfaces]) -> list[float]:
     """Return a step's seconds with no exchange, under allsum, and under Gloo for each choice."""
     import torch
     import torch.distributed as dist
@@ -113,12 +113,12 @@ def data_parallel(model: Any, group: Any) -> Any:
     return DistributedDataParallel(model, process_group=group, **options)
 
 
-def data_parallel_on_gloo(model: Any, choice: InterfaceChoice) -> Any:
+def data_parallel_on_gloo(model: Any, choice: Interfaces) -> Any:
     """Gloo runs a call on one interface, so with several each bucket becomes a call for each."""
     import torch
     import torch.distributed as dist
 
-    names = choice.names[dist.get_rank()]
+    names = choice[dist.get_rank()]
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=names):
         group = dist.new_group(backend="gloo")
 

@@ -7,13 +7,13 @@ import sys
 from xml.etree.ElementTree import parse
 
 import pytest
-from benchmarks.charts import bar_chart
 
 from allsum import Error, InputError
 from allsum.lab.bench import BenchRow, Settings
 from allsum.lab.bench.timing import interleave
 from allsum.lab.job import Cluster
 from allsum.report.charts import Axis
+from benchmarks.charts import bar_chart
 from benchmarks.harness import peers
 from benchmarks.harness.pages import PERFORMANCE, RESULTS, Headline, publish
 from benchmarks.harness.ranks import ROOT, on_ranks

@@ -37,7 +37,7 @@ def bytes_sent():
 
 
 def sent_by(setup, collective, ranks):
-    request = SampleRequest(collective, SIZE, tuple(range(ranks)), True, 1, setup.interfaces)
+    request = SampleRequest(collective, SIZE, tuple(range(ranks)), True, 1, setup.interfaces[-1])
     before = bytes_sent()
     assert not any(sample.wrong for sample in setup.sample(request))
     return bytes_sent() - before
@@ -56,7 +56,7 @@ def sent_by(setup, collective, ranks):
 )
 def test_the_first_ranks_choices(source, options, expected):
     choices = interface_choices(emulated(source, **options))
-    assert [choice.names[0] for choice in choices] == expected
+    assert [choice[0] for choice in choices] == expected
 
 
 @needs_namespaces
@@ -67,7 +67,7 @@ def test_a_peer_shares_each_call_between_two_rails(peer):
     cluster = emulated("rails:2x2@1Gbit/s")
     rails = [("link0", "link1"), ("link2", "link3")]
     with start_setups(cluster, Settings(sizes=[SIZE], against=[peer])) as setups:
-        both = [one for one in setups if "2 NICs" in one.note]
+        both = [one for one in setups if ("link0,link2", "link1,link3") in one.interfaces]
         assert {one.library.removesuffix("-ring") for one in both} == {peer}
         for collective in sorted(set(COLLECTIVES) - {"barrier"}):
             sent = sent_by(both[0], collective, 2)
@@ -93,17 +93,16 @@ def test_in_another_launchers_job_gloo_takes_the_list_that_it_is_given():
 
 DDP_STEP = """
 import psutil, torch, torch.distributed as dist
-from allsum.lab.bench.interfaces import InterfaceChoice
 from benchmarks.sections.torch_backend import data_parallel_on_gloo
 
 dist.init_process_group("gloo")
-rank, choice = dist.get_rank(), InterfaceChoice(("link0,link2", "link1,link3"))
+rank, choice = dist.get_rank(), ("link0,link2", "link1,link3")
 model = data_parallel_on_gloo(torch.nn.Linear(1024, 512, bias=False), choice)
 model(torch.full((1, 1024), 1.0 + rank)).sum().backward()
 assert model.module.weight.grad.eq(1.5).all()
 dist.barrier()
 counters = psutil.net_io_counters(pernic=True)
-assert all(counters[name].bytes_sent > 1e6 for name in choice.names[rank].split(",")), counters
+assert all(counters[name].bytes_sent > 1e6 for name in choice[rank].split(",")), counters
 dist.destroy_process_group()
 """
 

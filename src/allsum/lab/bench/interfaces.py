@@ -5,35 +5,27 @@ choice is fastest depends on the network and the size, so the benchmark tries ea
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
 from ipaddress import IPv4Network
 
-from allsum.lab.emulator.layout import ROUTED_INTERFACE, lay_out
+from allsum.lab.emulator.layout import lay_out
 from allsum.lab.job import Cluster, Emulation
 
-
-@dataclass(frozen=True, slots=True)
-class InterfaceChoice:
-    """`names` has each rank's interfaces, joined by commas. `note` describes them in a row."""
-
-    names: tuple[str, ...]
-    note: str = ""
+# Each rank's interfaces, joined by commas. Empty where the library finds its own.
+Interfaces = tuple[str, ...]
 
 
-def interface_choices(cluster: Cluster) -> list[InterfaceChoice]:
+def interface_choices(cluster: Cluster) -> list[Interfaces]:
     """Return the choices that load the links differently. The routed interface comes first."""
-    choices = [InterfaceChoice((cluster.interface,) * cluster.size)]
+    choices = [(cluster.interface,) * cluster.size]
     if cluster.emulation is None:
         return choices
     rails, has_other_links = _rails(cluster.emulation)
-    if not rails:
-        return choices
+    has_routes = cluster.emulation.forward != "none"
     names = tuple(",".join(rail[host] for rail in rails) for host in cluster.hosts)
-    if len(rails) > 1 or has_other_links or cluster.emulation.forward == "none":
-        choices.append(InterfaceChoice(names, f"{len(rails)} NIC{'s' * (len(rails) > 1)}"))
-    if has_other_links and cluster.emulation.forward != "none":
-        with_routes = tuple(f"{own},{ROUTED_INTERFACE}" for own in names)
-        choices.append(InterfaceChoice(with_routes, f"{choices[-1].note} and routes"))
+    if rails and (len(rails) > 1 or has_other_links or not has_routes):
+        choices.append(names)
+    if rails and has_other_links and has_routes:
+        choices.append(tuple(f"{own},{cluster.interface}" for own in names))
     return choices
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -11,7 +12,6 @@ import numpy as np
 
 import allsum
 from allsum.errors import InputError
-from allsum.lab.bench.interfaces import InterfaceChoice
 from allsum.lab.bench.libraries import AllsumGroup, GlooGroup, Join, MpiGroup
 from allsum.lab.bench.reference import plan_reference
 from allsum.lab.bench.runner import BenchRow, LibrarySetup, run_cases
@@ -25,41 +25,36 @@ def bench_joined(settings: BenchSettings) -> Iterator[BenchRow]:
         comm = stack.enter_context(allsum.init())
         if comm.size == 1:
             raise InputError("this is a job of one rank; give -n N or --emulate NETWORK")
-        joins: dict[str, Join] = {"allsum": lambda *_: AllsumGroup(comm)}
+        setups = [_setup(comm, "allsum", lambda *_: AllsumGroup(comm))]
         if "shared" in settings.against:
-            joins["allsum-shared"] = lambda *_: AllsumGroup(comm, shared=True)
+            setups.append(_setup(comm, "allsum-shared", lambda *_: AllsumGroup(comm, shared=True)))
         if "ring" in settings.against:
             with mock.patch.dict(os.environ, ALLSUM_ALGORITHM="ring"):
                 ring = stack.enter_context(allsum.init())
-            joins["allsum-ring"] = lambda *_: AllsumGroup(ring)
+            setups.append(_setup(comm, "allsum-ring", lambda *_: AllsumGroup(ring)))
         if "gloo" in settings.against:
-            joins["gloo"] = partial(GlooGroup, _share_store(comm), comm.rank)
+            # Try the first of this rank's interfaces alone, and all of them.
+            names = os.environ.get("GLOO_SOCKET_IFNAME", "")
+            choices = [(own,) * comm.size for own in dict.fromkeys([names.split(",")[0], names])]
+            gloo = _setup(comm, "gloo", partial(GlooGroup, _share_store(comm), comm.rank))
+            setups.append(replace(gloo, interfaces=choices))
         if "mpi" in settings.against:
             _check_mpi(comm.size)
-            joins["mpi"] = lambda order, _: MpiGroup(order, comm.rank)
-        setups = [
-            LibrarySetup(library, partial(_sample, comm, Sampler(join)), choice.note, choice.names)
-            for library, join in joins.items()
-            for choice in (_gloo_choices(comm.size) if library == "gloo" else [InterfaceChoice(())])
-        ]
+            setups.append(_setup(comm, "mpi", lambda order, _: MpiGroup(order, comm.rank)))
         network = comm.network if comm.network_given else None
         rows = run_cases(setups, plan_reference(network, comm.size, settings.collectives), settings)
         yield from (row for row in rows if comm.rank == 0)
 
 
-def _sample(comm: Any, sampler: Sampler, request: SampleRequest) -> list[Sample]:
-    """Every rank learns every time, so all of them choose the same next sample."""
-    own = sampler.sample(request)
-    everyone = comm.all_gather(np.array([own.seconds, own.wrong]))
-    return [Sample(float(seconds), int(wrong)) for seconds, wrong in everyone]
+def _setup(comm: Any, library: str, join: Join) -> LibrarySetup:
+    sampler = Sampler(join)
 
+    def sample(request: SampleRequest) -> list[Sample]:
+        # Every rank learns every time, so all of them choose the same next sample.
+        everyone = comm.all_gather(np.array(sampler.sample(request)))
+        return [Sample(float(seconds), int(wrong)) for seconds, wrong in everyone]
 
-def _gloo_choices(ranks: int) -> list[InterfaceChoice]:
-    """Return the first of this rank's interfaces, and all of them if it was given several."""
-    names = os.environ.get("GLOO_SOCKET_IFNAME", "")
-    first, *others = names.split(",")
-    several = [InterfaceChoice((names,) * ranks, f"{1 + len(others)} NICs")] if others else []
-    return [InterfaceChoice((first,) * ranks), *several]
+    return LibrarySetup(library, sample)
 
 
 def _share_store(comm: Any) -> Any:

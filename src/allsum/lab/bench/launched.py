@@ -17,7 +17,7 @@ import psutil
 from allsum.errors import Error, InputError
 from allsum.lab import linux
 from allsum.lab.bench import mpirun
-from allsum.lab.bench.interfaces import InterfaceChoice, interface_choices
+from allsum.lab.bench.interfaces import Interfaces, interface_choices
 from allsum.lab.bench.reference import plan_reference
 from allsum.lab.bench.runner import BenchRow, LibrarySetup, run_cases
 from allsum.lab.bench.sampler import Sample, SampleRequest
@@ -35,12 +35,12 @@ _INTERPRETER_BYTES = 30 << 20
 
 @dataclass(frozen=True, slots=True)
 class _RankSet:
-    """The processes of one library. They serve a set-up for each choice of interfaces."""
+    """The processes of one library, and the choices of interfaces that they try."""
 
     library: str
     pinned: bool
     variables: dict[str, str] = field(default_factory=dict)
-    choices: Sequence[InterfaceChoice] = (InterfaceChoice(()),)
+    choices: Sequence[Interfaces] = ((),)
     note: str = ""
 
 
@@ -74,9 +74,7 @@ def start_setups(cluster: Cluster, settings: BenchSettings) -> Iterator[list[Lib
                 _wait_readable(launch, server, rank_set)
                 workers.append(channels.enter_context(Connection(server.accept()[0].detach())))
             sample = partial(_sample, launch, workers, rank_set)
-            for choice in rank_set.choices:
-                note = ", ".join(filter(None, (choice.note, rank_set.note)))
-                setups.append(LibrarySetup(rank_set.library, sample, note, choice.names))
+            setups.append(LibrarySetup(rank_set.library, sample, rank_set.note, rank_set.choices))
         yield setups
 
 
@@ -139,24 +137,18 @@ def _listen(directory: Path, backlog: int) -> socket.socket:
 
 
 def _processes(rank_set: _RankSet, number: int, cluster: Cluster, directory: Path) -> list[Process]:
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "allsum.lab.bench.worker",
-        rank_set.library,
-        str(directory),
-    ]
+    library = rank_set.library
+    command = [sys.executable, "-P", "-m", "allsum.lab.bench.worker", library, str(directory)]
     if rank_set.pinned:
         command += map(str, usable_cores())
-    if rank_set.library.startswith("mpi"):
+    if library.startswith("mpi"):
         command = mpirun.mpirun(cluster, directory, command)
         variables = rank_set.variables | {"OMP_NUM_THREADS": "1"}
-        return [Process(f"{rank_set.library}'s mpirun", command, variables, cluster.hosts[0])]
+        return [Process(f"{library}'s mpirun", command, variables, cluster.hosts[0])]
     return [
         dataclasses.replace(
             process,
-            name=f"{rank_set.library}'s {process.name}",
+            name=f"{library}'s {process.name}",
             variables=process.variables | rank_set.variables,
             reads_stdin=False,
         )

@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 
+from allsum.lab.bench.interfaces import Interfaces
 from allsum.lab.bench.operands import Allocator, Operands
 
 BoundCall = Callable[[], object]
@@ -27,7 +28,7 @@ class LibraryGroup(Protocol):
 
 
 # Makes the group that has a rank order, on each rank's interfaces.
-Join = Callable[[tuple[int, ...], tuple[str, ...]], LibraryGroup]
+Join = Callable[[tuple[int, ...], Interfaces], LibraryGroup]
 
 
 def _choose(operands: Operands, rank: int, calls: dict[str, BoundCall]) -> BoundCall:
@@ -76,7 +77,7 @@ class GlooGroup:
     """
 
     def __init__(
-        self, store: Any, job_rank: int, order: tuple[int, ...], interfaces: tuple[str, ...]
+        self, store: Any, job_rank: int, order: tuple[int, ...], interfaces: Interfaces
     ) -> None:
         import torch.distributed as dist
 

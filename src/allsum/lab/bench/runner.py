@@ -3,9 +3,11 @@
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
 
+from allsum.lab.bench.interfaces import Interfaces
 from allsum.lab.bench.reference import Reference
 from allsum.lab.bench.sampler import Sample, SampleRequest
 from allsum.lab.bench.settings import RING_COLLECTIVES, BenchSettings, bus_factor, usable_size
@@ -23,13 +25,13 @@ _SMALL_WARM_UP_BYTES = 1 << 20
 class LibrarySetup:
     """One library in one set-up. `sample` returns every rank's answer to a request.
 
-    Set-ups of one `library` share a row, which shows the fastest.
+    Each choice of `interfaces` is tried. Set-ups of one `library` share a row, for the fastest.
     """
 
     library: str
     sample: Callable[[SampleRequest], Sequence[Sample]]
     note: str = ""
-    interfaces: tuple[str, ...] = ()
+    interfaces: Sequence[Interfaces] = ((),)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,18 +60,14 @@ class _Variant:
     """One way of calling one set-up, and the most wrong elements that it has given."""
 
     setup: LibrarySetup
-    order: tuple[int, ...]
-    in_place: bool
+    request: SampleRequest
     note: str
     wrong: int = 0
+    times: Sequence[float] = ()
 
-    def run(self, collective: str, size_bytes: int, calls: int) -> float:
+    def run(self, calls: int, **changes: Any) -> float:
         """Return the slowest rank's time for one call."""
-        interfaces = self.setup.interfaces
-        request = SampleRequest(
-            collective, size_bytes, self.order, self.in_place, calls, interfaces
-        )
-        samples = self.setup.sample(request)
+        samples = self.setup.sample(replace(self.request, calls=calls, **changes))
         self.wrong = max(self.wrong, sum(sample.wrong for sample in samples))
         return max(sample.seconds for sample in samples)
 
@@ -79,17 +77,16 @@ def run_cases(
 ) -> Iterator[BenchRow]:
     """Yield a row for each collective, size and library, as soon as it is known."""
     sample_seconds = _SAMPLE_SECONDS_ON_LINKS if reference.has_links else _SAMPLE_SECONDS
-    for collective, size_bytes in settings.cases(reference.ranks):
-        variants = [each for one in setups for each in _variants(one, collective, reference)]
-        libraries = [variant.setup.library for variant in variants]
-        for variant, library in zip(variants, libraries, strict=True):
-            variant.run(collective, _warm_up_bytes(library, collective, size_bytes, reference), 1)
-        samplers = [partial(variant.run, collective, size_bytes) for variant in variants]
+    for case in settings.cases(reference.ranks):
+        variants = [each for setup in setups for each in _variants(setup, *case, reference)]
+        for variant in variants:
+            variant.run(1, size_bytes=_warm_up_bytes(variant.setup.library, *case, reference))
+        samplers = [variant.run for variant in variants]
         times = interleave(samplers, settings.rounds, sample_seconds, settings.seconds)
-        measured = list(zip(variants, times, strict=True))
-        for library in dict.fromkeys(libraries):
-            own = [pair for pair in measured if pair[0].setup.library == library]
-            yield _row(own, collective, size_bytes, reference)
+        for variant, own_times in zip(variants, times, strict=True):
+            variant.times = own_times
+        for library in dict.fromkeys(variant.setup.library for variant in variants):
+            yield _row([one for one in variants if one.setup.library == library], reference)
 
 
 def _warm_up_bytes(library: str, collective: str, size_bytes: int, reference: Reference) -> int:
@@ -100,17 +97,21 @@ def _warm_up_bytes(library: str, collective: str, size_bytes: int, reference: Re
     return usable_size(collective, min(size_bytes, _SMALL_WARM_UP_BYTES), reference.ranks)
 
 
-def _variants(setup: LibrarySetup, collective: str, reference: Reference) -> Iterator[_Variant]:
+def _variants(
+    setup: LibrarySetup, collective: str, size_bytes: int, reference: Reference
+) -> Iterator[_Variant]:
     if setup.library.endswith("-ring") and collective not in RING_COLLECTIVES:
         return
     buffers = {"": False}
     if setup.library.startswith("mpi") and collective in ("all-reduce", "reduce"):
         # Over shaped links the choice makes no measurable difference.
         buffers = {"": True} if reference.has_links else {"in place": True, "out of place": False}
-    for order_note, order in _orders(setup.library, reference).items():
-        for buffer_note, in_place in buffers.items():
-            note = ", ".join(filter(None, (order_note, buffer_note, setup.note)))
-            yield _Variant(setup, order, in_place, note)
+    ways = product(_orders(setup.library, reference).items(), buffers.items(), setup.interfaces)
+    for (order_note, order), (buffer_note, in_place), interfaces in ways:
+        request = SampleRequest(collective, size_bytes, order, in_place, 1, interfaces)
+        nics = f"on {interfaces[0]}" if interfaces and "," in interfaces[0] else ""
+        note = ", ".join(filter(None, (order_note, buffer_note, setup.note, nics)))
+        yield _Variant(setup, request, note)
 
 
 def _orders(library: str, reference: Reference) -> dict[str, tuple[int, ...]]:
@@ -127,14 +128,10 @@ def _orders(library: str, reference: Reference) -> dict[str, tuple[int, ...]]:
     return {"": given} if set(notes) == {given} else {note: order for order, note in notes.items()}
 
 
-def _row(
-    measured: Sequence[tuple[_Variant, list[float]]],
-    collective: str,
-    size_bytes: int,
-    reference: Reference,
-) -> BenchRow:
-    best, times = min(measured, key=lambda pair: statistics.median(pair[1]))
-    seconds = statistics.median(times)
+def _row(variants: Sequence[_Variant], reference: Reference) -> BenchRow:
+    best = min(variants, key=lambda variant: statistics.median(variant.times))
+    seconds = statistics.median(best.times)
+    collective, size_bytes = best.request.collective, best.request.size_bytes
     rate = size_bytes / seconds
     bound = reference.bounds.get(collective)
     return BenchRow(
@@ -145,9 +142,9 @@ def _row(
         time=seconds,
         algbw=rate,
         busbw=rate * bus_factor(collective, reference.ranks),
-        wrong=max(variant.wrong for variant, _ in measured),
+        wrong=max(variant.wrong for variant in variants),
         tree_bound=bound,
         share=rate / bound if bound else None,
         variant=best.note,
-        samples=len(times),
+        samples=len(best.times),
     )

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from typing import NamedTuple
 
+from allsum.lab.bench.interfaces import Interfaces
 from allsum.lab.bench.libraries import Join
 from allsum.lab.bench.operands import Operands
 from allsum.lab.bench.timing import time_calls
@@ -10,21 +12,17 @@ from allsum.lab.bench.timing import time_calls
 
 @dataclass(frozen=True, slots=True)
 class SampleRequest:
-    """Time `calls` calls. The library's rank i is the job's rank `order[i]`; `order[0]` is 0.
-
-    `interfaces` has those of each of the job's ranks, or is empty for the library's own choice.
-    """
+    """Time `calls` calls. The library's rank i is the job's rank `order[i]`; `order[0]` is 0."""
 
     collective: str
     size_bytes: int
     order: tuple[int, ...]
     in_place: bool
     calls: int
-    interfaces: tuple[str, ...] = ()
+    interfaces: Interfaces
 
 
-@dataclass(frozen=True, slots=True)
-class Sample:
+class Sample(NamedTuple):
     """The time of one call, and the number of wrong elements in a result."""
 
     seconds: float

@@ -11,6 +11,7 @@ from functools import partial
 from multiprocessing.connection import Client
 
 import allsum
+from allsum.lab.bench.interfaces import Interfaces
 from allsum.lab.bench.libraries import AllsumGroup, GlooGroup, Join, MpiGroup
 from allsum.lab.bench.sampler import Sampler
 
@@ -29,7 +30,7 @@ def _start(library: str, directory: str, job_rank: int, stack: ExitStack) -> Joi
 
 
 def _join_mpi(
-    job_rank: int, ring: bool, order: tuple[int, ...], interfaces: tuple[str, ...]
+    job_rank: int, ring: bool, order: tuple[int, ...], interfaces: Interfaces
 ) -> MpiGroup:
     # Their names differ from machine to machine, so mpirun cannot set them. MPI reads this once.
     os.environ.update(OMPI_MCA_btl_tcp_if_include=interfaces[job_rank])
