@@ -38,6 +38,7 @@ SECTIONS = {
     "networks": networks.all_reduce,
     "collectives": networks.other_collectives,
     "irregular": networks.irregular,
+    "mixed": networks.mixed,
     "tcp": networks.unshaped,
     "machine": machine.all_reduce,
     "memory": machine.memory_floor,

@@ -59,11 +59,13 @@ _GLOO = ["gloo"]
 _IRREGULAR = [
     ("ring of 8, no forwarding", "ring:8@100Mbit/s", "none", 16, []),
     ("two sites of 3, interleaved", _network_of(6, _INTERLEAVED), "routed", 4, _GLOO),
-    ("slow switch, fast cables", _network_of(6, _CABLES), "routed", 8, _GLOO),
-    *((f"random mixture {seed}", _mixture(seed), "routed", 8, _GLOO) for seed in range(1, 5)),
     ("two sites, 50 ms round trip", _FAR + "25ms", "routed", 64, []),
     ("two sites, 50 ms each way", _FAR + "50ms", "routed", 64, []),
     ("one plain switch", "star:8@100Mbit/s", "routed", 8, _GLOO),
+]
+_MIXED = [
+    ("slow switch, fast cables", _network_of(6, _CABLES), "routed", 8, _GLOO),
+    *((f"random mixture {seed}", _mixture(seed), "routed", 8, _GLOO) for seed in range(1, 5)),
 ]
 
 
@@ -107,13 +109,26 @@ def other_collectives(options: RunOptions) -> Output:
 def irregular(options: RunOptions) -> Output:
     """Irregular networks
 
-    All-reduce with no network file, as a share of the true network's tree bound. A random mixture
-    has 4 to 7 machines on a switch with uneven ports, perhaps a second switch for three of them,
-    and a few cables. Where machines do not forward packets, Gloo cannot use the links at all. On
-    the plain switch both libraries run a ring. A size's first call also plans, and is not counted.
+    All-reduce with no network file, as a share of the true network's tree bound. Where machines do
+    not forward packets, Gloo cannot use the links at all. On the plain switch both libraries run a
+    ring. A size's first call also plans, and is not counted.
     """
+    return _against_gloo(options, options.cases(_IRREGULAR, quick_index=1))
+
+
+def mixed(options: RunOptions) -> Output:
+    """Switches and cables mixed
+
+    Measured like the irregular networks. A random mixture has 4 to 7 machines on a switch with
+    uneven ports, perhaps a second switch for three of them, and a few cables. Gloo is shown at the
+    best of three choices: the IP routes, the switch that joins all machines, or both at once.
+    """
+    return _against_gloo(options, options.cases(_MIXED, quick_index=1))
+
+
+def _against_gloo(options: RunOptions, cases: list[tuple]) -> Output:
     yield heading("Network", "Size", "Tree bound", "allsum", "Gloo")
-    for title, source, forward, mebibytes, peers in options.cases(_IRREGULAR, quick_index=3):
+    for title, source, forward, mebibytes, peers in cases:
         size = MIB if options.quick else mebibytes * MIB
         settings = Settings(sizes=[size], against=peers, rounds=3, seconds=2.5)
         (case,) = measure(emulated(source, hidden=True, forward=forward), settings)

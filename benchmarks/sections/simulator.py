@@ -78,8 +78,8 @@ def accuracy(options: RunOptions) -> Output:
     The simulator can be too optimistic for trees on the torus with latency. The likely cause, not
     proved, is that delaying the frames of 18 full cables keeps two cores nearly busy. Why it is so
     for the broadcast between sites is not known. Where ports of different speeds are all full it
-    can be too pessimistic: on random mixture 3 of the irregular networks it predicts 0.90 of the
-    tree bound, and 0.96 was measured.
+    can be too pessimistic: on "random mixture 3" above it predicts 0.90 of the tree bound, and 0.96
+    was measured.
     """
     by_algorithm = {name: ("all-reduce", name) for name in ALGORITHMS}
     by_collective = {name: (name, "trees") for name in OTHER_COLLECTIVES}
