@@ -1,8 +1,6 @@
 #include "base/os.h"
 
 #include <fcntl.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -21,7 +19,7 @@
 namespace allsum {
 namespace {
 
-using platform::checked, platform::set_option;
+using platform::checked;
 
 struct OpenFiles {
   std::mutex mutex;
@@ -157,21 +155,6 @@ Moved receive_word(int fd, std::uint64_t& word, Fd& attached) {
     ::fcntl(received, F_SETFD, FD_CLOEXEC);
   }
   return moved;
-}
-
-void tune_tcp(int fd, int unsent_bytes) {
-  ::fcntl(fd, F_SETFL, O_NONBLOCK);  // macOS lets a send wait for room despite MSG_DONTWAIT.
-  set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
-  set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, unsent_bytes);
-  set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
-  platform::time_probes(fd);
-}
-
-std::string raw_tcp_info(int fd) {
-  std::string info(256, 0);
-  auto size = static_cast<socklen_t>(info.size());
-  info.resize(::getsockopt(fd, IPPROTO_TCP, platform::kTcpInfo, info.data(), &size) < 0 ? 0 : size);
-  return info;
 }
 
 void prepare_background_thread() {

@@ -3,6 +3,7 @@
 
 #include <sys/uio.h>
 
+#include <atomic>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -113,17 +114,12 @@ Moved socket_write(int fd, std::span<const iovec> parts);
 Moved send_word(int fd, std::uint64_t word, int attached);
 Moved receive_word(int fd, std::uint64_t& word, Fd& attached);
 
-// No delay, keep-alive probes, and at most about `unsent_bytes` queued in the kernel.
-void tune_tcp(int fd, int unsent_bytes);
-
-// For how long the peer has left our segments or probes unacknowledged. Zero if unknown.
-Duration tcp_silence(int fd);
-
-// The kernel's counters, in its own layout. Empty for another kind of socket.
-std::string raw_tcp_info(int fd);
-
 // Leaves every signal to the program's own threads.
 void prepare_background_thread();
+
+// Orders a store before a later load. A sleeper sets its flag and then looks for work; a waker
+// publishes work and then looks at the flag. With this between, one of them sees the other.
+inline void store_load_fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
 inline void cpu_pause() {
 #if defined(__x86_64__)

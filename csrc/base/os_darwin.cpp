@@ -1,7 +1,5 @@
 // The parts of os.h that are macOS's own.
 #include <fcntl.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <pthread.h>
 #include <sys/event.h>
 #include <sys/mman.h>
@@ -21,7 +19,6 @@ namespace allsum {
 namespace platform {
 
 const int kEndOfBatch = 0;  // A stream socket refuses MSG_EOR.
-const int kTcpInfo = TCP_CONNECTION_INFO;
 
 int open_nameless_memory() {
   for (std::random_device random;;) {
@@ -38,15 +35,6 @@ ssize_t receive_descriptor(int fd, msghdr& message) {
   const ssize_t result = ::recvmsg(fd, &message, MSG_DONTWAIT);
   if (result >= 0 || (errno != EMSGSIZE && errno != EMFILE)) return result;
   return ::recvmsg(fd, &message, MSG_DONTWAIT);  // The descriptor is gone, but the data is not.
-}
-
-// The kernel does not tell for how long a peer has been silent, so it has to judge the link itself.
-// After about 8 s, a read fails with ETIMEDOUT.
-void time_probes(int fd) {
-  set_option(fd, IPPROTO_TCP, TCP_KEEPALIVE, 2);
-  set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 1);
-  set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, 6);
-  set_option(fd, IPPROTO_TCP, TCP_RXT_CONNDROPTIME, 8);
 }
 
 void name_thread(const char* name) { pthread_setname_np(name); }
@@ -113,7 +101,5 @@ void Waker::clear() {
   struct kevent ignored;
   collect(fd_, {&ignored, 1}, {});
 }
-
-Duration tcp_silence(int) { return {}; }
 
 }  // namespace allsum

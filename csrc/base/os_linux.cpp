@@ -1,7 +1,5 @@
 // The parts of os.h that are Linux's own.
 #include <fcntl.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <pthread.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
@@ -19,7 +17,6 @@ namespace platform {
 // It keeps the kernel from appending to an unsent buffer, which would dodge the low-water mark and
 // let tens of kilobytes queue where we cannot reorder them.
 const int kEndOfBatch = MSG_EOR;
-const int kTcpInfo = TCP_INFO;
 
 int open_nameless_memory() { return ::memfd_create("allsum", MFD_CLOEXEC); }
 
@@ -27,14 +24,6 @@ void keep_from_children(void* data, std::size_t bytes) { ::madvise(data, bytes, 
 
 ssize_t receive_descriptor(int fd, msghdr& message) {
   return ::recvmsg(fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
-}
-
-void time_probes(int fd) {
-  set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, 2);
-  set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 1);
-  // We judge the link ourselves, long before the kernel gives up. If it gave up first, it would
-  // answer a mended cable with a reset, which the peer takes for proof of our death.
-  set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, 127);
 }
 
 void name_thread(const char* name) { pthread_setname_np(pthread_self(), name); }
@@ -84,16 +73,6 @@ void Waker::wake() { ::eventfd_write(fd_.get(), 1); }
 void Waker::clear() {
   eventfd_t ignored;
   ::eventfd_read(fd_.get(), &ignored);
-}
-
-Duration tcp_silence(int fd) {
-  tcp_info info{};
-  socklen_t size = sizeof info;
-  if (::getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size) < 0) return {};
-  // A stopped rank's kernel answers probes of its full window, but they come ever more rarely:
-  // time since the last answer means nothing unless something has gone unanswered.
-  if (info.tcpi_retransmits == 0 && info.tcpi_probes < 2) return {};
-  return std::chrono::milliseconds(std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv));
 }
 
 }  // namespace allsum

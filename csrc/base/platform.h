@@ -11,23 +11,16 @@
 namespace allsum::platform {
 
 extern const int kEndOfBatch;  // A flag for sendmsg.
-extern const int kTcpInfo;     // The option that reads a connection's counters.
 
 int open_nameless_memory();
 void keep_from_children(void* data, std::size_t bytes);
 // A recvmsg that does not wait, and yields the data even if there is no room for its descriptor.
 ssize_t receive_descriptor(int fd, msghdr& message);
-void time_probes(int fd);  // Those of TCP's keep-alive.
 void name_thread(const char* name);
 
 inline int checked(int result, const char* what) {
   if (result < 0) throw std::system_error(errno, std::generic_category(), what);
   return result;
-}
-
-inline void set_option(int fd, int level, int name, int value) {
-  // A failure only loses a refinement, or means that the socket is not TCP.
-  ::setsockopt(fd, level, name, &value, sizeof value);
 }
 
 }  // namespace allsum::platform

@@ -77,7 +77,7 @@ void Dispatcher::enlist(Group& group) {
 }
 
 bool Dispatcher::advance() {
-  bool worked = context.router.serve_rings();
+  bool worked = context.router.poll_buffered();
   for (Group* group : busy_) worked |= group->advance();
   std::erase_if(busy_, [](Group* group) { return !(group->listed = !group->idle()); });
   return context.router.flush() || worked;
@@ -88,7 +88,7 @@ void Dispatcher::tick(Time now) {
   detector.tick(now);
   if (now < next_lane_check_) return;
   next_lane_check_ = now + std::chrono::milliseconds(500);
-  context.router.check_lanes();
+  context.router.check_health();
 }
 
 void Dispatcher::set_groups_asleep(bool asleep) {
@@ -117,13 +117,14 @@ void Dispatcher::receive_memory(std::uint64_t name, Fd memory) {
   if (!closed_.contains(name)) backlogs_[name].memory = std::move(memory);
 }
 
-void Dispatcher::peer_ended(Rank peer, bool said_bye) {
-  context.peer_mappings.forget(peer);
-  said_bye ? detector.note_closed(peer) : detector.report_death(peer);
+void Dispatcher::lane_ended(const Lane& lane) {
+  context.peer_mappings.forget(lane.peer());
+  lane.said_bye ? detector.note_closed(lane.peer()) : detector.report_death(lane.peer());
 }
 
-void Dispatcher::lane_lost(Rank peer, std::uint32_t lane, const std::string& reason) {
-  detector.report_lost({std::min(peer, context.rank), std::max(peer, context.rank), lane}, reason);
+void Dispatcher::lane_lost(const Lane& lane, const std::string& reason) {
+  const Rank peer = lane.peer(), rank = context.rank;
+  detector.report_lost({std::min(peer, rank), std::max(peer, rank), lane.spec.number}, reason);
 }
 
 void Dispatcher::job_fault(const Fault& fault) {

@@ -36,8 +36,8 @@ class Dispatcher final : Router::Listener, FailureDetector::Listener {
   Placement place(const Header& header) override;
   void receive(Frame frame) override;
   void receive_memory(std::uint64_t name, Fd memory) override;
-  void peer_ended(Rank peer, bool said_bye) override;
-  void lane_lost(Rank peer, std::uint32_t lane, const std::string& reason) override;
+  void lane_ended(const Lane& lane) override;
+  void lane_lost(const Lane& lane, const std::string& reason) override;
   void job_fault(const Fault& fault) override;
   void group_fault(std::uint64_t group, const Fault& fault) override;
   Status status() const override;

@@ -135,7 +135,7 @@ void Engine::unpark() {
   outer_.change(router.poller().fd(), nullptr, true, false);
   router.set_asleep(true);
   store_load_fence();
-  if (router.has_ring_work()) router.interrupt();
+  if (router.has_buffered_work()) router.interrupt();
 }
 
 void Engine::hand_back() {

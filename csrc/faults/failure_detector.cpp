@@ -16,12 +16,12 @@ FailureDetector::FailureDetector(Context& context, Listener& listener)
 
 void FailureDetector::announce(Header header, Bytes payload) {
   header.source = context_.rank;
-  if (payload.size() <= kMaxPayload) context_.router.flood(header, payload);
+  if (payload.size() <= kMaxPayload) context_.router.send_on_all_lanes(header, payload);
 }
 
 // Where every rank has a lane to the source, passing routine news on would only multiply it.
 void FailureDetector::pass_on(const Frame& frame) {
-  if (relaying || !lost_.empty()) context_.router.flood(frame.header, frame.bytes());
+  if (relaying || !lost_.empty()) context_.router.send_on_all_lanes(frame.header, frame.bytes());
 }
 
 void FailureDetector::note_news() {

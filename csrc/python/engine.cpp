@@ -1,11 +1,16 @@
 #include "python/engine.h"
 
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/set.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "python/gil.h"
 #include "python/handles.h"
+#include "transport/shm/machine_memory.h"
+#include "transport/tcp/tcp_connection.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -13,32 +18,67 @@ using namespace nb::literals;
 namespace allsum {
 namespace {
 
+// A shared_ptr from nanobind would need the GIL when the engine's thread drops the last copy.
+struct MachineHandle {
+  std::shared_ptr<MachineMemory> memory;
+};
+
+void bind_transports(nb::module_& module) {
+  using Counters = ConnectionCounters;
+  nb::class_<Counters>(module, "ConnectionCounters")
+      .def_ro("from_kernel", &Counters::from_kernel)
+      .def_ro("delivered", &Counters::delivered)
+      .def_ro("received", &Counters::received)
+      .def_ro("unsent", &Counters::unsent)
+      .def_ro("unacknowledged", &Counters::unacknowledged)
+      .def_ro("segment_bytes", &Counters::segment_bytes)
+      .def_ro("packets_in", &Counters::packets_in)
+      .def_ro("packets_early", &Counters::packets_early)
+      .def_ro("round_trip_s", &Counters::round_trip_s)
+      .def_ro("busy_s", &Counters::busy_s)
+      .def_ro("refused_s", &Counters::refused_s);
+  module.def("tcp_counters", [](int socket) {
+    if (auto counters = read_tcp_counters(socket)) return *counters;
+    PyErr_SetFromErrno(PyExc_OSError);
+    throw nb::python_error();
+  });
+  module.def("create_machine_memory", [](std::size_t ranks) {
+    return create_shared_memory(MachineMemory::bytes_for(ranks)).release();
+  });
+  nb::class_<MachineHandle>(module, "MachineMemory")
+      .def(
+          "__init__",
+          [](MachineHandle* self, int memory, std::size_t ranks, std::size_t local_rank) {
+            new (self)
+                MachineHandle{std::make_shared<MachineMemory>(Fd(memory), ranks, local_rank)};
+          },
+          "memory"_a, "ranks"_a, "local_rank"_a);
+}
+
 void bind_set_up(nb::class_<EngineHandle>& type) {
-  using Spec = std::tuple<Hop, std::uint32_t, std::size_t, std::size_t>;
-  static auto lane = [](Spec spec) { return std::make_from_tuple<Lane::Spec>(spec); };
-  type.def("__init__",
-           [](EngineHandle* self, Rank rank, Rank size, std::size_t credit_bytes, double spin,
-              double yield) {
-             new (self)
-                 EngineHandle({rank, size, credit_bytes, from_seconds(spin), from_seconds(yield)});
-           })
-      .def("join_machine",
-           [](const EngineHandle& self, int memory, std::size_t ranks, std::size_t place) {
-             self.get().act([&](Dispatcher& core) {
-               core.context.router.join_machine(Fd(memory), ranks, place);
-             });
-           })
-      .def("add_ring",
-           [](const EngineHandle& self, Spec spec, int socket, std::size_t place) {
-             self.get().act([&](Dispatcher& core) {
-               core.context.router.add_ring(lane(spec), Fd(socket), place);
-             });
-           })
-      .def("add_socket",
-           [](const EngineHandle& self, Spec spec, int socket) {
-             self.get().act(
-                 [&](Dispatcher& core) { core.context.router.add_socket(lane(spec), Fd(socket)); });
-           })
+  type.def(
+          "__init__",
+          [](EngineHandle* self, Rank rank, Rank size, std::size_t credit_bytes, double spin_s,
+             double yield_s) {
+            new (self) EngineHandle(
+                {rank, size, credit_bytes, from_seconds(spin_s), from_seconds(yield_s)});
+          },
+          "rank"_a, "size"_a, nb::kw_only(), "credit_bytes"_a, "spin_s"_a, "yield_s"_a)
+      .def(
+          "add_lane",
+          [](const EngineHandle& self, std::string_view transport, int socket, Hop hop,
+             std::uint32_t number, std::size_t batch_bytes, std::size_t relay_window,
+             const MachineHandle* machine, std::size_t local_peer) {
+            auto connection = make_connection(
+                transport,
+                {Fd(socket), batch_bytes, machine ? machine->memory : nullptr, local_peer});
+            self.get().act([&](Dispatcher& core) {
+              core.context.router.add_lane({hop, number, batch_bytes, relay_window},
+                                           std::move(connection));
+            });
+          },
+          "transport"_a, "socket"_a, nb::kw_only(), "hop"_a, "number"_a, "batch_bytes"_a,
+          "relay_window"_a, "machine"_a = nb::none(), "local_peer"_a = 0)
       .def(
           "set_routes",
           [](const EngineHandle& self, std::vector<Route> routes, bool relaying) {
@@ -67,15 +107,6 @@ nb::tuple news(const EngineHandle& self, std::uint64_t recovery) {
   for (const auto& [rank, text] : proposals)
     by_rank[nb::int_(rank)] = nb::bytes(text.data(), text.size());
   return nb::make_tuple(version, gone, unwitnessed, lost, by_rank);
-}
-
-nb::dict tcp_infos(const EngineHandle& self) {
-  auto infos =
-      self.get().look([](const Dispatcher& core) { return core.context.router.tcp_infos(); });
-  nb::dict by_lane;
-  for (const auto& [lane, info] : infos)
-    by_lane[nb::make_tuple(lane.first, lane.second)] = nb::bytes(info.data(), info.size());
-  return by_lane;
 }
 
 bool leave(const EngineHandle& self, std::uint64_t world, const std::vector<Rank>& served,
@@ -110,14 +141,16 @@ Engine& EngineHandle::get() const {
 }
 
 void bind_engine(nb::module_& module) {
-  module.def("create_machine_memory", [](std::size_t ranks) {
-    return create_shared_memory(MachineMemory::bytes_for(ranks)).release();
-  });
+  bind_transports(module);
   nb::class_<EngineHandle> type(module, "Engine");
   bind_set_up(type);
   type.def_prop_ro("inherited", &EngineHandle::inherited)
       .def("news", &news)
-      .def("tcp_infos", &tcp_infos)
+      .def("counters",
+           [](const EngineHandle& self) {
+             return self.get().look(
+                 [](const Dispatcher& core) { return core.context.router.counters(); });
+           })
       .def("await_news",
            [](const EngineHandle& self, std::uint64_t seen, double timeout) {
              await(self, timeout,

@@ -1,37 +1,87 @@
-// A two-way byte stream to one peer that never blocks: a socket, or rings in shared memory.
+// The interface between the router and a transport. To add a transport, implement `Connection` in
+// a file of its own and list its factory in transports.cpp.
 #pragma once
 
-#include <array>
-#include <cstring>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
 
 #include "base/os.h"
 
 namespace allsum {
 
+// Totals since the connection was made. What the system does not count stays zero.
+struct ConnectionCounters {
+  bool from_kernel = false;     // False if the kernel counts nothing, as under gVisor.
+  std::uint64_t delivered = 0;  // Bytes that the peer has acknowledged, in order or not.
+  std::uint64_t received = 0;
+  std::uint64_t unsent = 0;
+  std::uint64_t unacknowledged = 0;  // Includes `unsent`. A reset leaves it as it was.
+  std::uint32_t segment_bytes = 0;
+  std::uint32_t packets_in = 0;     // Those with data.
+  std::uint32_t packets_early = 0;  // Of those, the ones that came out of order.
+  double round_trip_s = 0;          // The shortest seen.
+  double busy_s = 0;                // Time with data unsent or unacknowledged.
+  double refused_s = 0;             // Of that, the time with the peer's window full.
+  double silent_s = 0;              // For how long the peer has ignored retransmissions or probes.
+};
+
+// A reliable two-way byte stream to one peer. No method blocks. The engine's lock guards it.
 class Connection {
  public:
-  explicit Connection(Fd socket) : socket_(std::move(socket)) {}
+  struct Traits {
+    // Bytes move without system calls. Nothing is read ahead, and a blocked write is retried on
+    // every round, not when `fd()` becomes writable.
+    bool in_memory = false;
+    // Input can be waiting although `fd()` is not readable, so `has_input()` is asked every round.
+    bool buffers_input = false;
+    // Only the end of the peer's process can end the stream. No network lies in between.
+    bool end_proves_death = false;
+  };
+  using MemoryReceiver = std::function<void(std::uint64_t name, Fd memory)>;
+
+  Connection(Fd fd, Traits traits) : traits(traits), fd_(std::move(fd)) {}
   virtual ~Connection() = default;
 
-  int fd() const { return socket_.get(); }
-  void close() { socket_ = {}; }
-  virtual bool reads_are_free() const { return false; }
-  virtual Moved read(std::span<const iovec> parts) { return socket_read(fd(), parts); }
+  const Traits traits;
 
-  // A few bytes are joined here more quickly than the kernel gathers them.
-  virtual Moved write(std::span<const iovec> parts) {
-    std::array<std::byte, 2048> joined;
-    iovec whole{joined.data(), 0};
-    for (const iovec& part : parts) {
-      if (part.iov_len > joined.size() - whole.iov_len) return socket_write(fd(), parts);
-      std::memcpy(joined.data() + whole.iov_len, part.iov_base, part.iov_len);
-      whole.iov_len += part.iov_len;
-    }
-    return socket_write(fd(), {&whole, 1});
-  }
+  // After a partial or blocked write, the next one starts with the same unwritten bytes.
+  virtual Moved read(std::span<const iovec> parts) = 0;
+  virtual Moved write(std::span<const iovec> parts) = 0;
+
+  // Waiting. The router sleeps on `fd()`, and calls `on_readable` before it reads.
+  int fd() const { return fd_.get(); }
+  virtual void on_readable(const MemoryReceiver&) {}
+  virtual bool has_input() const { return false; }
+  virtual void set_asleep(bool) {}  // While set, new buffered input must make `fd()` readable.
+
+  // Called twice a second. Returns the reason if the connection must be given up.
+  virtual std::optional<std::string> check_health() { return {}; }
+  // How many written bytes the peer might not get if this process ended now, if that is known.
+  virtual std::optional<std::uint64_t> unacknowledged() const { return 0; }
+  virtual std::optional<ConnectionCounters> counters() const { return {}; }
+
+  // Only between ranks of one machine. `name` is not zero.
+  virtual void wake_peer() {}
+  virtual void share_memory(std::uint64_t /*name*/, std::shared_ptr<Fd> /*memory*/) {}
 
  private:
-  Fd socket_;
+  Fd fd_;
 };
+
+class MachineMemory;
+
+// What a factory gets. `socket` is connected, and has passed the handshake.
+struct ConnectionOptions {
+  Fd socket;
+  std::size_t batch_bytes = 0;  // About how much may queue below us, where it cannot be reordered.
+  std::shared_ptr<MachineMemory> machine{};  // For a peer on this machine...
+  std::size_t local_peer = 0;                // ...and its index among the machine's ranks.
+};
+
+// Throws std::invalid_argument for a transport that is not listed.
+std::unique_ptr<Connection> make_connection(std::string_view transport, ConnectionOptions options);
 
 }  // namespace allsum

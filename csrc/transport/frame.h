@@ -12,7 +12,7 @@ namespace allsum {
 
 using Rank = std::uint32_t;  // A rank of the whole job. Groups number their "members" afresh.
 
-// A hop names the next rank, and which of the ways to it (a cable, this switch or that) to take.
+// A hop names the next rank, and which class of paths to it (a cable, this switch or that).
 using Hop = std::uint32_t;
 using Route = std::vector<Hop>;
 inline Rank rank_of(Hop hop) { return hop >> 8; }
@@ -32,8 +32,8 @@ enum class Kind : std::uint8_t {
   kRefund,  // Returns `offset` bytes of eager allowance.
   // Between two ends of a lane.
   kRelayed,  // `offset` bytes that had `stream` hops to go have left the relay.
-  kBye,      // The end of the stream that follows is no death.
-  // Flooded to the whole job.
+  kBye,      // The sender is closing in order: the end of the stream that follows is no fault.
+  // Announced to the whole job, on every lane.
   kDead,      // Rank `stream` has died.
   kLaneLost,  // Lane `call` between ranks `stream` and `offset` is lost.
   kFailed,    // A group has failed, for the reason in the payload.
@@ -77,7 +77,7 @@ class Client {
   ~Client() = default;
 };
 
-class Lane;
+struct Lane;
 
 struct Frame {
   Header header;

@@ -14,6 +14,38 @@ using namespace allsum;
 constexpr std::uint64_t kGroup = 1;
 constexpr Hop kPeer = 1 << 8, kOther = 2 << 8;
 
+// A whole transport: it reads what the fuzzer puts in `input`, and drops what is written.
+class ScriptedConnection final : public Connection {
+ public:
+  explicit ScriptedConnection(Bytes& input)
+      : Connection(Fd(::dup(Waker().fd())), {.buffers_input = true}), input_(input) {}
+
+  bool has_input() const override { return !input_.empty(); }
+
+  Moved read(std::span<const iovec> parts) override {
+    Moved moved;
+    for (const iovec& part : parts) {
+      const std::size_t bytes = std::min(part.iov_len, input_.size());
+      std::copy_n(input_.data(), bytes, static_cast<std::byte*>(part.iov_base));
+      input_ = input_.subspan(bytes);
+      moved.bytes += bytes;
+    }
+    return moved;
+  }
+
+  Moved write(std::span<const iovec> parts) override {
+    Moved moved;
+    for (const iovec& part : parts) {
+      const std::string copy(static_cast<const char*>(part.iov_base), part.iov_len);
+      moved.bytes += copy.size();  // The copy lets the sanitizer see a payload that was freed.
+    }
+    return moved;
+  }
+
+ private:
+  Bytes& input_;
+};
+
 std::shared_ptr<Call> make_call(Collective collective, std::vector<std::byte>& memory) {
   auto call = std::make_shared<Call>();
   call->signature = {collective, DType::kInt32};
@@ -51,8 +83,8 @@ void bend(std::vector<std::byte>& stream, std::uint32_t key, std::uint32_t call_
       header.hops = header.hops % 16 == 15;
       header.length %= 512;
       header.source %= 3;
-      const bool parcel = header.stream % 16 == 15;
-      header.stream = parcel ? UINT32_MAX : header.stream % 8;
+      const bool coalesced = header.stream % 16 == 15;
+      header.stream = coalesced ? UINT32_MAX : header.stream % 8;
       if (header.kind == Kind::kProgram) header.stream = key;
       header.group = kGroup + (header.group % 16 == 15);
       header.call %= 3;
@@ -70,13 +102,12 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   if (size == 0) return 0;
   std::vector<std::byte> summed(512), sent(128), first(128), second(128);
   Dispatcher core(0, 3, 256);
-  std::array<Fd, 2> far_ends;
-  for (Hop hop : {kPeer, kOther}) {
-    int pair[2];
-    if (::socketpair(AF_UNIX, SOCK_STREAM, 0, pair) != 0) std::abort();
-    core.context.router.add_socket({hop, 0, 1024, 1024}, Fd(pair[0]));
-    far_ends[rank_of(hop) - 1] = Fd(pair[1]);
-  }
+  Bytes input;
+  core.context.router.add_lane({kPeer, 0, 1024, 1024}, std::make_unique<ScriptedConnection>(input));
+  int pair[2];
+  if (::socketpair(AF_UNIX, SOCK_STREAM, 0, pair) != 0) std::abort();
+  const Fd far_end(pair[1]);
+  core.context.router.add_lane({kOther, 0, 1024, 1024}, make_connection("socket", {Fd(pair[0])}));
   core.set_routes({{}, {kPeer}, {kOther}}, true);
   const Pattern pattern{{{{{kPeer}}, {0, 1}, true}}};
   auto group = core.open({kGroup, {0, 1, 2}, {0, 1, 2}, {}, pattern});
@@ -99,8 +130,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   const std::size_t piece = 16u << (data[0] >> 2 & 7);
   for (std::size_t at = 0; at < stream.size(); at += piece) {
     settle();
-    const iovec part{&stream[at], std::min(piece, stream.size() - at)};
-    socket_write(far_ends[0].get(), {&part, 1});
+    input = Bytes(stream).subspan(at, std::min(piece, stream.size() - at));
   }
   settle();
   for (int seconds = 0; seconds < data[0] >> 5; ++seconds) {

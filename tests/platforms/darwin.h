@@ -1,13 +1,9 @@
 // Lets csrc/base/os_darwin.cpp run on Linux, over libkqueue: macOS's names, in Linux's terms.
 #pragma once
 
-#include <netinet/tcp.h>
 #include <pthread.h>
 #include <sys/mman.h>
 
-#define TCP_CONNECTION_INFO TCP_INFO
-#define TCP_KEEPALIVE TCP_KEEPIDLE
-#define TCP_RXT_CONNDROPTIME (-1)  // No such option, so setting it fails.
 #define VM_INHERIT_NONE MADV_DONTFORK
 #define minherit madvise
 

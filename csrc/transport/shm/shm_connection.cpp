@@ -1,27 +1,70 @@
-#include "transport/shm/shm_connection.h"
+// The transport between the ranks of one machine. Bytes go through shared memory. A Unix socket
+// beside it wakes a sleeping peer, carries descriptors, and ends when the peer dies.
+#include <deque>
 
-#include <algorithm>
-#include <bit>
-
+#include "kernels/adaptive_copy.h"
 #include "kernels/reduce.h"
+#include "transport/connection.h"
+#include "transport/shm/machine_memory.h"
 
 namespace allsum {
 namespace {
 
-constexpr std::size_t kFlagBytes = 128;
-
-// A pipe moves this much at a time, so that the reader starts while the writer goes on.
+// Progress is published after this many bytes, so that the reader starts while the writer goes on.
 constexpr std::size_t kBurstBytes = 32 << 10;
 
-std::size_t ring_bytes_for(std::size_t ranks) {
-  return std::clamp<std::size_t>(std::bit_floor((4u << 20) / ranks), 16 << 10, 512 << 10);
-}
+class ShmConnection final : public Connection {
+ public:
+  ShmConnection(Fd socket, std::shared_ptr<MachineMemory> memory, std::size_t peer)
+      : Connection(std::move(socket),
+                   {.in_memory = true, .buffers_input = true, .end_proves_death = true}),
+        memory_(std::move(memory)),
+        in_(memory_->queue(peer, memory_->self())),
+        out_(memory_->queue(memory_->self(), peer)),
+        in_data_(memory_->data(peer, memory_->self())),
+        out_data_(memory_->data(memory_->self(), peer)),
+        capacity_(memory_->capacity()),
+        asleep_(memory_->asleep(memory_->self())),
+        peer_asleep_(memory_->asleep(peer)) {}
 
-std::size_t control_bytes_for(std::size_t ranks) {
-  return ranks * kFlagBytes + ranks * ranks * sizeof(MachineMemory::Ring);
-}
+  Moved read(std::span<const iovec> parts) override;
+  Moved write(std::span<const iovec> parts) override;
+  void on_readable(const MemoryReceiver& receive) override;
 
-// Calls `copy(place in the ring, place in parts, bytes)` for up to `limit` bytes, and publishes
+  bool has_input() const override {
+    return ended_ || in_.written.load(std::memory_order_relaxed) != taken_;
+  }
+  void set_asleep(bool asleep) override { asleep_.store(asleep, std::memory_order_relaxed); }
+  void wake_peer() override { send_word(fd(), 0, -1); }
+
+  void share_memory(std::uint64_t name, std::shared_ptr<Fd> memory) override {
+    unshared_.emplace_back(name, std::move(memory));
+    send_descriptors();
+  }
+  std::optional<std::string> check_health() override {
+    send_descriptors();
+    return {};
+  }
+
+ private:
+  void send_descriptors();
+  void wake_if_asleep() {
+    if (peer_asleep_.load(std::memory_order_relaxed) && peer_asleep_.exchange(0)) wake_peer();
+  }
+
+  std::shared_ptr<MachineMemory> memory_;
+  MachineMemory::Queue &in_, &out_;
+  std::byte *in_data_, *out_data_;
+  std::size_t capacity_;
+  std::atomic<std::uint32_t>&asleep_, &peer_asleep_;
+  std::uint64_t taken_ = 0, written_ = 0, peer_taken_ = 0;
+  AdaptiveCopy copier_;
+  bool ended_ = false;
+  // Descriptors that wait for room in the socket, with their names.
+  std::deque<std::pair<std::uint64_t, std::shared_ptr<Fd>>> unshared_;
+};
+
+// Calls `copy(offset in the queue, address in parts, bytes)` for up to `limit` bytes, and publishes
 // the new position after each burst.
 template <class Copy>
 std::size_t transfer(std::span<const iovec> parts, std::size_t limit, std::size_t capacity,
@@ -41,37 +84,6 @@ std::size_t transfer(std::span<const iovec> parts, std::size_t limit, std::size_
   published.store(position, std::memory_order_release);
   return position - start;
 }
-
-}  // namespace
-
-std::size_t MachineMemory::bytes_for(std::size_t ranks) {
-  return control_bytes_for(ranks) + ranks * ranks * ring_bytes_for(ranks);
-}
-
-MachineMemory::MachineMemory(const Fd& memory, std::size_t ranks)
-    : mapping_(memory, bytes_for(ranks)), ranks_(ranks), ring_bytes_(ring_bytes_for(ranks)) {}
-
-std::atomic<std::uint32_t>& MachineMemory::asleep(std::size_t rank) const {
-  return *reinterpret_cast<std::atomic<std::uint32_t>*>(mapping_.data() + rank * kFlagBytes);
-}
-
-MachineMemory::Ring& MachineMemory::ring(std::size_t from, std::size_t to) const {
-  return reinterpret_cast<Ring*>(mapping_.data() + ranks_ * kFlagBytes)[to * ranks_ + from];
-}
-
-std::byte* MachineMemory::ring_data(std::size_t from, std::size_t to) const {
-  return mapping_.data() + control_bytes_for(ranks_) + (to * ranks_ + from) * ring_bytes_;
-}
-
-ShmConnection::ShmConnection(Fd socket, const MachineMemory& memory, std::size_t self,
-                             std::size_t peer)
-    : Connection(std::move(socket)),
-      in_(memory.ring(peer, self)),
-      out_(memory.ring(self, peer)),
-      in_data_(memory.ring_data(peer, self)),
-      out_data_(memory.ring_data(self, peer)),
-      capacity_(memory.ring_bytes()),
-      peer_asleep_(memory.asleep(peer)) {}
 
 Moved ShmConnection::read(std::span<const iovec> parts) {
   std::size_t ready =
@@ -107,34 +119,34 @@ Moved ShmConnection::write(std::span<const iovec> parts) {
   return {.bytes = bytes};
 }
 
-void ShmConnection::wake_if_asleep() {
-  if (peer_asleep_.load(std::memory_order_relaxed) && peer_asleep_.exchange(0)) wake_peer();
-}
-
-void ShmConnection::share(std::uint64_t name, std::shared_ptr<Fd> memory) {
-  shares_.emplace_back(name, std::move(memory));
-  retry_shares();
-}
-
-void ShmConnection::retry_shares() {
-  while (!shares_.empty()) {
-    Moved moved = send_word(fd(), shares_.front().first, shares_.front().second->get());
+void ShmConnection::send_descriptors() {
+  for (; !unshared_.empty(); unshared_.pop_front()) {
+    const auto& [name, memory] = unshared_.front();
+    const Moved moved = send_word(fd(), name, memory->get());
     if (moved.bytes == 0 && !moved.ended) return;
-    shares_.pop_front();
   }
 }
 
-void ShmConnection::serve_socket(const std::function<void(std::uint64_t, Fd)>& on_shared) {
+// Empties the socket. A descriptor arrives invalid if this process had no room for it.
+void ShmConnection::on_readable(const MemoryReceiver& receive) {
   for (;;) {
     std::uint64_t name = 0;
     Fd memory;
     Moved moved = receive_word(fd(), name, memory);
-    // A peer that closes with words unread leaves a reset, which comes before its last words.
+    // A peer that closes with input unread causes a reset, reported before the last that it sent.
     if (moved.error == ECONNRESET) continue;
     ended_ = moved.ended;
     if (moved.bytes == 0) return;
-    if (name != 0) on_shared(name, std::move(memory));
+    if (name != 0) receive(name, std::move(memory));
   }
+}
+
+}  // namespace
+
+std::unique_ptr<Connection> make_shm_connection(ConnectionOptions options) {
+  if (!options.machine) throw std::invalid_argument("shm needs the machine's shared memory");
+  return std::make_unique<ShmConnection>(std::move(options.socket), std::move(options.machine),
+                                         options.local_peer);
 }
 
 }  // namespace allsum

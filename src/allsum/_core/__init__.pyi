@@ -14,7 +14,6 @@ INTERNAL: int
 WHOLE: int
 
 _LaneId: TypeAlias = tuple[int, int, int]
-_LaneSpec: TypeAlias = tuple[int, int, int, int]  # Hop, number, batch bytes, relay window.
 
 def create_machine_memory(ranks: int, /) -> int: ...
 def allocate_shared(size_bytes: int, /) -> NDArray[np.uint8] | None:
@@ -91,19 +90,51 @@ class _Hooks(Protocol):
     def error(self, fault: Fault, /) -> BaseException: ...
     def warn(self, fault: Fault, /) -> None: ...
 
-class Engine:
-    """It takes over every descriptor that it is given."""
+class ConnectionCounters:
+    """Read-only. csrc/transport/connection.h describes the fields."""
 
+    from_kernel: bool
+    delivered: int
+    received: int
+    unsent: int
+    unacknowledged: int
+    segment_bytes: int
+    packets_in: int
+    packets_early: int
+    round_trip_s: float
+    busy_s: float
+    refused_s: float
+
+def tcp_counters(socket: int, /) -> ConnectionCounters:
+    """Return the kernel's counters of a TCP socket, or raise `OSError`."""
+
+class MachineMemory:
+    """Maps the memory from `create_machine_memory`, and closes its descriptor."""
+
+    def __init__(self, memory: int, ranks: int, local_rank: int) -> None: ...
+
+class Engine:
     def __init__(
-        self, rank: int, size: int, credit_bytes: int, spin_s: float, yield_s: float, /
+        self, rank: int, size: int, *, credit_bytes: int, spin_s: float, yield_s: float
     ) -> None: ...
-    def join_machine(self, memory: int, ranks: int, place: int, /) -> None: ...
-    def add_ring(self, spec: _LaneSpec, socket: int, place: int, /) -> None: ...
-    def add_socket(self, spec: _LaneSpec, socket: int, /) -> None: ...
+    def add_lane(
+        self,
+        transport: str,
+        socket: int,
+        *,
+        hop: int,
+        number: int,
+        batch_bytes: int,
+        relay_window: int,
+        machine: MachineMemory | None = None,
+        local_peer: int = 0,
+    ) -> None:
+        """Take over a connected socket. csrc/transport/transports.cpp lists the transports."""
+
     def set_routes(self, routes: Sequence[Sequence[int]], relaying: bool, /) -> None: ...
     def start(self) -> None: ...
-    def tcp_infos(self) -> dict[tuple[int, int], bytes]:
-        """Return the kernel's struct tcp_info of each open TCP lane, by peer and number."""
+    def counters(self) -> dict[tuple[int, int], ConnectionCounters]:
+        """Return the counters of each open lane to another machine, by peer and lane number."""
 
     @property
     def inherited(self) -> bool:

@@ -55,7 +55,8 @@ class Job:
         self.first_ranks: Sequence[int] = range(len(self.paths.host_of))  # Those of `init()`.
         self.retired_jobs: list[Job] = []  # Jobs that this one replaced, kept for their subgroups.
         self.devices, self._secret = connections.devices, connections.secret
-        self.engine = _start_engine(connections)
+        self.engine = _make_engine(connections)
+        _add_lanes(self.engine, connections)
         self.routing = RoutingTable(self.paths, range(len(self.paths.host_of)))
         self.world: _core.Group | None = None
         self._routes: list[tuple[int, ...]] = [() for _ in self.paths.host_of]
@@ -105,36 +106,58 @@ class Job:
         self.close(finish=not shutdown.crashed())
 
 
-def _start_engine(connections: Connections) -> _core.Engine:
+def _make_engine(connections: Connections) -> _core.Engine:
     rank, paths = connections.rank, connections.paths
-    here = paths.host_of[rank]
-    local = paths.ranks_on[here]
-    own_links = [link for link in paths.network.links if here in paths.ends(link)]
+    own_links = [link for link in paths.network.links if paths.host_of[rank] in paths.ends(link)]
     longest_s = max((link.latency for link in paths.network.links), default=0.0)
     in_flight = sum(link.bandwidth for link in own_links) * 4 * longest_s
-    engine = _core.Engine(
+    return _core.Engine(
         rank,
         len(paths.host_of),
-        _CREDIT_BYTES + int(min(2 * in_flight, 1 << 40)),
-        0.0 if connections.crowded else _SPIN_S,
-        # Offering the core is quicker than sleeping only when the wait is for a peer's memory.
-        0.0 if connections.crowded and len(paths.ranks_on) > 1 else _YIELD_S,
+        credit_bytes=_CREDIT_BYTES + int(min(2 * in_flight, 1 << 40)),
+        spin_s=0.0 if connections.crowded else _SPIN_S,
+        # Yielding the core is quicker than sleeping only when the wait is for a peer's memory.
+        yield_s=0.0 if connections.crowded and len(paths.ranks_on) > 1 else _YIELD_S,
     )
+
+
+def _add_lanes(engine: _core.Engine, connections: Connections) -> None:
+    """Choose each connection's transport, and hand it to the engine."""
+    rank, paths = connections.rank, connections.paths
+    here, (least, most) = paths.host_of[rank], _BATCH_BYTES
+    local, machine = paths.ranks_on[here], None
     if connections.machine_memory is not None:
-        engine.join_machine(connections.machine_memory, len(local), local.index(rank))
+        machine = _core.MachineMemory(connections.machine_memory, len(local), local.index(rank))
     for (peer, number), connection in sorted(connections.lanes.items()):
         if peer in local:
-            spec = paths.hop(rank, peer, None), number, _BATCH_BYTES[0], _RELAY_WINDOW_BYTES
-            engine.add_ring(spec, connection.detach(), local.index(peer))
+            engine.add_lane(
+                "shm",
+                connection.detach(),
+                hop=paths.hop(rank, peer, None),
+                number=number,
+                batch_bytes=least,
+                relay_window=_RELAY_WINDOW_BYTES,
+                machine=machine,
+                local_peer=local.index(peer),
+            )
             continue
         path = paths.between(here, paths.host_of[peer])[number]
-        batch = int(
-            min(max(path.bandwidth / path.streams * _BATCH_S, _BATCH_BYTES[0]), _BATCH_BYTES[1])
+        in_flight = path.bandwidth * (2 * path.latency + _QUEUEING_S)
+        engine.add_lane(
+            "tcp",
+            connection.detach(),
+            hop=paths.hop(rank, peer, path.way),
+            number=number,
+            batch_bytes=int(min(max(path.bandwidth / path.streams * _BATCH_S, least), most)),
+            relay_window=_RELAY_WINDOW_BYTES + int(min(in_flight, 1 << 40)),
         )
-        product = int(min(path.bandwidth * (2 * path.latency + _QUEUEING_S), 1 << 40))
-        spec = paths.hop(rank, peer, path.way), number, batch, _RELAY_WINDOW_BYTES + product
-        engine.add_socket(spec, connection.detach())
     # A rank's messages to itself go in at one end of this pair, and come out at the other.
     for end, connection in enumerate(socket.socketpair()):
-        engine.add_socket((rank << 8 | end, end, *_BATCH_BYTES), connection.detach())
-    return engine
+        engine.add_lane(
+            "socket",
+            connection.detach(),
+            hop=rank << 8 | end,
+            number=end,
+            batch_bytes=least,
+            relay_window=most,
+        )

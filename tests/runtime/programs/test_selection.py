@@ -14,7 +14,6 @@ from allsum.planning import ALGORITHMS
 from allsum.runtime.programs.check_simulator import CheckSimulator
 from allsum.runtime.routing.paths import Paths
 from allsum.runtime.routing.table import RoutingTable
-from allsum.runtime.transport.tcp import TcpInfo
 
 TREES = [*REDUCING, "broadcast", "all_gather"]
 
@@ -90,8 +89,8 @@ def bytes_received(comm):
     def total(calls):
         for _ in range(calls):
             comm.all_reduce(x)
-        infos = comm._group.job.engine.tcp_infos().values()
-        return sum(TcpInfo.parse(info).received for info in infos)
+        infos = comm._group.job.engine.counters().values()
+        return sum(info.received for info in infos)
 
     before = total(1)
     after = total(100)

@@ -15,13 +15,14 @@ from allsum import _core
 from allsum.network import format_bandwidth
 from allsum.runtime.routing.paths import Paths
 from allsum.runtime.transport.interfaces import Interface
-from allsum.runtime.transport.tcp import TcpInfo
 
 _SAMPLE_S = 0.25
-# A link is slow if data has waited for it this long, while it did under this share of its due.
+# A link is slow if data has waited for it this long, while it ran under this share of its rate.
 _SLOW_S, _SLOW_SHARE = 3.0, 0.5
 
 _log = logging.getLogger("allsum")
+
+_Change = tuple[_core.ConnectionCounters, _core.ConnectionCounters]  # Before, and now.
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,29 +44,29 @@ class LinkStats:
 
 
 @dataclass(slots=True)
-class _Spell:
-    """Traffic over some time."""
+class _Traffic:
+    """Bytes moved in some number of seconds."""
 
     sent: int = 0
     received: int = 0
     seconds: float = 0.0
 
-    def add(self, other: "_Spell") -> None:
+    def add(self, other: "_Traffic") -> None:
         self.sent += other.sent
         self.received += other.received
         self.seconds += other.seconds
 
 
 @dataclass(slots=True)
-class _Gauge:
-    total: _Spell = field(default_factory=_Spell)  # Its time is that with data on the way.
-    backlog: _Spell = field(default_factory=_Spell)  # Since the last verdict, while data waited.
+class _LinkState:
+    total: _Traffic = field(default_factory=_Traffic)  # Its time is that with data on the way.
+    backlog: _Traffic = field(default_factory=_Traffic)  # Since the last check, while data waited.
     waiting: bool = False
     slow: bool = False
 
 
 class LinkMonitor:
-    """Between machines, a thread looks a few times a second."""
+    """Between machines, a thread reads the counters a few times a second."""
 
     def __init__(
         self, engine: _core.Engine, paths: Paths, rank: int, devices: Sequence[Interface]
@@ -73,14 +74,14 @@ class LinkMonitor:
         self._engine, self._paths, self._rank = engine, paths, rank
         self._here = paths.host_of[rank]
         self._lock, self._stopped = threading.Lock(), threading.Event()
-        self._seen, self._when = self._read(), time.monotonic()
+        self._seen, self._when = self._engine.counters(), time.monotonic()
         self._link_of = {
             (peer, number): paths.between(self._here, paths.host_of[peer])[number].near
             for peer, number in self._seen
         }
         self.round_trip_s = max((info.round_trip_s for info in self._seen.values()), default=0.0)
-        self._gauges = {link: _Gauge() for link in sorted(self._link_of.values())}
-        self._thread = threading.Thread(target=self._watch, name="allsum link_monitor", daemon=True)
+        self._links = {link: _LinkState() for link in sorted(self._link_of.values())}
+        self._thread = threading.Thread(target=self._run, name="allsum link monitor", daemon=True)
         if devices:
             self._thread.start()
 
@@ -93,12 +94,12 @@ class LinkMonitor:
                     self._name(link),
                     self._paths.interface(link, self._here),
                     self._paths.network.links[link].bandwidth,
-                    gauge.total.sent,
-                    gauge.total.received,
-                    gauge.total.sent / gauge.total.seconds if gauge.total.seconds else 0.0,
-                    gauge.slow,
+                    state.total.sent,
+                    state.total.received,
+                    state.total.sent / state.total.seconds if state.total.seconds else 0.0,
+                    state.slow,
                 )
-                for link, gauge in self._gauges.items()
+                for link, state in self._links.items()
             ]
 
     def stop(self) -> None:
@@ -108,47 +109,44 @@ class LinkMonitor:
         if self._thread.is_alive():
             self._thread.join()
 
-    def _watch(self) -> None:
+    def _run(self) -> None:
         while not self._stopped.wait(_SAMPLE_S):
             self._sample()
-
-    def _read(self) -> dict[tuple[int, int], TcpInfo]:
-        return {lane: TcpInfo.parse(raw) for lane, raw in self._engine.tcp_infos().items()}
 
     def _sample(self) -> None:
         with self._lock:
             if self._stopped.is_set():
                 return
-            infos, now = self._read(), time.monotonic()
-            changes: dict[int, list[tuple[TcpInfo, TcpInfo]]] = defaultdict(list)
+            infos, now = self._engine.counters(), time.monotonic()
+            changes: dict[int, list[_Change]] = defaultdict(list)
             for lane, info in infos.items():
                 changes[self._link_of[lane]].append((self._seen[lane], info))
             elapsed, self._when = now - self._when, now
             self._seen |= infos
-            news = [self._record(link, lanes, elapsed) for link, lanes in changes.items()]
-        for warning in filter(None, news):
+            warnings = [self._record(link, lanes, elapsed) for link, lanes in changes.items()]
+        for warning in filter(None, warnings):
             _log.warning("%s", warning)
 
-    def _record(self, link: int, lanes: list[tuple[TcpInfo, TcpInfo]], elapsed: float) -> str:
+    def _record(self, link: int, lanes: list[_Change], elapsed: float) -> str:
         """Return a warning, if the link has just turned out to be slow."""
-        gauge = self._gauges[link]
-        spell = _Spell(
+        state = self._links[link]
+        recent = _Traffic(
             sum(new.delivered - old.delivered for old, new in lanes),
             sum(new.received - old.received for old, new in lanes),
             max(new.busy_s - old.busy_s for old, new in lanes),
         )
-        gauge.total.add(spell)
+        state.total.add(recent)
         # A peer that does not read is not the link's fault, and nor is a link that is dead.
         refused = max(new.refused_s - old.refused_s for old, new in lanes) > elapsed / 4
-        waited, gauge.waiting = gauge.waiting, any(new.unsent for _, new in lanes)
-        if waited and gauge.waiting and spell.sent and not refused:
-            gauge.backlog.add(spell)
-        if gauge.backlog.seconds < _SLOW_S:
+        waited, state.waiting = state.waiting, any(new.unsent for _, new in lanes)
+        if waited and state.waiting and recent.sent and not refused:
+            state.backlog.add(recent)
+        if state.backlog.seconds < _SLOW_S:
             return ""
-        backlog, gauge.backlog, was_slow = gauge.backlog, _Spell(), gauge.slow
+        backlog, state.backlog, was_slow = state.backlog, _Traffic(), state.slow
         rate = backlog.sent / backlog.seconds
-        gauge.slow = rate < _SLOW_SHARE * self._due(link, backlog)
-        if was_slow or not gauge.slow:
+        state.slow = rate < _SLOW_SHARE * self._fair_rate(link, backlog)
+        if was_slow or not state.slow:
             return ""
         expected = format_bandwidth(self._paths.network.links[link].bandwidth)
         return (
@@ -157,7 +155,7 @@ class LinkMonitor:
             "It, or a link further on, has slowed down; comm.replan() measures again"
         )
 
-    def _due(self, link: int, traffic: _Spell) -> float:
+    def _fair_rate(self, link: int, traffic: _Traffic) -> float:
         """Return the least that this rank should get, with everyone else at full speed."""
         paths, ranks_here = self._paths, len(self._paths.ranks_on[self._here])
         links = paths.network.links

@@ -1,0 +1,167 @@
+// Reading and writing the router's lanes, noticing when one ends or is lost, and closing them.
+#include <algorithm>
+#include <array>
+#include <system_error>
+
+#include "transport/router.h"
+
+namespace allsum {
+namespace {
+
+constexpr int kMostGuesses = 16;  // In a row, while other lanes wait for the poller.
+
+}  // namespace
+
+// Asking the poller first would add a system call to every small exchange. So if only one lane has
+// just been written to, it is read first, in case the answer is there.
+bool Router::poll() {
+  Lane* expected = std::exchange(expected_, nullptr);
+  if (expected && expected->open && ++guesses_ < kMostGuesses && read(*expected)) return true;
+  guesses_ = 0;
+  std::array<Poller::Event, 64> room;
+  const auto events = poller_.wait(room, {});
+  for (const Poller::Event& event : events) {
+    auto* lane = static_cast<Lane*>(event.tag);
+    if (!lane) waker_.clear();
+    if (!lane || !lane->open) continue;
+    if (event.writable && !std::exchange(lane->scheduled, true)) scheduled_.push_back(lane);
+    if (!event.readable) continue;
+    lane->connection->on_readable([this](std::uint64_t name, Fd memory) {
+      listener_.receive_memory(name, std::move(memory));
+    });
+    read(*lane);
+  }
+  return !events.empty();
+}
+
+bool Router::poll_buffered() {
+  bool worked = false;
+  for (Lane* lane : buffered_) {
+    if (!lane->open) continue;
+    if (lane->connection->has_input()) worked |= read(*lane);
+    if (lane->writer.blocked()) schedule(*lane);
+  }
+  return worked;
+}
+
+bool Router::has_buffered_work() const {
+  return std::ranges::any_of(buffered_, [](const Lane* lane) {
+    return lane->open && (lane->connection->has_input() || lane->writer.blocked());
+  });
+}
+
+void Router::set_asleep(bool asleep) {
+  for (Lane* lane : buffered_) {
+    if (lane->open) lane->connection->set_asleep(asleep);
+  }
+}
+
+bool Router::read(Lane& lane) {
+  Moved moved;
+  try {
+    moved = lane.reader.read();
+  } catch (const Malformed& error) {
+    lose(lane, std::string("it delivered ") + error.what());
+    return true;
+  }
+  if (!lane.open) return true;
+  const int error = moved.error ? moved.error : lane.writer.error();
+  if (moved.ended && error && error != ECONNRESET && error != EPIPE) {
+    lose(lane, std::generic_category().message(error));
+  } else if (moved.ended || lane.said_bye) {
+    shut(lane);
+    listener_.lane_ended(lane);
+    // Answering a bye with the end of the stream tells the peer that we have read everything.
+    lane.connection.reset();
+  }
+  return moved.bytes || moved.ended;
+}
+
+bool Router::flush() {
+  bool worked = false;
+  std::swap(scheduled_, flushing_);
+  for (Lane* lane : flushing_) {
+    if (lane->open) worked |= lane->writer.write();
+    lane->scheduled = false;
+    if (!lane->open || lane->connection->traits.in_memory) continue;
+    if (lane->writer.blocked() != lane->awaits_room) {
+      lane->awaits_room = lane->writer.blocked();
+      poller_.change(lane->connection->fd(), lane, true, lane->awaits_room);
+    }
+  }
+  if (worked) {
+    Lane* only = flushing_.size() == 1 ? flushing_[0] : nullptr;
+    const bool likely = only && !only->connection->traits.in_memory && !only->writer.blocked();
+    expected_ = likely ? only : nullptr;
+  }
+  flushing_.clear();
+  return worked || !scheduled_.empty();
+}
+
+std::map<std::pair<Rank, std::uint32_t>, ConnectionCounters> Router::counters() const {
+  std::map<std::pair<Rank, std::uint32_t>, ConnectionCounters> all;
+  for (const auto& lane : lanes_) {
+    if (!lane->open) continue;
+    if (auto found = lane->connection->counters()) all[{lane->peer(), lane->spec.number}] = *found;
+  }
+  return all;
+}
+
+void Router::check_health() {
+  for (auto& lane : lanes_) {
+    if (!lane->open) continue;
+    if (auto reason = lane->connection->check_health()) lose(*lane, *reason);
+  }
+}
+
+// A lost lane's connection stays open, since the peer would take its end for our death.
+void Router::lose(Lane& lane, const std::string& reason) {
+  shut(lane);
+  listener_.lane_lost(lane, reason);
+}
+
+void Router::drop_lane(Rank peer, std::uint32_t number) {
+  for (auto& lane : lanes_) {
+    if (lane->peer() == peer && lane->spec.number == number) shut(*lane);
+  }
+}
+
+void Router::shut(Lane& lane) {
+  if (!std::exchange(lane.open, false)) return;
+  poller_.remove(lane.connection->fd());
+  std::erase(lane.queue.lanes, &lane);
+  lane.reader.discard_all();
+  for (Frame& frame : lane.writer.batch()) release_window(frame);
+  lane.writer.discard_all();
+  if (!lane.queue.lanes.empty()) return;
+  for (auto& queue : std::exchange(lane.queue.data, {})) {
+    for (auto& [due, frame] : queue) release_window(frame);
+  }
+}
+
+void Router::say_bye() {
+  send_on_all_lanes({.kind = Kind::kBye, .source = rank_}, {});
+  leaving_ = true;
+}
+
+bool Router::drained() const {
+  return std::ranges::all_of(lanes_,
+                             [](auto& lane) { return !lane->open || lane->writer.drained(); });
+}
+
+bool Router::connected() const {
+  return std::ranges::any_of(lanes_,
+                             [&](auto& lane) { return lane->open && lane->peer() != rank_; });
+}
+
+void Router::close() {
+  queues_.clear();
+  local_.clear();
+  buffered_.clear();
+  scheduled_.clear();
+  flushing_.clear();
+  expected_ = nullptr;
+  lanes_.clear();
+}
+
+}  // namespace allsum

@@ -1,0 +1,16 @@
+// A connection over any stream socket. A rank's messages to itself use it as it is.
+#pragma once
+
+#include "transport/connection.h"
+
+namespace allsum {
+
+class SocketConnection : public Connection {
+ public:
+  explicit SocketConnection(Fd socket);
+
+  Moved read(std::span<const iovec> parts) override { return socket_read(fd(), parts); }
+  Moved write(std::span<const iovec> parts) override;
+};
+
+}  // namespace allsum
