@@ -1,7 +1,6 @@
 import importlib.util
 import os
 import tempfile
-from types import SimpleNamespace
 
 import pytest
 from lab.support import why_no_namespaces
@@ -47,8 +46,3 @@ def torch_ranks():
     if not importlib.util.find_spec("torch"):
         pytest.skip("no torch")
     return run_torch
-
-
-@pytest.fixture(scope="session")
-def nursery(torch_ranks):
-    return SimpleNamespace(run=torch_ranks)
