@@ -75,6 +75,27 @@ def test_the_hook_is_silent_on_a_torch_that_it_does_not_fit(tmp_path, distribute
     ]
 
 
+def under_version(version):
+    torch.__version__ = version
+    try:
+        dist.init_process_group("allsum")
+    except allsum.InputError as error:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        return str(error)
+    return total()
+
+
+@pytest.mark.parametrize("version", ["1.13.1", "2.4.0", "2.6.0+cu124"])
+def test_an_old_torch_is_refused_by_name_and_can_still_use_gloo(torch_ranks, version):
+    (message,) = torch_ranks(under_version, 1, version, backend=None)
+    assert f"torch {version}" in message and "2.7 or later" in message
+
+
+@pytest.mark.parametrize("version", ["2.7.0a0+git1234", "2.10.0", "3.0.0.dev20270101"])
+def test_a_new_enough_torch_is_accepted(torch_ranks, version):
+    assert torch_ranks(under_version, 1, version, backend=None) == [1]
+
+
 def mixtures():
     for wish in ("cpu:allsum,cuda:nccl", "cpu:allsum,cuda:gloo", "cpu:gloo,cuda:allsum"):
         with pytest.raises(allsum.InputError, match="would lose") as caught:

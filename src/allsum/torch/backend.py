@@ -14,6 +14,7 @@ from allsum import errors
 from allsum.runtime.bootstrap.launchers import LaunchInfo
 from allsum.runtime.join import join
 from allsum.settings import Settings
+from allsum.torch import compat
 from allsum.torch.channel import Channel
 from allsum.torch.errors import InputError, translate
 from allsum.torch.group import ProcessGroup
@@ -22,8 +23,8 @@ from allsum.torch.store import TorchStore, keep_serving, take_over
 
 def create_group(options: Any) -> ProcessGroup:
     """Return a group. torch calls this on its members only."""
-    backends = _requested_backends()
-    _refuse_mixture(backends)
+    compat.require_supported_version()
+    _refuse_mixture(_requested_backends())
     ranks, world = list(options.global_ranks_in_group), dist.group.WORLD
     name = f"group {options.group_id}" if ranks else "world"
     timeout_s = options.timeout.total_seconds()
@@ -38,7 +39,7 @@ def create_group(options: Any) -> ProcessGroup:
             with closing(TorchStore(options.store)) as store:
                 launch = LaunchInfo(options.group_rank, options.group_size, store)
                 comm = join(launch, timeout_s, name=name, settings=_settings(ranks))
-            channel = Channel(comm, _admit if backends else _admit_unless_mixed)
+            channel = Channel(comm, _admit)
     except errors.Error as error:
         raise translate(error) from None
     on_shutdown = functools.partial(keep_serving, options.store) if hosts_store else None
@@ -79,11 +80,3 @@ def _admit(device: torch.device) -> None:
     """Refuse a device whose tensors we cannot stage."""
     if device.type != "cuda":
         raise InputError(f"allsum takes tensors on the CPU or on a CUDA device, not on {device}")
-
-
-def _admit_unless_mixed(device: torch.device) -> None:
-    """Where `_requested_backends` found nothing, look at what torch has recorded since."""
-    _admit(device)
-    for group, config in dist.distributed_c10d._world.pg_backend_config.items():
-        if isinstance(group, ProcessGroup):
-            _refuse_mixture(dict(pair.split(":") for pair in config.split(",")))
