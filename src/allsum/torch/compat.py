@@ -5,8 +5,10 @@ in `_allsum_torch`, because it must run during `import torch`, which does not lo
 """
 
 import re
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from allsum.torch.errors import InputError
 
@@ -21,3 +23,22 @@ def require_supported_version() -> None:
             f"allsum needs torch 2.7 or later, and this is torch {torch.__version__}, on which "
             'DistributedDataParallel would hang. Upgrade torch, or use the backend "gloo".'
         )
+
+
+# The name under which FullyShardedDataParallel holds its module (fsdp/_common_utils.py, 2.13).
+FSDP_CHILD = "_fsdp_wrapped_module"
+
+
+def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
+    """Both FSDPs mark their modules (fsdp/_dynamo_utils.py and _fully_shard.py, 2.13)."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def is_shard(tensor: Tensor) -> bool:
+    """Recognise a DTensor, or a parameter that FSDP has flattened (fsdp/_flat_param.py, 2.13)."""
+    return hasattr(tensor, "device_mesh") or hasattr(tensor, "_fsdp_flattened")
+
+
+def has_unscaled(scaler: Any, optimizer: Any) -> bool:
+    """Return whether a `GradScaler` has met the optimiser in this step (grad_scaler.py, 2.13)."""
+    return id(optimizer) in getattr(scaler, "_per_optimizer_states", ())

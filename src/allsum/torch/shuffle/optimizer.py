@@ -14,7 +14,7 @@ from allsum.runtime.arrays import whole_number
 from allsum.shuffle.cycle import GroupCycle
 from allsum.shuffle.schedule import Partition, mixing_steps
 from allsum.torch.errors import InputError, translate
-from allsum.torch.shuffle import replica
+from allsum.torch.shuffle import guards, replica
 from allsum.torch.shuffle.buckets import Bucket, batches, working_type
 from allsum.torch.shuffle.connection import world_communicator
 from allsum.torch.shuffle.rules import DRIFT, RESIDUAL, Corrected, find_rule
@@ -27,6 +27,7 @@ else:
 _KEY = "shuffle_exchange"
 _FORMAT = 1
 _SHARED = ("param_groups", "state", "defaults")
+_SKIPPED = ", after skipping {} (to drop a batch on one rank, call zero_grad() and then step())"
 
 
 @contextmanager
@@ -51,6 +52,9 @@ class ShuffleExchange(Optimizer):
     while the next are updated. Ranks whose models, settings or steps differ get `MismatchError`.
     """
 
+    # With this, `GradScaler` sets `grad_scale` and `found_inf`, and always calls `step`.
+    _step_supports_amp_scaling = True
+
     def __init__(
         self,
         optimizer: Any,
@@ -66,10 +70,10 @@ class ShuffleExchange(Optimizer):
             raise InputError(
                 f"ShuffleExchange wraps a torch optimiser, not a {type(optimizer).__name__}"
             )
+        guards.check_optimizer(optimizer)
         self.optimizer = optimizer
         self._models = replica.find_models(self._parameters()) if model is None else [model]
-        replica.check_models(self._models)
-        replica.check_tensors(self._tensors())
+        self._check_model()
         with _torch_call():
             self._bucket_bytes = whole_number("bucket_bytes", bucket_bytes)
             if self._bucket_bytes < 1:
@@ -83,6 +87,8 @@ class ShuffleExchange(Optimizer):
         self._mixing_steps = mixing_steps(comm.size, group_size)
         self._known = set(self._tensors())
         self._steps, self._borrowed_state = 0, False
+        self._guard, self._scaler_checked = guards.StepGuard(optimizer), False
+        self._guard.watch(self._trained)
         self._buckets: list[Bucket] = []
         self._layout: list[tuple[int, int, int, int]] | None = None
 
@@ -113,16 +119,21 @@ class ShuffleExchange(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters, and average them over this step's group."""
-        if self._rule:
-            self.optimizer._opt_called = True  # What a scheduler on that optimiser looks for.
-            return _with_hooks(self, closure)
-        loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
-        self._exchange()
-        return loss
+        if hasattr(self, "found_inf"):
+            with torch.no_grad():
+                self._unscale()
+        with self._guard.stepping():
+            if self._rule:
+                self.optimizer._opt_called = True  # What a scheduler on that optimiser looks for.
+                return _with_hooks(self, closure)
+            loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
+            self._exchange()
+            return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset the gradients."""
         self.optimizer.zero_grad(set_to_none)
+        self._guard.after_zero_grad()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. Parameters that are new get rank 0's values at the next step."""
@@ -208,6 +219,25 @@ class ShuffleExchange(Optimizer):
                 )
         return pairs
 
+    def _unscale(self) -> None:
+        """Unscale the gradients for `GradScaler`, or zero them if this rank's overflowed.
+
+        That rank must still take part in the step, or it would fall a step behind the others.
+        """
+        if not self._scaler_checked:
+            guards.check_not_unscaled(self.optimizer)
+            self._scaler_checked = True
+        for gradient in (each.grad for each in self._parameters() if each.grad is not None):
+            if self.found_inf:
+                gradient.zero_()
+            elif self.grad_scale is not None:
+                gradient.div_(self.grad_scale.to(gradient.device))
+
+    def _check_model(self) -> None:
+        guards.check_models(self._models)
+        guards.check_tensors(self._tensors())
+        guards.check_not_wrapped(self._parameters())
+
     def _corrected_step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
@@ -216,12 +246,17 @@ class ShuffleExchange(Optimizer):
 
     def _exchange(self) -> None:
         with _torch_call():
+            # Sharding replaces a model's parameters, which leaves ours without gradients.
+            if any(each.grad is None for each in self._trained):
+                self._check_model()
+            guards.check_not_wrapped(self._trained)
             self._refresh()
+            note = _SKIPPED.format(self._guard.skipped) if self._guard.skipped else ""
             flights = []
             for bucket in self._buckets:
                 if isinstance(bucket, Corrected):
                     bucket.turn = self._steps
-                flights.append(self._cycle.start_average(bucket.pack(), self._steps))
+                flights.append(self._cycle.start_average(bucket.pack(), self._steps, note))
             for bucket, calls in zip(self._buckets, flights, strict=True):
                 self._cycle.wait(calls)
                 bucket.unpack()
@@ -241,7 +276,7 @@ class ShuffleExchange(Optimizer):
         ]
         if layout == self._layout:
             return
-        replica.check_tensors(self._tensors())
+        self._check_model()
         label = f"a start after {self._steps} steps, for {self._describe()}"
         # Drifts must sum to zero, and copies of one rank's do not.
         if self._cycle.agree(label, self._borrowed_state):
@@ -253,6 +288,7 @@ class ShuffleExchange(Optimizer):
         replica.copy_first(self._cycle, (p for p in self._parameters() if p not in self._known))
         self._known.update(self._parameters())
         self._trained, self._layout, self._borrowed_state = trainable, layout, False
+        self._guard.watch(trainable)
         self._buckets = [
             self._rule(batch, self.optimizer, self._cycle.comm.size, self._mixing_steps)
             if self._rule

@@ -4,16 +4,21 @@ import gc
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from allsum.shuffle.cycle import GroupCycle
-from allsum.torch.errors import InputError
 from allsum.torch.shuffle.buckets import batches
 
 _BATCH_BYTES = 16 << 20
+
+
+def instances_of(kind: type) -> list[Any]:
+    """Return every object of a class that the garbage collector knows of."""
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 
 def find_models(parameters: Sequence[Tensor]) -> list[nn.Module]:
@@ -22,11 +27,7 @@ def find_models(parameters: Sequence[Tensor]) -> list[nn.Module]:
     A parameter does not know its module, so this asks the garbage collector.
     """
     gc.collect()
-    modules = [
-        each
-        for each in gc.get_objects()
-        if issubclass(type(each), nn.Module) and "_modules" in vars(each)
-    ]
+    modules = [each for each in instances_of(nn.Module) if "_modules" in vars(each)]
     inner = {id(child) for module in modules for child in module.children()}
     places = {id(parameter): place for place, parameter in enumerate(parameters)}
     found = [
@@ -36,30 +37,6 @@ def find_models(parameters: Sequence[Tensor]) -> list[nn.Module]:
         and (held := [places[id(each)] for each in module.parameters() if id(each) in places])
     ]
     return [module for _, module in sorted(found, key=lambda pair: pair[0])]
-
-
-def check_models(models: Iterable[nn.Module]) -> None:
-    """Refuse what is not a plain module."""
-    for model in models:
-        if not isinstance(model, nn.Module):
-            raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-        if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in model.modules()):
-            raise InputError(
-                "ShuffleExchange takes the place of DistributedDataParallel; "
-                "do not wrap the model in that too"
-            )
-
-
-def check_tensors(tensors: Iterable[Tensor]) -> None:
-    """Refuse what cannot be copied whole."""
-    for tensor in tensors:
-        if nn.parameter.is_lazy(tensor):
-            raise InputError("a lazy module has no values yet; run it once before it is wrapped")
-        if tensor.is_meta or tensor.layout != torch.strided or hasattr(tensor, "device_mesh"):
-            raise InputError(
-                "ShuffleExchange needs a whole, dense copy of the model on each rank, not a "
-                f"{type(tensor).__name__} with layout {tensor.layout} on {tensor.device}"
-            )
 
 
 def describe(tensors: Sequence[Tensor], *details: object) -> str:
