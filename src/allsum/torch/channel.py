@@ -11,6 +11,7 @@ from allsum import _core, errors
 from allsum.runtime.codes import BARRIER, BROADCAST
 from allsum.runtime.communicator import Communicator, group_of
 from allsum.runtime.shutdown import crashed
+from allsum.torch import compat
 from allsum.torch.completer import Completer
 from allsum.torch.errors import InputError, translate
 from allsum.torch.staging import Staging
@@ -65,7 +66,7 @@ class Channel:
         flags: int = 0,
     ) -> Work:
         """`submit` one request, by a short cut where each side is at most one plain tensor."""
-        plain = not (profiler._is_profiler_enabled or self._owed)
+        plain = not (profiler._is_profiler_enabled or self._owed or compat.count_dispatch_modes())
         found = _locate_both(source, target) if plain else None
         if found is None:
             request = Request(collective, source, target, op, root, tag, flags)
@@ -89,6 +90,8 @@ class Channel:
         then: Callable[[], None] | None = None,
     ) -> Work:
         """Make the calls in order, and run `then` after them. Only `opts` can make this block."""
+        if compat.is_dry_run(tensor for request in requests for tensor in _tensors(request)):
+            return self._work([], outputs, None)
         try:
             if requests and profiler._is_profiler_enabled:
                 with profiler.record_function(f"allsum:{_core.COLLECTIVES[requests[0][0]]}"):
@@ -201,13 +204,13 @@ def _prepare(request: Request, staging: Staging, timeout_s: float) -> tuple[Any,
     return collective, code, op, root, read, written, label or name, tag, flags, timeout_s
 
 
+def _tensors(request: Request) -> list[Tensor]:
+    sides = (side for side in (request.source, request.target) if side is not None)
+    return [part for side in sides for part in (side if isinstance(side, list) else [side])]
+
+
 def _common_dtype(request: Request) -> torch.dtype:
-    dtypes = set()
-    for side in (request.source, request.target):
-        if isinstance(side, list):
-            dtypes.update([part.dtype for part in side])
-        elif side is not None:
-            dtypes.add(side.dtype)
+    dtypes = {tensor.dtype for tensor in _tensors(request)}
     if len(dtypes) > 1:
         raise InputError(
             f"{_core.COLLECTIVES[request.collective]}: the tensors must have one dtype, "

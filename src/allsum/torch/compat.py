@@ -5,10 +5,12 @@ in `_allsum_torch`, because it must run during `import torch`, which does not lo
 """
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from allsum.torch.errors import InputError
 
@@ -42,3 +44,27 @@ def is_shard(tensor: Tensor) -> bool:
 def has_unscaled(scaler: Any, optimizer: Any) -> bool:
     """Return whether a `GradScaler` has met the optimiser in this step (grad_scaler.py, 2.13)."""
     return id(optimizer) in getattr(scaler, "_per_optimizer_states", ())
+
+
+# torch dispatches a C++ backend's calls as operators, whose Meta kernels move nothing. The methods
+# of a Python process group replace that dispatch (PyProcessGroup.hpp, 2.13), so we do as it would.
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def is_dry_run(tensors: Iterable[Tensor]) -> bool:
+    """Return whether a call is on meta or fake tensors, or is made under `FakeTensorMode`."""
+    keys = torch._C._TorchDispatchModeKey
+    if count_dispatch_modes():
+        if torch._C._get_dispatch_mode(keys.PROXY):
+            raise InputError(
+                "make_fx cannot record this call, so the graph would leave it out. "
+                "Use torch.distributed._functional_collectives, or torch.compile."
+            )
+        if torch._C._get_dispatch_mode(keys.FAKE):
+            return True
+    return any(each.is_meta or (type(each) is not Tensor and is_fake(each)) for each in tensors)
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Return whether it is one of autograd's all-zero tensors, which have no memory (2.13)."""
+    return bool(tensor._is_zerotensor())

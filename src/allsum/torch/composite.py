@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from allsum.runtime.codes import ALL_GATHER, ALL_REDUCE
+from allsum.torch import compat
 from allsum.torch.channel import Channel, Request
 from allsum.torch.errors import InputError
 from allsum.torch.options import AVG, OPS, SUM, Options, reduction
@@ -27,6 +28,8 @@ def all_reduce_sparse(channel: Channel, tensor: Tensor, opts: Any) -> Work:
         raise InputError(
             "all_reduce: a sparse tensor takes ReduceOp.SUM, or AVG if it is of floats"
         )
+    if compat.is_dry_run([tensor]):
+        return channel.submit([], [tensor], opts)
     own = tensor.detach().coalesce()
     own_indices, own_values = own.indices(), own.values()
     label = (
@@ -58,6 +61,8 @@ def all_reduce_sparse(channel: Channel, tensor: Tensor, opts: Any) -> Work:
 
 def all_reduce_many(channel: Channel, tensors: list[Tensor], opts: Any) -> Work:
     """All-reduce each tensor in place."""
+    if compat.is_dry_run(tensors):
+        return channel.submit([], tensors, opts)
     for tensor in tensors:
         require_dense(tensor)
     fuse = (

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from allsum import _core
+from allsum.torch import compat
 from allsum.torch.errors import InputError
 
 Buffer: TypeAlias = tuple[Any, ...]  # One of the forms in csrc/python/buffers.h.
@@ -45,8 +46,8 @@ def locate(tensor: Tensor) -> Buffer | None:
         return None
     # The storage is the owner, since the tensor can be pointed at another while the call runs.
     storage = tensor.untyped_storage()
-    if not storage.data_ptr() and tensor.numel():
-        raise InputError("a tensor has no memory: its storage was freed, or never allocated")
+    if not storage.nbytes() and tensor.numel():
+        return None
     if tensor.is_contiguous():
         return storage, tensor.data_ptr(), tensor.nbytes
     item = tensor.itemsize
@@ -55,11 +56,17 @@ def locate(tensor: Tensor) -> Buffer | None:
 
 
 def require_dense(tensor: Tensor) -> None:
-    """Refuse sparse and other layouts."""
+    """Refuse sparse and other layouts, and freed memory, on which torch itself would crash."""
     if tensor.layout is not _STRIDED or tensor.is_nested:
         raise InputError(
             f"a {'nested' if tensor.is_nested else tensor.layout} tensor cannot be used here: "
             "all_reduce takes dense and sparse COO tensors, and the other calls dense ones"
+        )
+    plain = type(tensor).__torch_dispatch__ is _NO_DISPATCH and not compat.is_zero_tensor(tensor)
+    if plain and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise InputError(
+            f"a tensor of shape {tuple(tensor.shape)} has no memory: its storage was freed. "
+            "Resize the storage before the call."
         )
 
 
@@ -101,5 +108,7 @@ def cut_rows(call: str, whole: Tensor, rows: Sequence[int], size: int) -> Side:
 
 def overwrite(tensor: Tensor, values: Tensor, *, non_blocking: bool = False) -> None:
     """Copy into a user's tensor unseen by autograd, from any thread."""
+    if compat.is_zero_tensor(tensor) and not values.any():
+        return  # It cannot be written, and need not be.
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         tensor.copy_(values, non_blocking=non_blocking)

@@ -134,7 +134,7 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def _source_rank(self) -> int:
         """Return the group's rank that a finished receive heard from."""
-        return self.calls[0].peer
+        return self.calls[0].peer if self.calls else 0  # A dry run has no call.
 
     source_rank = _source_rank
 
