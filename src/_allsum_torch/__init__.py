@@ -21,7 +21,7 @@ def register() -> None:
     if not dist.is_available() or NAME in dist.Backend.backend_list:
         return
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
-    if type(getattr(dist.Backend, "_plugins", None)) is dict:
+    if type(dist.Backend._plugins) is dict:
         dist.Backend._plugins = _Plugins(dist.Backend._plugins)
 
 
@@ -30,7 +30,7 @@ class _Plugins(dict[str, object]):
 
     Once `keys()` has any entry, torch gives a group such as "cpu:gloo" no default backend: the
     group calls itself "undefined", and loses its sequence numbers. Installing allsum must not do
-    that to programs that never use it.
+    that to programs that never use it. See `_new_process_group_helper` in torch 2.13.
     """
 
     def keys(self) -> list[str]:  # type: ignore[override]

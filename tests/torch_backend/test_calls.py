@@ -27,7 +27,7 @@ def same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-class NativeCommunicator:
+class Caller:
     """One way to make calls on a group: blocking, by `wait()`, or by a future."""
 
     def __init__(self, group, way):
@@ -275,7 +275,7 @@ def run_checks(checks, ways, members=None):
     group = dist.new_group(members, sort_ranks=False) if members else dist.group.WORLD
     if not members or dist.get_rank() in members:
         for check, way in itertools.product(checks, ways):
-            check(NativeCommunicator(group, way))
+            check(Caller(group, way))
     dist.barrier()
 
 

@@ -82,14 +82,14 @@ def empty(*shape, pin_memory=False, real=torch.empty, **options):
 
 def staged_calls():
     import allsum
-    from allsum.torch import compat
+    from allsum.torch import compat, staging
 
     torch.meta, torch.empty = accelerator, empty
     compat.is_dry_run = lambda tensors: False  # These meta tensors do have data.
-    world, rank = dist.group.WORLD, dist.get_rank()
+    rank = dist.get_rank()
     with pytest.raises(allsum.InputError, match="not on meta"):
         dist.all_reduce(Remote(torch.zeros(1)))
-    world.channel.admit = lambda device: None
+    staging.DEVICE_TYPES.add("meta")
 
     def computed(*values):
         """Return a tensor whose values a kernel has yet to write."""

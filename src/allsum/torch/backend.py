@@ -2,29 +2,34 @@
 
 import dataclasses
 import functools
-import inspect
+import weakref
 from contextlib import closing
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from _allsum_torch import NAME
 from allsum import errors
 from allsum.runtime.bootstrap.launchers import LaunchInfo
+from allsum.runtime.communicator import Communicator, group_of
 from allsum.runtime.join import join
 from allsum.settings import Settings
 from allsum.torch import compat
-from allsum.torch.channel import Channel
 from allsum.torch.errors import InputError, translate
-from allsum.torch.group import ProcessGroup
+from allsum.torch.process_group import AllsumProcessGroup
 from allsum.torch.store import TorchStore, keep_serving, take_over
+from allsum.torch.submitter import Submitter
+
+_ADVICE = "This process group is closed; destroy it and create a new one to go on."
+
+# For each default group of another backend, an allsum group of the same ranks.
+_companions: weakref.WeakKeyDictionary[Any, AllsumProcessGroup] = weakref.WeakKeyDictionary()
 
 
-def create_group(options: Any) -> ProcessGroup:
+def create_group(options: Any) -> AllsumProcessGroup:
     """Return a group. torch calls this on its members only."""
     compat.require_supported_version()
-    _refuse_mixture(_requested_backends())
+    compat.refuse_mixed_backends()
     ranks, world = list(options.global_ranks_in_group), dist.group.WORLD
     name = f"group {options.group_id}" if ranks else "world"
     timeout_s = options.timeout.total_seconds()
@@ -32,18 +37,34 @@ def create_group(options: Any) -> ProcessGroup:
     if hosts_store:
         take_over(options.store)
     try:
-        if ranks and isinstance(world, ProcessGroup):
-            channel = world.channel.child(ranks, name)
-            channel.comm.timeout = timeout_s
+        if ranks and isinstance(world, AllsumProcessGroup):
+            submitter = world.submitter.child(ranks, name)
+            submitter.comm.timeout = timeout_s
         else:
             with closing(TorchStore(options.store)) as store:
                 launch = LaunchInfo(options.group_rank, options.group_size, store)
                 comm = join(launch, timeout_s, name=name, settings=_settings(ranks))
-            channel = Channel(comm, _admit)
+            group_of(comm).messages.advice = _ADVICE
+            submitter = Submitter(comm)
     except errors.Error as error:
         raise translate(error) from None
     on_shutdown = functools.partial(keep_serving, options.store) if hosts_store else None
-    return ProcessGroup(channel, options.store, on_shutdown)
+    return AllsumProcessGroup(submitter, options.store, on_shutdown)
+
+
+def world_communicator() -> Communicator:
+    """Return a communicator of the default group's ranks, whatever its backend.
+
+    Every rank must call it, because under another backend the first call makes new connections.
+    """
+    if not dist.is_initialized():
+        raise InputError(f'there is no process group yet; call init_process_group("{NAME}") first')
+    group = dist.group.WORLD
+    if not isinstance(group, AllsumProcessGroup):
+        if group not in _companions:
+            _companions[group] = dist.new_group(backend=NAME, timeout=compat.timeout_of(group))
+        group = _companions[group]
+    return group.submitter.comm
 
 
 def _settings(ranks: list[int]) -> Settings:
@@ -52,31 +73,3 @@ def _settings(ranks: list[int]) -> Settings:
     if not ranks or ranks == list(range(dist.get_world_size())):
         return settings
     return dataclasses.replace(settings, network=None, plan=None)
-
-
-def _requested_backends() -> dict[str, str]:
-    """Return the backend for each device type. torch does not pass it, but our caller holds it."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_globals is vars(dist.distributed_c10d):
-            config = frame.f_locals.get("backend_config")
-            return dict(getattr(config, "device_backend_map", {}))
-    return {}
-
-
-def _refuse_mixture(backends: dict[str, str]) -> None:
-    """torch makes a group that is written in Python the whole group, and drops its partners."""
-    others = sorted(set(backends.values()) - {NAME})
-    if others:
-        wish = ",".join(f"{device}:{backend}" for device, backend in backends.items())
-        raise InputError(
-            f'"{wish}" would lose {others[0]}, as torch cannot join allsum and another backend in '
-            f'one group. Make two: init_process_group("{others[0]}"), then '
-            f'new_group(backend="{NAME}"), and pass that as group= where allsum is to be used'
-        )
-
-
-def _admit(device: torch.device) -> None:
-    """Refuse a device whose tensors we cannot stage."""
-    if device.type != "cuda":
-        raise InputError(f"allsum takes tensors on the CPU or on a CUDA device, not on {device}")

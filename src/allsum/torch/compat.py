@@ -1,60 +1,152 @@
-"""Everything that depends on torch's version or on its private parts.
+"""Workarounds for torch's versions, and uses of its private parts.
 
-Each entry names the versions and the source in PyTorch that it answers to. One more workaround is
-in `_allsum_torch`, because it must run during `import torch`, which does not load allsum.
+Each names the versions in which it was seen, and the pull request or file of PyTorch behind it.
+One more is in `_allsum_torch`, because it runs during `import torch`, which does not load allsum.
 """
 
 import re
-from collections.abc import Iterable
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch._C import _len_torch_dispatch_stack as _count_dispatch_modes
 from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import profiler
+from torch.futures import Future
 
+from _allsum_torch import NAME
 from allsum.torch.errors import InputError
 
-OLDEST_VERSION = (2, 7)
+# The attribute in which FullyShardedDataParallel holds its module (2.13, fsdp/_common_utils.py).
+FSDP_CHILD = "_fsdp_wrapped_module"
+
+# The names under which torch called these methods before 2.13 (2.13, PyProcessGroup.hpp).
+_FORMER_NAMES = {
+    "all_gather_single": "_allgather_base",
+    "reduce_scatter_single": "_reduce_scatter_base",
+    "all_to_all_single": "alltoall_base",
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
+}
 
 
 def require_supported_version() -> None:
     """Refuse torch before 2.7, which frees a Python `Work` that C++ still uses (pytorch#146376)."""
-    version = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
-    if version < OLDEST_VERSION:
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 7):
         raise InputError(
             f"allsum needs torch 2.7 or later, and this is torch {torch.__version__}, on which "
             'DistributedDataParallel would hang. Upgrade torch, or use the backend "gloo".'
         )
 
 
-# The name under which FullyShardedDataParallel holds its module (fsdp/_common_utils.py, 2.13).
-FSDP_CHILD = "_fsdp_wrapped_module"
+class PythonProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
+    """Supplies what torch otherwise gets from a group's C++ `Backend` (2.13, distributed_c10d.py).
+
+    Before 2.14, Python cannot subclass `Backend`.
+    """
+
+    supports_splitting = supports_coalescing = supports_time_estimate = False
+    _name = _description = ""
+
+    def __init_subclass__(cls) -> None:
+        for name in _FORMER_NAMES.keys() & vars(cls).keys():
+            setattr(cls, _FORMER_NAMES[name], vars(cls)[name])
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        """Where torch puts the tensors that it makes for us. A GPU's would only be copied back."""
+        return [torch.device("cpu")]
+
+    def _get_backend(self, device: torch.device) -> Self:
+        return self
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from zero, so there is nothing to agree on."""
 
 
-def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
-    """Both FSDPs mark their modules (fsdp/_dynamo_utils.py and _fully_shard.py, 2.13)."""
-    return getattr(module, "_is_fsdp_managed_module", False)
+def refuse_mixed_backends() -> None:
+    """Refuse a string such as "cpu:allsum,cuda:nccl", of which torch would keep only allsum.
+
+    `_new_process_group_helper` (2.13 and 2.14, distributed_c10d.py) lets a Python group replace the
+    whole group. It passes the string to no hook, so that can be read only from its frame.
+    """
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals is not vars(dist.distributed_c10d):
+        frame = frame.f_back
+    backends = getattr(frame and frame.f_locals.get("backend_config"), "device_backend_map", {})
+    if others := sorted(set(backends.values()) - {NAME}):
+        wanted = ",".join(f"{device}:{backend}" for device, backend in backends.items())
+        raise InputError(
+            f'"{wanted}" would lose {others[0]}, as torch cannot join allsum and another backend '
+            f'in one group. Make two: init_process_group("{others[0]}"), then '
+            f'new_group(backend="{NAME}"), and pass that as group= where allsum is to be used'
+        )
 
 
-def is_shard(tensor: Tensor) -> bool:
-    """Recognise a DTensor, or a parameter that FSDP has flattened (fsdp/_flat_param.py, 2.13)."""
-    return hasattr(tensor, "device_mesh") or hasattr(tensor, "_fsdp_flattened")
+def is_called_by_power_sgd() -> bool:
+    """Return whether the caller's caller is torch's PowerSGD hook (2.13, powerSGD_hook.py).
+
+    Its callbacks make further collectives, which would race with the next bucket's, so that ranks
+    made them in different orders. Nothing that the hook passes to a group identifies it.
+    """
+    caller = sys._getframe(1).f_back
+    hook = "torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook"
+    return caller is not None and caller.f_globals.get("__name__") == hook
 
 
-def has_unscaled(scaler: Any, optimizer: Any) -> bool:
-    """Return whether a `GradScaler` has met the optimiser in this step (grad_scaler.py, 2.13)."""
-    return id(optimizer) in getattr(scaler, "_per_optimizer_states", ())
+def future_of(result: Callable[[], Any], devices: list[torch.device]) -> tuple[Future, Future]:
+    """Return a trigger, and a future that takes `result()` or its error once the trigger is set.
+
+    `Future.set_exception` stores the error as a value (2.13, futures/__init__.py), which DDP's C++
+    reads as tensors, and crashes. An error that a callback raises does reach it as an error.
+    """
+    trigger = Future(devices=devices)
+    return trigger, trigger.then(lambda _: result())
 
 
-# torch dispatches a C++ backend's calls as operators, whose Meta kernels move nothing. The methods
-# of a Python process group replace that dispatch (PyProcessGroup.hpp, 2.13), so we do as it would.
-count_dispatch_modes = torch._C._len_torch_dispatch_stack
+def is_async(opts: Any) -> bool:
+    """Older versions' options may have no `asyncOp`. torch then waits for the `Work` itself."""
+    return getattr(opts, "asyncOp", True)
+
+
+# torch runs a C++ backend's calls as operators, which the profiler and dispatch modes see, and
+# whose Meta kernels send nothing. A Python group's methods replace those operators (2.13,
+# PyProcessGroup.hpp), so the next three functions do that work.
+
+
+def is_observed() -> bool:
+    """Return whether the profiler or a dispatch mode is on."""
+    return profiler._is_profiler_enabled or _count_dispatch_modes() > 0  # type: ignore[no-any-return]
+
+
+def profiler_event(name: str) -> AbstractContextManager[Any]:
+    """Return a context that the profiler shows, if it is on."""
+    return profiler.record_function(name) if profiler._is_profiler_enabled else nullcontext()
 
 
 def is_dry_run(tensors: Iterable[Tensor]) -> bool:
     """Return whether a call is on meta or fake tensors, or is made under `FakeTensorMode`."""
-    keys = torch._C._TorchDispatchModeKey
-    if count_dispatch_modes():
+    if _count_dispatch_modes():
+        keys = torch._C._TorchDispatchModeKey
         if torch._C._get_dispatch_mode(keys.PROXY):
             raise InputError(
                 "make_fx cannot record this call, so the graph would leave it out. "
@@ -68,3 +160,31 @@ def is_dry_run(tensors: Iterable[Tensor]) -> bool:
 def is_zero_tensor(tensor: Tensor) -> bool:
     """Return whether it is one of autograd's all-zero tensors, which have no memory (2.13)."""
     return bool(tensor._is_zerotensor())
+
+
+def store_keys(store: Any) -> list[str]:
+    """Return a store's keys, or none in the older versions that have no `list_keys`."""
+    return list(store.list_keys()) if hasattr(store, "list_keys") else []
+
+
+def timeout_of(group: Any) -> Any:
+    """Return another backend's time-out, or None. It has no getter (2.13, distributed_c10d.py)."""
+    try:
+        return group._get_backend(group._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):
+        return None
+
+
+def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
+    """Both FSDPs mark their modules (2.13, fsdp/_dynamo_utils.py and _fully_shard.py)."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def is_shard(tensor: Tensor) -> bool:
+    """Recognise a DTensor, or a parameter that FSDP has flattened (2.13, fsdp/_flat_param.py)."""
+    return hasattr(tensor, "device_mesh") or hasattr(tensor, "_fsdp_flattened")
+
+
+def has_unscaled(scaler: Any, optimizer: Any) -> bool:
+    """Return whether a `GradScaler` has seen the optimiser in this step (2.13, grad_scaler.py)."""
+    return id(optimizer) in getattr(scaler, "_per_optimizer_states", ())

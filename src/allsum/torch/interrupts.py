@@ -1,8 +1,8 @@
 """Lets another thread see Ctrl-C.
 
 DDP's backward pass and `Future.wait()` block inside torch, where Python runs no signal handler.
-The interpreter still writes each signal's number to its wake-up descriptor. We take that only if
-nobody else has, and anyone may take it from us.
+The interpreter still writes each signal's number to its wake-up descriptor. We set that only if
+the program has not, and the program may replace it later.
 """
 
 import os
@@ -18,7 +18,7 @@ class _Interrupts:
         self._users = self._count = 0
 
     def acquire(self) -> None:
-        """Begin to count. Only the main thread can make that happen."""
+        """Begin to count. Only the main thread can set the descriptor."""
         with self._lock:
             self._users += 1
             if self._pipe or threading.current_thread() is not threading.main_thread():
@@ -35,7 +35,7 @@ class _Interrupts:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._let_go()
+                self._close_pipe()
 
     def count(self) -> int:
         """Return how many signals so far have meant `KeyboardInterrupt`."""
@@ -46,12 +46,12 @@ class _Interrupts:
                     self._count += received
         return self._count
 
-    def forget(self) -> None:
-        """In a forked child, whose signals must not reach the parent's pipe."""
+    def reset_in_child(self) -> None:
+        """Keep a forked child's signals out of the parent's pipe."""
         self._lock, self._users = threading.RLock(), 0
-        self._let_go()
+        self._close_pipe()
 
-    def _let_go(self) -> None:
+    def _close_pipe(self) -> None:
         if not self._pipe:
             return
         try:
@@ -66,4 +66,4 @@ class _Interrupts:
 
 
 interrupts = _Interrupts()
-os.register_at_fork(after_in_child=interrupts.forget)
+os.register_at_fork(after_in_child=interrupts.reset_in_child)

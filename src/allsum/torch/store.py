@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from allsum.errors import PeerError
 from allsum.runtime.bootstrap.launchers import Address
+from allsum.torch import compat
 
 _LINGER_S = 10.0
 
@@ -59,13 +60,13 @@ def keep_serving(store: Any) -> None:
 
 
 def take_over(store: Any) -> None:
-    """On rank 0, before a new default group meets, drop what the last one left in a kept server.
+    """On rank 0, before a new default group connects, delete the keys of the last one.
 
-    Names of groups start afresh, and a Gloo subgroup would read its predecessor's addresses.
+    torch numbers groups from zero again, so a Gloo subgroup would read its predecessor's addresses.
     """
     server, ports = _tcp_store_under(store), [kept.port for kept, _ in list(_lingering)]
-    if server and server.port in ports and hasattr(server, "list_keys"):
-        for key in server.list_keys():
+    if server and server.port in ports:
+        for key in compat.store_keys(server):
             if key.lstrip("/").startswith("default_pg/"):
                 server.delete_key(key.lstrip("/"))
     stop_serving()

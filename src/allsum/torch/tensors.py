@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from allsum import _core
 from allsum.torch import compat
 from allsum.torch.errors import InputError
 
@@ -19,22 +18,15 @@ Side: TypeAlias = Tensor | list[Tensor] | None
 
 _STRIDED = torch.strided
 _NO_DISPATCH = Tensor.__torch_dispatch__
-
-
-class _Types(dict[torch.dtype, tuple[int, str]]):
-    """The core's code for each dtype, and a name for one that the core sees as plain bytes."""
-
-    def __missing__(self, dtype: torch.dtype) -> tuple[int, str]:
-        name = str(dtype).removeprefix("torch.")
-        self[dtype] = found = (_core.DTYPES.index(name), "") if name in _core.DTYPES else (0, name)
-        return found
-
-
-TYPES = _Types()
+DTYPE_NAMES = {
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in vars(torch).values()
+    if type(dtype) is torch.dtype
+}
 
 
 def locate(tensor: Tensor) -> Buffer | None:
-    """Return where the tensor's values lie, or None unless they lie plainly in host memory."""
+    """Return the tensor's memory, or None if the core cannot read its values there directly."""
     if (
         not tensor.is_cpu
         or tensor.layout is not _STRIDED
@@ -107,7 +99,7 @@ def cut_rows(call: str, whole: Tensor, rows: Sequence[int], size: int) -> Side:
 
 
 def overwrite(tensor: Tensor, values: Tensor, *, non_blocking: bool = False) -> None:
-    """Copy into a user's tensor unseen by autograd, from any thread."""
+    """Copy into a user's tensor, from any thread, without autograd recording it."""
     if compat.is_zero_tensor(tensor) and not values.any():
         return  # It cannot be written, and need not be.
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():

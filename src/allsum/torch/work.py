@@ -1,6 +1,5 @@
 """The handle that an asynchronous call returns."""
 
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -13,12 +12,11 @@ from torch import Tensor
 from torch.futures import Future
 
 from allsum import _core, errors
-from allsum.torch.completer import Completer
+from allsum.runtime.calls import PendingCall
+from allsum.torch import compat
 from allsum.torch.errors import TimeoutError, translate
+from allsum.torch.futures import FutureCompleter
 
-# This hook makes further collectives in its callbacks. Left to run as calls end, those of one
-# bucket would race with the next bucket's, and ranks would make them in different orders.
-_ORDERED_HOOK = "torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook"
 # A short call on one machine ends within this time plus that of its bytes, and then its future
 # needs no other thread. For a longer one, the hand-over costs little beside the call.
 _HEAD_START_S, _HEAD_START_BYTES_PER_S, _SHORT_CALL_BYTES = 100e-6, 4e9, 2 << 20
@@ -46,8 +44,8 @@ class Work(dist.Work):  # type: ignore[misc]
     def __init__(
         self,
         group: _core.Group,
-        completer: Completer,
-        calls: Sequence[_core.Call],
+        completer: FutureCompleter,
+        calls: Sequence[PendingCall],
         outputs: list[Tensor],
         epilogue: Epilogue | None = None,
     ) -> None:
@@ -58,7 +56,7 @@ class Work(dist.Work):  # type: ignore[misc]
     def wait(self, timeout: timedelta | float | None = None) -> bool:
         """Do the work on this thread. Past a `timeout` it raises, and the call goes on."""
         try:
-            self.conclude(
+            self.finish(
                 timeout.total_seconds() if isinstance(timeout, timedelta) else timeout or 0.0
             )
         finally:
@@ -66,7 +64,7 @@ class Work(dist.Work):  # type: ignore[misc]
                 self._promise.hasten(self._completer)
         return True
 
-    def conclude(self, timeout_s: float = 0.0) -> None:
+    def finish(self, timeout_s: float = 0.0) -> None:
         """Wait until the outputs are ready, leaving the future alone."""
         deadline = time.monotonic() + timeout_s if timeout_s > 0 else None
         try:
@@ -85,7 +83,7 @@ class Work(dist.Work):  # type: ignore[misc]
         if not all(call.done() for call in self.calls):
             return False
         with suppress(errors.Error):
-            self.conclude()
+            self.finish()
         return True
 
     def is_success(self) -> bool:
@@ -108,9 +106,8 @@ class Work(dist.Work):  # type: ignore[misc]
         """Return a future of the output tensors."""
         if self._future is not None:
             return self._future
-        caller = sys._getframe().f_back
-        if caller and caller.f_globals.get("__name__") == _ORDERED_HOOK:
-            self.conclude()
+        if compat.is_called_by_power_sgd():
+            self.finish()
         outputs = self.outputs
         plain = len(self.calls) == len(outputs) == 1 and not self._epilogue and outputs[0].is_cpu
         if self._give_head_start(outputs[0].nbytes if plain else 0) and plain:
@@ -139,10 +136,10 @@ class Work(dist.Work):  # type: ignore[misc]
     source_rank = _source_rank
 
 
-class Done(Work):
-    """What a blocking call returns, and torch then waits for. Its C++ would crash on None."""
+class CompletedWork(Work):
+    """What a blocking call returns. torch's C++ callers would crash on None."""
 
-    def __init__(self, group: _core.Group, completer: Completer) -> None:
+    def __init__(self, group: _core.Group, completer: FutureCompleter) -> None:
         super().__init__(group, completer, (), [])
 
     def wait(self, timeout: timedelta | float | None = None) -> bool:
@@ -156,10 +153,7 @@ class _Promise:
         self._work = work
         # With its devices named, torch orders a callback's kernels before those of any waiter.
         self._devices = list({tensor.device for tensor in work.outputs if tensor.is_cuda})
-        self._trigger = Future(devices=self._devices)
-        # An error must be raised in a callback: DDP would take one from `set_exception` for the
-        # result, and crash.
-        self.future = self._trigger.then(lambda _: work.result())
+        self._trigger, self.future = compat.future_of(work.result, self._devices)
 
     def has_ended(self) -> bool:
         return all(call.done() for call in self._work.calls)
@@ -168,7 +162,7 @@ class _Promise:
         with torch.cuda.device(self._devices[0]) if self._devices else nullcontext():
             self._trigger.set_result(None)
 
-    def hasten(self, completer: Completer) -> None:
+    def hasten(self, completer: FutureCompleter) -> None:
         """Return with the future complete, as callers of `wait` expect. The call has ended."""
         if completer.claim(self):
             self.fulfil()

@@ -4,7 +4,7 @@ import gc
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -98,7 +98,8 @@ class StepGuard:
     when the guard does.
     """
 
-    _stepping: weakref.WeakSet[Any] = weakref.WeakSet()  # One optimiser may have two wrappers.
+    # The optimisers inside a step. It is shared, because one may have two wrappers.
+    _stepping: ClassVar[weakref.WeakSet[Any]] = weakref.WeakSet()
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer

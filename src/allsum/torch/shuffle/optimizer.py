@@ -13,10 +13,10 @@ from allsum.network.documents import show
 from allsum.runtime.arrays import whole_number
 from allsum.shuffle.cycle import GroupCycle
 from allsum.shuffle.schedule import Partition, mixing_steps
+from allsum.torch.backend import world_communicator
 from allsum.torch.errors import InputError, translate
 from allsum.torch.shuffle import guards, replica
 from allsum.torch.shuffle.buckets import Bucket, batches, working_type
-from allsum.torch.shuffle.connection import world_communicator
 from allsum.torch.shuffle.rules import DRIFT, RESIDUAL, Corrected, find_rule
 
 if TYPE_CHECKING:

@@ -24,7 +24,7 @@ class Promise(Protocol):
     def attend(self, interrupted: bool) -> None: ...
 
 
-class Completer:
+class FutureCompleter:
     """Serves all the groups of one job."""
 
     def __init__(self, engine: _core.Engine) -> None:

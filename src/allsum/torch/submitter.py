@@ -1,0 +1,210 @@
+"""Turns calls on tensors into calls of the core."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from allsum import errors
+from allsum.runtime.calls import Call, PendingCall
+from allsum.runtime.communicator import Communicator, group_of
+from allsum.runtime.shutdown import crashed
+from allsum.torch import compat
+from allsum.torch.errors import InputError, translate
+from allsum.torch.futures import FutureCompleter
+from allsum.torch.staging import Staging
+from allsum.torch.tensors import DTYPE_NAMES, Side, locate
+from allsum.torch.work import CompletedWork, Epilogue, Work
+
+
+class TensorCall(NamedTuple):
+    """A `Call` whose sides are still tensors. `fields` holds its keyword arguments."""
+
+    collective: str
+    source: Side
+    target: Side
+    fields: dict[str, Any]
+
+    def tensors(self) -> list[Tensor]:
+        """Return the tensors of both sides."""
+        sides = (side for side in (self.source, self.target) if side is not None)
+        return [part for side in sides for part in (side if isinstance(side, list) else [side])]
+
+
+class Submitter:
+    """Submits one process group's calls. That of a job's first group owns the job."""
+
+    def __init__(self, comm: Communicator, completer: FutureCompleter | None = None) -> None:
+        self.comm = comm
+        self._native, self._engine = group_of(comm).native, group_of(comm).job.engine
+        self._owns_job, self._closed = completer is None, False
+        self._completer = completer or FutureCompleter(self._engine)
+        self._completed = CompletedWork(self._native, self._completer)
+        self._batch: list[Work] | None = None
+        self._epilogues: dict[Epilogue, Sequence[PendingCall]] = {}  # Those that have not run.
+
+    def child(self, ranks: Sequence[int], name: str) -> "Submitter":
+        """Return the submitter of a subgroup, which uses the same connections."""
+        return Submitter(self.comm.subgroup(ranks, name), self._completer)
+
+    def call(
+        self,
+        collective: str,
+        source: Side,
+        target: Side,
+        outputs: list[Tensor],
+        opts: Any,
+        op: str = "sum",
+        root: int = 0,
+        shape: tuple[int, ...] | None = None,
+        uneven: bool = False,
+        peer: int | None = None,
+        tag: int = 0,
+    ) -> Work:
+        """Like `submit` for one call, but faster if each side is at most one plain CPU tensor."""
+        found = None if self._epilogues or compat.is_observed() else _locate_both(source, target)
+        if found is None:
+            fields = dict(op=op, root=root, shape=shape, uneven=uneven, peer=peer, tag=tag)  # noqa: C408
+            return self.submit([TensorCall(collective, source, target, fields)], outputs, opts)
+        read, written, dtype = found
+        try:
+            call = Call(
+                collective,
+                read,
+                written,
+                dtype=dtype,
+                op=op,
+                root=root,
+                peer=peer,
+                tag=tag,
+                shape=shape,
+                uneven=uneven,
+                timeout=opts.timeout.total_seconds(),
+            )
+            if compat.is_async(opts):
+                return self._work([self._native.start(call)], outputs, None)
+            self._native.run(call)
+        except errors.Error as error:
+            raise translate(error) from None
+        return self._completed
+
+    def submit(
+        self,
+        calls: Sequence[TensorCall],
+        outputs: list[Tensor],
+        opts: Any,
+        then: Callable[[], None] | None = None,
+    ) -> Work:
+        """Make the calls in order, and run `then` after them. It blocks unless `opts.asyncOp`."""
+        if not calls or compat.is_dry_run(tensor for call in calls for tensor in call.tensors()):
+            return self._work([], outputs, None)
+        try:
+            with compat.profiler_event(f"allsum:{calls[0].collective}"):
+                return self._submit(calls, outputs, opts, then)
+        except errors.Error as error:
+            raise translate(error) from None
+
+    def begin_batch(self) -> None:
+        """Collect the works of the calls that follow."""
+        self._batch = []
+
+    def end_batch(self) -> Work:
+        """Return one work for all that were collected."""
+        works, self._batch = self._batch or [], None
+        calls = [call for work in works for call in work.calls]
+        outputs = [tensor for work in works for tensor in work.outputs]
+        return self._work(calls, outputs, Epilogue(*(work.finish for work in works)))
+
+    def close(self, *, finish: bool = True) -> None:
+        """Finish pending calls if `finish`, and leave the group. A forked child does nothing."""
+        if self._closed or self._engine.inherited:
+            return
+        self._closed = True
+        try:
+            self.comm._close(finish=finish)
+            if finish:
+                self._run_epilogues()
+        finally:
+            if self._owns_job:
+                self._completer.close()
+
+    def abandon(self) -> None:
+        """Close a group that was never destroyed. After a crash, wait for no call."""
+        self.close(finish=not crashed())
+
+    def _submit(
+        self,
+        calls: Sequence[TensorCall],
+        outputs: list[Tensor],
+        opts: Any,
+        then: Callable[[], None] | None,
+    ) -> Work:
+        staging, timeout_s = Staging(), opts.timeout.total_seconds()
+        prepared = [_prepare(call, staging, timeout_s) for call in calls]
+        staging.wait_for_inputs()
+        steps = [staging.copy_back] if staging.has_outputs else []
+        if then:
+            steps.append(then)
+        if not compat.is_async(opts):
+            for call in prepared:
+                self._native.run(call)
+            self._run_epilogues()
+            for step in steps:
+                step()
+            return self._completed
+        pending = [self._native.start(call) for call in prepared]
+        if not steps:
+            is_barrier = calls[0].collective == "barrier"
+            return self._work(
+                pending, outputs, Epilogue(self._run_epilogues) if is_barrier else None
+            )
+        self._run_epilogues()
+        epilogue: Epilogue = Epilogue(*steps, lambda: self._epilogues.pop(epilogue, None))
+        self._epilogues[epilogue] = pending
+        return self._work(pending, outputs, epilogue)
+
+    def _run_epilogues(self) -> None:
+        """Deliver the results of calls that have ended: a barrier may take the place of `wait`."""
+        for epilogue, calls in self._epilogues.copy().items():
+            if not all(call.done() for call in calls):
+                continue
+            if any(call.error() for call in calls):
+                self._epilogues.pop(epilogue, None)
+            else:
+                epilogue()
+
+    def _work(
+        self, calls: list[PendingCall], outputs: list[Tensor], epilogue: Epilogue | None
+    ) -> Work:
+        work = Work(self._native, self._completer, calls, outputs, epilogue)
+        if self._batch is not None:
+            self._batch.append(work)
+        return work
+
+
+def _locate_both(source: Side, target: Side) -> tuple[Any, Any, str] | None:
+    """Return the two buffers and their dtype, unless they need staging or more checks."""
+    if type(source) is list or type(target) is list:
+        return None
+    first: Any = target if source is None else source
+    if first is None:
+        return None, None, "bytes"
+    read = written = locate(first)
+    if target is not first and target is not None:
+        written = locate(target) if target.dtype is first.dtype else None  # type: ignore[union-attr]
+    return (read, written, DTYPE_NAMES[first.dtype]) if read and written else None
+
+
+def _prepare(call: TensorCall, staging: Staging, timeout_s: float) -> Call:
+    collective, source, target, fields = call
+    dtypes = sorted({DTYPE_NAMES[tensor.dtype] for tensor in call.tensors()}) or ["bytes"]
+    if len(dtypes) > 1:
+        raise InputError(
+            f"{collective}: the tensors must have one dtype, not {' and '.join(dtypes)}"
+        )
+    if source is target:  # A broadcast's root only reads.
+        read = written = staging.place(source, read=True, written=collective != "broadcast")
+    else:
+        read = staging.place(source, read=True, written=False)
+        written = staging.place(target, read=False, written=True)
+    return Call(collective, read, written, dtype=dtypes[0], timeout=timeout_s, **fields)
