@@ -20,7 +20,7 @@ TimeoutError: type[errors.TimeoutError] = _SUBCLASSES[errors.TimeoutError]
 
 def translate(error: errors.Error) -> errors.Error:
     """Return the same error as a `DistBackendError`."""
-    if isinstance(error, DistBackendError):
+    if type(error) in _SUBCLASSES.values():
         return error
     kind = next(_SUBCLASSES[base] for base in type(error).__mro__ if base in _SUBCLASSES)
     translated: errors.Error = kind(str(error))

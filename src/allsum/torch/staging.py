@@ -71,8 +71,8 @@ class Staging:
         buffer = locate(host)
         if buffer is None:
             raise InputError(
-                "a tensor must be copied for this call, but the active torch mode wraps new tensors. "
-                "Make the call outside that mode."
+                "a tensor must be copied for this call, but the active torch mode wraps new "
+                "tensors. Make the call outside that mode."
             )
         if read:
             # A lazy conjugate or negation might be applied on the host, before its data came.

@@ -38,7 +38,10 @@ def locate(tensor: Tensor) -> Buffer | None:
         return None
     # The storage is the owner, since the tensor can be pointed at another while the call runs.
     storage = tensor.untyped_storage()
-    if not storage.nbytes() and tensor.numel():
+    try:
+        if not storage.data_ptr() and tensor.numel():
+            return None
+    except RuntimeError:  # The storage has a size, but was never allocated.
         return None
     if tensor.is_contiguous():
         return storage, tensor.data_ptr(), tensor.nbytes
