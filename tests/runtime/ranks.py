@@ -126,11 +126,8 @@ class Processes:
         self._pipes.append(reader)
         return process
 
-    def results(self, only=None, deadline_s=DEADLINE_S, may_exit=False):
-        """Return what each returned. One that raises, hangs or dies unexpectedly fails the test.
-
-        With `may_exit`, one that leaves by `os._exit(0)` counts as having returned None.
-        """
+    def results(self, only=None, deadline_s=DEADLINE_S):
+        """Return what each returned. One that raises, hangs or dies unexpectedly fails the test."""
         deadline = time.monotonic() + deadline_s
         chosen = list(range(len(self.processes)) if only is None else only)
         waiting, results = {self._pipes[i]: i for i in chosen}, {}
@@ -143,8 +140,7 @@ class Processes:
                     returned, results[index] = pipe.recv()
                 except EOFError:
                     self.processes[index].join(10)
-                    assert may_exit and self.processes[index].exitcode == 0, self._death(index)
-                    returned, results[index] = True, None
+                    raise AssertionError(self._death(index)) from None
                 assert returned, f"process {index} raised:\n{results[index]}"
         for index in chosen:
             self.processes[index].join(max(deadline - time.monotonic(), 1))
@@ -290,7 +286,7 @@ def run_emulated(function, network, *arguments, options=(), joined=True):
             task = holder, streams, function, arguments, joined
             processes.start(_in_place_of, *task, variables=psutil.Process(holder).environ())
         try:
-            processes.results(may_exit=True)
+            processes.results()
         finally:
             stdout, stderr = (path.read_text() for path in streams)
             sys.stderr.write(stderr)
