@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from datetime import timedelta
+from functools import partial
 
 import pytest
 
@@ -120,6 +121,42 @@ def test_a_mismatch_fails_its_group_on_every_rank(torch_ranks, network):
         assert all(isinstance(error, allsum.MismatchError) for error in errors), errors
         for error in (errors[0], errors[-1]):
             assert "409600 float32" in str(error) and "409598 float32" in str(error)
+
+
+def shapes():
+    def ones(*rows):
+        return torch.ones(*rows, *[(2, 3), (3, 2)][dist.get_rank()])
+
+    def on_own_group(call):
+        return caught(call, group=dist.new_group())
+
+    errors = [
+        on_own_group(call)
+        for call in (
+            partial(dist.all_reduce, ones()),
+            partial(dist.all_reduce, ones().to(torch.complex64)),
+            partial(dist.all_reduce, ones().mT.contiguous().mT, dist.ReduceOp.PREMUL_SUM(2.0)),
+            partial(dist.reduce, ones(), 0),
+            partial(dist.reduce_scatter, ones(), [ones(), ones()]),
+            partial(dist.reduce_scatter_single, ones(), ones(2)),
+            partial(dist.all_reduce_coalesced, [torch.ones(2), ones()]),
+            partial(dist.all_reduce_coalesced, [ones(20_000), ones(20_000)]),
+            partial(dist.all_to_all_single, ones(2), ones(2)),
+        )
+    ]
+    for other in [(6,), (1, 2, 1, 3)]:
+        dist.all_reduce(x := torch.ones(other if dist.get_rank() else (2, 3)))
+        dist.all_reduce_coalesced([x, torch.ones(2)])
+        assert x.flatten().tolist() == [4] * 6
+    columns = [torch.ones(2, 2), torch.ones(2, 3)]
+    dist.reduce_scatter(columns[dist.get_rank()].clone(), columns)
+    return errors
+
+
+def test_reductions_of_different_shapes_are_a_mismatch(torch_ranks):
+    for errors in torch_ranks(shapes, 2):
+        for error in errors:
+            assert isinstance(error, allsum.MismatchError) and "3, 2" in str(error), error
 
 
 def interruption(where):

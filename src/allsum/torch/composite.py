@@ -1,5 +1,6 @@
 """All-reduces that are more than one call on one tensor: sparse ones, and lists of tensors."""
 
+from itertools import chain
 from typing import Any
 
 import torch
@@ -75,11 +76,19 @@ def all_reduce_many(submitter: Submitter, tensors: list[Tensor], opts: Any) -> W
         for tensor, part in zip(tensors, fused.split(lengths), strict=True):
             overwrite(tensor, part.view(tensor.shape))
 
-    # The hash makes lists that differ, but are equally long in all, a mismatch.
+    # The hash makes lists that differ, but have equal total lengths, a mismatch.
     label = f"{len(lengths)} {fused.dtype} tensors, lengths hashed to {hash(tuple(lengths)):x}"
-    return submitter.submit([_in_place(fused, opts, label)], tensors, opts, copy_back)
+    call = _in_place(fused, opts)
+    call.fields.update(label=label, shape=_joined_axes(tensors))
+    return submitter.submit([call], tensors, opts, copy_back)
 
 
-def _in_place(tensor: Tensor, opts: Any, label: str | None = None) -> TensorCall:
+def _joined_axes(tensors: list[Tensor]) -> tuple[int, ...] | None:
+    """Return the axes of all the tensors, end to end, or None if every one of them is flat."""
+    shapes = [[length for length in tensor.shape if length != 1] for tensor in tensors]
+    return tuple(chain(*shapes)) if any(len(shape) > 1 for shape in shapes) else None
+
+
+def _in_place(tensor: Tensor, opts: Any) -> TensorCall:
     op, source = reduction(opts, tensor)
-    return TensorCall("all_reduce", source, tensor, {"op": op, "label": label})
+    return TensorCall("all_reduce", source, tensor, {"op": op, "shape": tensor.shape})

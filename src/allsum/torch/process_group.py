@@ -42,7 +42,9 @@ class AllsumProcessGroup(compat.PythonProcessGroup):
         if tensor.is_sparse:
             return composite.all_reduce_sparse(self.submitter, tensor, opts)
         op, source = reduction(opts, tensor)
-        return self.submitter.call("all_reduce", source, tensor, [tensor], opts, op)
+        return self.submitter.call(
+            "all_reduce", source, tensor, [tensor], opts, op, 0, tensor.shape
+        )
 
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work:
         return composite.all_reduce_many(self.submitter, list(tensors), options_of(opts))
@@ -67,7 +69,7 @@ class AllsumProcessGroup(compat.PythonProcessGroup):
         tensor, opts = _one("reduce", tensors), options_of(opts, timeout, op, root)
         root, (op, source) = opts.rootRank, reduction(opts, tensor)
         target = tensor if root == self._rank else None
-        return self.submitter.call("reduce", source, target, [tensor], opts, op, root)
+        return self.submitter.call("reduce", source, target, [tensor], opts, op, root, tensor.shape)
 
     def allgather(
         self, outputs: Any, inputs: Any, opts: Any = None, timeout: Timeout = None
@@ -113,13 +115,18 @@ class AllsumProcessGroup(compat.PythonProcessGroup):
         op: Any = None,
     ) -> Work:
         output, opts = _one("reduce_scatter", outputs), options_of(opts, timeout, op)
-        op, source = reduction(opts, self._parts("reduce_scatter", inputs))
-        return self.submitter.call("reduce_scatter", source, output, [output], opts, op)
+        parts = self._parts("reduce_scatter", inputs)
+        op, source = reduction(opts, parts)
+        # The outputs of uneven parts differ between ranks, but every rank has the first part.
+        shape = parts[0].shape
+        return self.submitter.call("reduce_scatter", source, output, [output], opts, op, 0, shape)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         opts = options_of(opts)
         op, source = reduction(opts, cut_evenly("reduce_scatter", input, output, self._size))
-        return self.submitter.call("reduce_scatter", source, output, [output], opts, op)
+        return self.submitter.call(
+            "reduce_scatter", source, output, [output], opts, op, 0, output.shape
+        )
 
     def reduce_scatter_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
@@ -127,7 +134,9 @@ class AllsumProcessGroup(compat.PythonProcessGroup):
         opts, calls = options_of(opts), []
         for output, input in _pairs("reduce_scatter", outputs, inputs):
             op, source = reduction(opts, cut_evenly("reduce_scatter", input, output, self._size))
-            calls.append(TensorCall("reduce_scatter", source, output, {"op": op}))
+            calls.append(
+                TensorCall("reduce_scatter", source, output, {"op": op, "shape": output.shape})
+            )
         return self.submitter.submit(calls, list(outputs), opts)
 
     def gather(
@@ -148,7 +157,7 @@ class AllsumProcessGroup(compat.PythonProcessGroup):
         self, outputs: Any, inputs: Any, opts: Any = None, timeout: Timeout = None
     ) -> Work:
         source, target = self._parts("all_to_all", inputs), self._parts("all_to_all", outputs)
-        return self._all_to_all(source, target, target, options_of(opts, timeout))
+        return self._all_to_all(source, target, target, options_of(opts, timeout), source)
 
     def all_to_all_single(
         self,
@@ -161,7 +170,7 @@ class AllsumProcessGroup(compat.PythonProcessGroup):
     ) -> Work:
         source = cut_rows("all_to_all_single", input, list(input_split_sizes), self._size)
         target = cut_rows("all_to_all_single", output, list(output_split_sizes), self._size)
-        return self._all_to_all(source, target, [output], options_of(opts, timeout))
+        return self._all_to_all(source, target, [output], options_of(opts, timeout), [input])
 
     def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Work:
         tensor = _one("send", tensors)
@@ -223,9 +232,16 @@ class AllsumProcessGroup(compat.PythonProcessGroup):
             )
         return parts
 
-    def _all_to_all(self, source: Side, target: Side, outputs: list[Tensor], opts: Any) -> Work:
+    def _all_to_all(
+        self, source: Side, target: Side, outputs: list[Tensor], opts: Any, inputs: list[Tensor]
+    ) -> Work:
+        # Rows can be compared between ranks only where they are alike in all of a rank's tensors.
+        shapes = [tensor.shape for tensor in (*inputs, *outputs)]
+        shape = shapes[0] if len({each[1:] for each in shapes}) == 1 else None
         # A rank whose own parts are equal cannot know whether the other ranks' are.
-        return self.submitter.call("all_to_all", source, target, outputs, opts, uneven=True)
+        return self.submitter.call(
+            "all_to_all", source, target, outputs, opts, shape=shape, uneven=True
+        )
 
     def _receive(self, tensor: Tensor, source: int | None, tag: int) -> Work:
         return self.submitter.call("recv", None, tensor, [tensor], _DEFAULTS, peer=source, tag=tag)
