@@ -142,6 +142,34 @@ def test_subgroups_use_the_connections_of_the_default_group(torch_ranks):
     assert torch_ranks(subgroups, 3, network="ring:3") == [6, 6, 6]
 
 
+def in_own_order(wishes):
+    mine = wishes if dist.get_rank() else wishes[::-1]
+    groups = {wish: dist.new_group(wish[0], backend="allsum", group_desc=wish[1]) for wish in mine}
+    sums = {wish: torch.tensor([10**place]) for place, wish in enumerate(wishes)}
+    works = [
+        dist.all_reduce(sums[wish], group=groups[wish], async_op=True)
+        for wish in mine
+        if dist.get_rank() in wish[0]
+    ]
+    assert all(work.wait() for work in works)
+    return [each.item() for each in sums.values()]
+
+
+def test_groups_made_in_different_orders_are_not_crossed(torch_ranks):
+    wishes = [((0, 1, 2), "data"), ((0, 1), None), ((0, 1, 2), "model"), ((0, 1, 2), None)]
+    results = torch_ranks(in_own_order, 3, wishes)
+    assert results == [[3, 20, 300, 3000]] * 2 + [[3, 10, 300, 3000]]
+
+
+def crossed_beside_gloo():
+    with pytest.raises(allsum.MismatchError, match=r"(?s)'model'.*'data'"):
+        in_own_order([((0, 1), "data"), ((0, 1), "model")])
+
+
+def test_beside_gloo_such_groups_are_a_mismatch(torch_ranks):
+    torch_ranks(crossed_beside_gloo, 2, backend="gloo")
+
+
 def again_and_again():
     held = []
     for attempt in range(6):

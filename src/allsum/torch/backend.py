@@ -3,19 +3,19 @@
 import dataclasses
 import functools
 import weakref
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 import torch.distributed as dist
 
 from _allsum_torch import NAME
-from allsum import errors
 from allsum.runtime.bootstrap.launchers import LaunchInfo
+from allsum.runtime.calls import Call
 from allsum.runtime.communicator import Communicator, group_of
 from allsum.runtime.join import join
 from allsum.settings import Settings
 from allsum.torch import compat
-from allsum.torch.errors import InputError, translate
+from allsum.torch.errors import InputError, translated_errors
 from allsum.torch.process_group import AllsumProcessGroup
 from allsum.torch.store import TorchStore, keep_serving, take_over
 from allsum.torch.submitter import Submitter
@@ -30,26 +30,15 @@ def create_group(options: Any) -> AllsumProcessGroup:
     """Return a group. torch calls this on its members only."""
     compat.require_supported_version()
     compat.refuse_mixed_backends()
-    ranks, world = list(options.global_ranks_in_group), dist.group.WORLD
-    name = f"group {options.group_id}" if ranks else "world"
-    timeout_s = options.timeout.total_seconds()
-    hosts_store = not ranks and options.group_rank == 0 and options.group_size > 1
+    if options.global_ranks_in_group:
+        return AllsumProcessGroup(options, functools.partial(_open_subgroup, options))
+    hosts_store = options.group_rank == 0 and options.group_size > 1
     if hosts_store:
         take_over(options.store)
-    try:
-        if ranks and isinstance(world, AllsumProcessGroup):
-            submitter = world.submitter.child(ranks, name)
-            submitter.comm.timeout = timeout_s
-        else:
-            with closing(TorchStore(options.store)) as store:
-                launch = LaunchInfo(options.group_rank, options.group_size, store)
-                comm = join(launch, timeout_s, name=name, settings=_settings(ranks))
-            group_of(comm).messages.advice = _ADVICE
-            submitter = Submitter(comm)
-    except errors.Error as error:
-        raise translate(error) from None
+    with translated_errors():
+        submitter = Submitter(_join(options, "world"))
     on_shutdown = functools.partial(keep_serving, options.store) if hosts_store else None
-    return AllsumProcessGroup(submitter, options.store, on_shutdown)
+    return AllsumProcessGroup(options, lambda _: submitter, on_shutdown)
 
 
 def world_communicator() -> Communicator:
@@ -67,9 +56,31 @@ def world_communicator() -> Communicator:
     return group.submitter.comm
 
 
-def _settings(ranks: list[int]) -> Settings:
-    """Return the settings of a new job. A network or a plan describes all the ranks, in order."""
-    settings = Settings.read()
-    if not ranks or ranks == list(range(dist.get_world_size())):
-        return settings
-    return dataclasses.replace(settings, network=None, plan=None)
+def _open_subgroup(options: Any, description: str) -> Submitter:
+    """Identify a subgroup by its ranks and `group_desc`, since torch's name only counts groups."""
+    world, name = dist.group.WORLD, f"group {options.group_id}"
+    with translated_errors():
+        if isinstance(world, AllsumProcessGroup):
+            submitter = world.submitter.child(options.global_ranks_in_group, name, description)
+            submitter.comm.timeout = options.timeout.total_seconds()
+            return submitter
+        # These ranks have found each other by torch's name, so they may mean different groups.
+        with ExitStack() as on_error:
+            comm = on_error.enter_context(_join(options, name))
+            label = f"new_group(group_desc={description!r})"
+            group_of(comm).native.run(Call("barrier", label=label, internal=True))
+            on_error.pop_all()
+        return Submitter(comm)
+
+
+def _join(options: Any, name: str) -> Communicator:
+    """Start a new job, whose ranks find each other through the group's store."""
+    settings, ranks = Settings.read(), options.global_ranks_in_group
+    if ranks and ranks != list(range(dist.get_world_size())):
+        # A network or a plan describes all the ranks, in order.
+        settings = dataclasses.replace(settings, network=None, plan=None)
+    with closing(TorchStore(options.store)) as store:
+        launch = LaunchInfo(options.group_rank, options.group_size, store)
+        comm = join(launch, options.timeout.total_seconds(), name=name, settings=settings)
+    group_of(comm).messages.advice = _ADVICE
+    return comm

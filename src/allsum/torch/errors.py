@@ -1,5 +1,7 @@
 """allsum's errors as torch's users catch them: each is also a `DistBackendError`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch.distributed import DistBackendError
@@ -26,3 +28,12 @@ def translate(error: errors.Error) -> errors.Error:
     translated: errors.Error = kind(str(error))
     vars(translated).update(vars(error))
     return translated
+
+
+@contextmanager
+def translated_errors() -> Iterator[None]:
+    """Apply `translate` to a block. Where a microsecond matters, use `try` instead."""
+    try:
+        yield
+    except errors.Error as error:
+        raise translate(error) from None

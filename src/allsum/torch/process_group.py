@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from allsum import errors
 from allsum.torch import compat, composite
-from allsum.torch.errors import InputError, translate
+from allsum.torch.errors import InputError, translated_errors
 from allsum.torch.options import DefaultOptions, options_of, reduction
 from allsum.torch.submitter import Submitter, TensorCall
 from allsum.torch.tensors import Side, cut_evenly, cut_rows, only
@@ -28,12 +27,22 @@ class AllsumProcessGroup(compat.PythonProcessGroup):
     """What `init_process_group("allsum")` and `new_group` make. Any thread may use it."""
 
     def __init__(
-        self, submitter: Submitter, store: Any, on_shutdown: Callable[[], None] | None = None
+        self,
+        options: Any,
+        connect: Callable[[str], Submitter],
+        on_shutdown: Callable[[], None] | None = None,
     ) -> None:
-        self._rank, self._size = submitter.comm.rank, submitter.comm.size
+        self._rank, self._size = options.group_rank, options.group_size
         super().__init__(self._rank, self._size)
-        self.submitter, self._store, self._on_shutdown = submitter, store, on_shutdown
-        weakref.finalize(self, submitter.abandon)  # At exit too.
+        self._store, self._on_shutdown = options.store, on_shutdown
+        self._connect: Callable[[str], Submitter] | None = connect
+
+    def setGroupDesc(self, description: str) -> None:
+        """Connect the group. torch passes `group_desc` only here, just after making the group."""
+        super().setGroupDesc(description)
+        if self._connect:
+            self.submitter, self._connect = self._connect(description), None
+            weakref.finalize(self, self.submitter.abandon)  # At exit too.
 
     def allreduce(
         self, tensors: Any, opts: Any = None, timeout: Timeout = None, *, op: Any = None
@@ -204,10 +213,8 @@ class AllsumProcessGroup(compat.PythonProcessGroup):
 
     def set_timeout(self, timeout: timedelta) -> None:
         """Limit the calls that are made from now on."""
-        try:
+        with translated_errors():
             self.submitter.comm.timeout = timeout.total_seconds()
-        except errors.Error as error:
-            raise translate(error) from None
 
     def get_group_store(self) -> Any:
         return self._store

@@ -43,9 +43,10 @@ class Submitter:
         self._batch: list[Work] | None = None
         self._epilogues: dict[Epilogue, Sequence[PendingCall]] = {}  # Those that have not run.
 
-    def child(self, ranks: Sequence[int], name: str) -> "Submitter":
+    def child(self, ranks: Sequence[int], name: str, key: str) -> "Submitter":
         """Return the submitter of a subgroup, which uses the same connections."""
-        return Submitter(self.comm.subgroup(ranks, name), self._completer)
+        group = group_of(self.comm).child(ranks, name, key=key)
+        return Submitter(Communicator(group, owns_job=False), self._completer)
 
     def call(
         self,

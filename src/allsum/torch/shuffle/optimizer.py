@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from allsum import errors
 from allsum.network.documents import show
 from allsum.runtime.arrays import whole_number
 from allsum.shuffle.cycle import GroupCycle
 from allsum.shuffle.schedule import Partition, mixing_steps
 from allsum.torch.backend import world_communicator
-from allsum.torch.errors import InputError, translate
+from allsum.torch.errors import InputError, translated_errors
 from allsum.torch.shuffle import guards, replica
 from allsum.torch.shuffle.buckets import Bucket, batches, working_type
 from allsum.torch.shuffle.rules import DRIFT, RESIDUAL, Corrected, find_rule
@@ -32,12 +31,9 @@ _SKIPPED = ", after skipping {} (to drop a batch on one rank, call zero_grad() a
 
 @contextmanager
 def _torch_call() -> Iterator[None]:
-    try:
-        # Buckets that were made in inference mode could not be written by a later step.
-        with torch.inference_mode(False), torch.no_grad():
-            yield
-    except errors.Error as error:
-        raise translate(error) from None
+    # Buckets that were made in inference mode could not be written by a later step.
+    with translated_errors(), torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 class ShuffleExchange(Optimizer):
