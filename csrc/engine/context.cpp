@@ -22,7 +22,9 @@ void Context::finish(Call& call, std::shared_ptr<const Fault> fault) {
   call.fault = std::move(fault);
   call.snapshot = std::vector<std::byte>();
   call.done.store(true, std::memory_order_release);
-  ++finished;
+  if (!subscribed.empty()) {
+    while (auto entry = subscribed.extract(&call)) completions.push_back(entry.mapped());
+  }
   changed.notify_all();
 }
 

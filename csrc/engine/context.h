@@ -2,6 +2,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <unordered_map>
 
 #include "collectives/chunks.h"
 #include "collectives/shm/peer_mappings.h"
@@ -21,7 +22,9 @@ class Context {
   std::vector<Route> routes;  // For control frames, by rank.
 
   std::condition_variable changed;  // A call has finished, or other news has come.
-  std::uint64_t finished = 0;
+  // A completion queue. When a subscribed call finishes, its token moves to `completions`.
+  std::unordered_multimap<const Call*, std::uint64_t> subscribed;
+  std::vector<std::uint64_t> completions;
 
   void tell(Rank peer, const Header& header, Bytes payload = {}) {
     router.send(routes[peer], make_frame(pool, header, payload));

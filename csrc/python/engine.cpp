@@ -156,13 +156,20 @@ void bind_engine(nb::module_& module) {
              await(self, timeout,
                    [&](const Dispatcher& core) { return core.detector.version() != seen; });
            })
-      .def("await_finished",
-           [](const EngineHandle& self, std::uint64_t seen, double timeout) {
-             std::uint64_t finished = seen;
-             await(self, timeout, [&](const Dispatcher& core) {
-               return (finished = core.context.finished) != seen;
+      .def("subscribe",
+           [](const EngineHandle& self, const PendingCall& pending, std::uint64_t token) {
+             return self.get().act([&](Dispatcher& core) {
+               if (pending.call().done) return false;
+               core.context.subscribed.emplace(&pending.call(), token);
+               return true;
              });
-             return finished;
+           })
+      .def("take_completions",
+           [](const EngineHandle& self, double timeout) {
+             await(self, timeout,
+                   [](const Dispatcher& core) { return !core.context.completions.empty(); });
+             return self.get().act(
+                 [](Dispatcher& core) { return std::exchange(core.context.completions, {}); });
            })
       .def(
           "settle",

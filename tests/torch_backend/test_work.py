@@ -1,6 +1,8 @@
 """Handles, futures and the memory that a call borrows."""
 
+import collections
 import gc
+import sys
 import threading
 import time
 import weakref
@@ -70,6 +72,66 @@ def nested_callbacks():
 
 def test_a_callback_may_wait_for_another_future(torch_ranks):
     assert torch_ranks(nested_callbacks, 2) == [(42, list(range(0, 600, 2)))] * 2
+
+
+def python_calls(function):
+    """Return how many functions, native ones too, all threads call while `function` runs."""
+    before = sum(CALLS.values())
+    function()
+    return sum(CALLS.values()) - before
+
+
+CALLS = collections.Counter()
+
+
+def backlog():
+    def count(*_):
+        CALLS[threading.get_ident()] += 1
+
+    def pile_up(number):
+        for tag in range(number):
+            dist.irecv(torch.ones(1), 1, blocked, tag).get_future()
+            blocked.allreduce_coalesced([torch.ones(1), torch.ones(1)])
+
+    def round_trips():
+        for _ in range(20):
+            future = dist.irecv(torch.ones(1), 1).get_future()
+            dist.send(torch.ones(1), 1)
+            future.wait()
+        pile_up(5)
+
+    blocked = dist.new_group()
+    if dist.get_rank() == 1:
+        for _ in range(40):
+            dist.recv(x := torch.ones(1), 0)
+            dist.send(x, 0)
+        return dist.barrier()
+    threading.setprofile(count)
+    sys.setprofile(count)
+    pile_up(100)
+    few = python_calls(round_trips)
+    pile_up(3000)
+    many = python_calls(round_trips)
+    blocked.abort()
+    dist.barrier()
+    return many / few
+
+
+def test_a_call_does_no_more_work_when_thousands_are_pending(torch_ranks):
+    assert torch_ranks(backlog, 2)[0] < 5
+
+
+def without_threads():
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    threading.Thread.start = refuse
+    time.sleep(0.1 * dist.get_rank())
+    return dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()[0].item()
+
+
+def test_a_future_completes_where_no_thread_can_start(torch_ranks):
+    assert torch_ranks(without_threads, 2) == [2, 2]
 
 
 def threads():

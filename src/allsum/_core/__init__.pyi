@@ -148,8 +148,11 @@ class Engine:
 
     def await_news(self, version: int, timeout: float, /) -> None: ...
     def propose(self, recovery: int, proposal: bytes, /) -> None: ...
-    def await_finished(self, seen: int, timeout: float, /) -> int:
-        """Sleep until the number of calls that have ended is not `seen`, and return it."""
+    def subscribe(self, call: Call, token: int, /) -> bool:
+        """Have `take_completions` return the token when the call ends. False if it has already."""
+
+    def take_completions(self, timeout: float, /) -> list[int]:
+        """Wait until some subscribed calls have ended, and return their tokens."""
 
     def settle(self, group: Group | None, timeout: float) -> bool:
         """Wait until only receives are pending, in one group or in all."""

@@ -1,27 +1,56 @@
 """Completes torch's futures as their calls end.
 
 A future's callbacks run on the thread that completes it, and may start another call and wait for
-that one's future. So a thread hands the watch to another before it completes one, and there are as
-many threads as callbacks that wait at once. None exists until a future is asked for.
+that one's future. So this is a leader/followers pool: one thread waits on the core's completion
+queue, and promotes another before it completes a future. There are as many threads as callbacks
+that wait at once, and none until a future is asked for.
 """
 
 import threading
 import time
-from typing import Protocol
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from itertools import islice
 
-from allsum import _core
+import torch
+from torch import Tensor
+
+from allsum import _core, errors
+from allsum.runtime.calls import PendingCall
+from allsum.torch import compat
 from allsum.torch.interrupts import interrupts
 
-_ROUND_S = 0.1  # Between looks for Ctrl-C and for warnings to print.
+_POLL_S = 0.1  # Between checks for Ctrl-C, and for warnings to log.
+_POLLED_PROMISES = 64  # Only the oldest are checked for warnings.
 _JOIN_S = 5.0
 
 
-class Promise(Protocol):
-    """A call that has a future."""
+class Promise:
+    """A future, and the calls that it waits for. `result` finishes them, and gives its value."""
 
-    def has_ended(self) -> bool: ...
-    def fulfil(self) -> None: ...
-    def attend(self, interrupted: bool) -> None: ...
+    def __init__(
+        self,
+        group: _core.Group,
+        calls: Sequence[PendingCall],
+        outputs: list[Tensor],
+        result: Callable[[], list[Tensor]],
+    ) -> None:
+        self.group, self._calls = group, deque(calls)
+        # With its devices named, torch orders a callback's kernels before those of any waiter.
+        self._devices = list({tensor.device for tensor in outputs if tensor.is_cuda})
+        self._trigger, self.future = compat.future_of(result, self._devices)
+
+    def running_call(self) -> PendingCall | None:
+        """Return the first call that has not ended. Only the completer calls it, under its lock."""
+        while self._calls and self._calls[0].done():
+            self._calls.popleft()
+        return self._calls[0] if self._calls else None
+
+    def fulfil(self) -> None:
+        """Complete the future, which runs its callbacks on this thread."""
+        with torch.cuda.device(self._devices[0]) if self._devices else nullcontext():
+            self._trigger.set_result(None)
 
 
 class FutureCompleter:
@@ -30,90 +59,122 @@ class FutureCompleter:
     def __init__(self, engine: _core.Engine) -> None:
         self._engine = engine
         self._lock = threading.Lock()
-        self._pending: dict[Promise, None] = {}
+        self._pending: OrderedDict[int, Promise] = OrderedDict()  # By id, which is the token.
+        self._tokens: deque[int] = deque()  # Taken from the core. Only the leader uses it.
         self._threads: list[threading.Thread] = []
-        self._turns = threading.Semaphore(0)
-        self._resting = 0
-        self._watched = self._closed = False
-        self._interrupts, self._next_round = 0, 0.0
+        self._promotions = threading.Semaphore(0)
+        self._followers = 0
+        self._has_leader = self._closed = False
+        self._interrupts, self._next_poll = 0, 0.0
         interrupts.acquire()
 
     def add(self, promise: Promise) -> None:
-        """Fulfil the promise when its call has ended, which may be here and now."""
+        """Fulfil the promise when its calls have ended. If no thread can start, wait for that."""
         with self._lock:
-            # Checked under the lock, or the watcher might miss both the promise and its end.
-            if not promise.has_ended():
+            if self._subscribe(promise) and self._ensure_leader():
                 if not self._pending:
                     self._interrupts = interrupts.count()
-                self._pending[promise] = None
-                return self._hand_over()
+                self._pending[id(promise)] = promise
+                return
         promise.fulfil()
 
-    def claim(self, promise: Promise) -> bool:
-        """Return whether the caller, and so no thread of ours, is to fulfil it."""
+    def complete_now(self, promise: Promise) -> None:
+        """If its calls have ended, return with the future complete, as callers of `wait` expect."""
         with self._lock:
-            return self._pending.pop(promise, False) is None
+            if promise.running_call():
+                return
+            unclaimed = self._pending.pop(id(promise), None)
+        if unclaimed:
+            promise.fulfil()
+        elif not promise.future.done():
+            with suppress(RuntimeError):
+                promise.future.wait()
 
     def close(self) -> None:
-        """Call once the job's calls have ended.
+        """End the threads, once the job's calls have ended.
 
         A thread that is still inside torch when the interpreter exits would abort the process.
         """
         with self._lock:
             self._closed = True
-            if self._resting:
-                self._turns.release(self._resting)
-            self._resting = 0
+            if self._followers:
+                self._promotions.release(self._followers)
+            self._followers = 0
         deadline = time.monotonic() + _JOIN_S
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(max(deadline - time.monotonic(), 0))
         interrupts.release()
 
-    def _hand_over(self) -> None:
-        """With the lock held, see that a thread watches if there is anything to watch."""
-        if self._watched or not self._pending:
-            return
-        self._watched = True
-        if self._resting:
-            self._resting -= 1
-            self._turns.release()
+    def _subscribe(self, promise: Promise) -> bool:
+        """Ask the core to report the end of the next call. Return False if all have ended."""
+        while call := promise.running_call():
+            if self._engine.subscribe(call, id(promise)):
+                return True
+        return False
+
+    def _ensure_leader(self) -> bool:
+        """With the lock held, promote or start a thread if none leads. Return whether one does."""
+        if self._has_leader:
+            return True
+        if self._followers:
+            self._followers -= 1
+            self._promotions.release()
         else:
             thread = threading.Thread(target=self._serve, name="allsum futures", daemon=True)
-            thread.start()
+            try:
+                thread.start()
+            except RuntimeError:  # The system has no room for one, or Python is exiting.
+                return False
             self._threads.append(thread)
+        self._has_leader = True
+        return True
 
     def _serve(self) -> None:
         while True:
-            if promise := self._watch():
+            if promise := self._lead():
                 promise.fulfil()
-            del promise  # A resting thread must not keep tensors alive.
+            del promise  # An idle thread must not keep tensors alive.
             with self._lock:
+                if self._pending and not self._has_leader:  # No successor could be started.
+                    self._has_leader = True
+                    continue
                 if self._closed:
                     return
-                self._resting += 1
-            self._turns.acquire()
+                self._followers += 1
+            self._promotions.acquire()
 
-    def _watch(self) -> Promise | None:
-        """Return a promise whose call has ended, or None once there are none to wait for."""
-        seen = self._engine.await_finished(0, 0.0)
+    def _lead(self) -> Promise | None:
+        """Return a promise whose calls have ended, or None once none is pending."""
         while True:
             with self._lock:
-                ended = next((each for each in self._pending if each.has_ended()), None)
+                ended = self._take_ended()
                 if ended or not self._pending:
-                    if ended:
-                        del self._pending[ended]
-                    self._watched = False
-                    self._hand_over()
+                    self._has_leader = False
+                    if self._pending:
+                        self._ensure_leader()
                     return ended
-            if time.monotonic() >= self._next_round:
-                self._make_round()
-            seen = self._engine.await_finished(seen, _ROUND_S)
+            if time.monotonic() >= self._next_poll:
+                self._poll()
+            self._tokens.extend(self._engine.take_completions(_POLL_S))
 
-    def _make_round(self) -> None:
-        self._next_round = time.monotonic() + _ROUND_S
+    def _take_ended(self) -> Promise | None:
+        while self._tokens:
+            promise = self._pending.get(self._tokens.popleft())
+            if promise and not self._subscribe(promise):
+                return self._pending.pop(id(promise))
+        return None
+
+    def _poll(self) -> None:
+        """Do what a thread that waited in the core would: abort on Ctrl-C, and log warnings."""
+        self._next_poll = time.monotonic() + _POLL_S
         with self._lock:
             before, self._interrupts = self._interrupts, interrupts.count()
-            interrupted, pending = self._interrupts != before, list(self._pending)
-        for promise in pending:
-            promise.attend(interrupted)
+            interrupted = self._interrupts != before
+            promises = islice(self._pending.values(), None if interrupted else _POLLED_PROMISES)
+            running = [(each.group, call) for each in promises if (call := each.running_call())]
+        for group, call in running:
+            if interrupted:
+                group.abort("it was interrupted")
+            with suppress(errors.Error):
+                call.wait(0.0)

@@ -1,5 +1,7 @@
 """Turns calls on tensors into calls of the core."""
 
+import threading
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -41,7 +43,9 @@ class Submitter:
         self._completer = completer or FutureCompleter(self._engine)
         self._completed = CompletedWork(self._native, self._completer)
         self._batch: list[Work] | None = None
-        self._epilogues: dict[Epilogue, Sequence[PendingCall]] = {}  # Those that have not run.
+        # The collectives whose epilogues have not run, oldest first. They end in that order.
+        self._epilogues: OrderedDict[Epilogue, Sequence[PendingCall]] = OrderedDict()
+        self._lock = threading.Lock()
 
     def child(self, ranks: Sequence[int], name: str, key: str) -> "Submitter":
         """Return the submitter of a subgroup, which uses the same connections."""
@@ -160,19 +164,28 @@ class Submitter:
                 pending, outputs, Epilogue(self._run_epilogues) if is_barrier else None
             )
         self._run_epilogues()
-        epilogue: Epilogue = Epilogue(*steps, lambda: self._epilogues.pop(epilogue, None))
-        self._epilogues[epilogue] = pending
+        if calls[0].collective == "recv":  # It may end at any time, and only `wait` tells when.
+            return self._work(pending, outputs, Epilogue(*steps))
+        epilogue: Epilogue = Epilogue(*steps, lambda: self._forget(epilogue))
+        with self._lock:
+            self._epilogues[epilogue] = pending
         return self._work(pending, outputs, epilogue)
 
     def _run_epilogues(self) -> None:
         """Deliver the results of calls that have ended: a barrier may take the place of `wait`."""
-        for epilogue, calls in self._epilogues.copy().items():
-            if not all(call.done() for call in calls):
-                continue
+        while True:
+            with self._lock:
+                epilogue, calls = next(iter(self._epilogues.items()), (None, ()))
+            if epilogue is None or not all(call.done() for call in calls):
+                return
             if any(call.error() for call in calls):
-                self._epilogues.pop(epilogue, None)
+                self._forget(epilogue)
             else:
                 epilogue()
+
+    def _forget(self, epilogue: Epilogue) -> None:
+        with self._lock:
+            self._epilogues.pop(epilogue, None)
 
     def _work(
         self, calls: list[PendingCall], outputs: list[Tensor], epilogue: Epilogue | None

@@ -3,10 +3,9 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
@@ -15,11 +14,11 @@ from allsum import _core, errors
 from allsum.runtime.calls import PendingCall
 from allsum.torch import compat
 from allsum.torch.errors import TimeoutError, translate
-from allsum.torch.futures import FutureCompleter
+from allsum.torch.futures import FutureCompleter, Promise
 
 # A short call on one machine ends within this time plus that of its bytes, and then its future
-# needs no other thread. For a longer one, the hand-over costs little beside the call.
-_HEAD_START_S, _HEAD_START_BYTES_PER_S, _SHORT_CALL_BYTES = 100e-6, 4e9, 2 << 20
+# needs no other thread. For a longer one, the switch of threads costs little beside the call.
+_BRIEF_WAIT_S, _BRIEF_WAIT_BYTES_PER_S, _SHORT_CALL_BYTES = 100e-6, 4e9, 2 << 20
 
 
 class Epilogue:
@@ -39,7 +38,7 @@ class Work(dist.Work):  # type: ignore[misc]
     """The core's calls for one torch call. `outputs` is the value of its future."""
 
     _future: Future | None = None
-    _promise: "_Promise | None" = None
+    _promise: Promise | None = None
 
     def __init__(
         self,
@@ -50,7 +49,7 @@ class Work(dist.Work):  # type: ignore[misc]
         epilogue: Epilogue | None = None,
     ) -> None:
         super().__init__()
-        self.group, self._completer = group, completer
+        self._group, self._completer = group, completer
         self.calls, self.outputs, self._epilogue = calls, outputs, epilogue
 
     def wait(self, timeout: timedelta | float | None = None) -> bool:
@@ -60,8 +59,8 @@ class Work(dist.Work):  # type: ignore[misc]
                 timeout.total_seconds() if isinstance(timeout, timedelta) else timeout or 0.0
             )
         finally:
-            if self._promise and self._promise.has_ended():
-                self._promise.hasten(self._completer)
+            if self._promise:
+                self._completer.complete_now(self._promise)
         return True
 
     def finish(self, timeout_s: float = 0.0) -> None:
@@ -110,22 +109,23 @@ class Work(dist.Work):  # type: ignore[misc]
             self.finish()
         outputs = self.outputs
         plain = len(self.calls) == len(outputs) == 1 and not self._epilogue and outputs[0].is_cpu
-        if self._give_head_start(outputs[0].nbytes if plain else 0) and plain:
+        if self._wait_briefly(outputs[0].nbytes if plain else 0) and plain:
             future = Future()
             future.set_result(outputs)
         else:
-            twin = Work(self.group, self._completer, self.calls, outputs, self._epilogue)
-            promise = _Promise(twin)
+            # The promise gets a copy of this work: a reference cycle would keep the tensors alive.
+            copy = Work(self._group, self._completer, self.calls, outputs, self._epilogue)
+            promise = Promise(self._group, self.calls, outputs, copy.result)
             self._completer.add(promise)
             self._promise, future = promise, promise.future
         self._future = future
         return future
 
-    def _give_head_start(self, size_bytes: int) -> bool:
+    def _wait_briefly(self, size_bytes: int) -> bool:
         """Work on the last call for a moment. Return whether it has ended well."""
-        seconds = size_bytes / _HEAD_START_BYTES_PER_S if size_bytes <= _SHORT_CALL_BYTES else 0.0
+        seconds = size_bytes / _BRIEF_WAIT_BYTES_PER_S if size_bytes <= _SHORT_CALL_BYTES else 0.0
         try:
-            return not self.calls or self.calls[-1].wait(_HEAD_START_S + seconds)
+            return not self.calls or self.calls[-1].wait(_BRIEF_WAIT_S + seconds)
         except errors.Error:
             return False
 
@@ -144,38 +144,3 @@ class CompletedWork(Work):
 
     def wait(self, timeout: timedelta | float | None = None) -> bool:
         return True
-
-
-class _Promise:
-    """A work's future. It has a `Work` of its own, as a cycle would keep the tensors alive."""
-
-    def __init__(self, work: Work) -> None:
-        self._work = work
-        # With its devices named, torch orders a callback's kernels before those of any waiter.
-        self._devices = list({tensor.device for tensor in work.outputs if tensor.is_cuda})
-        self._trigger, self.future = compat.future_of(work.result, self._devices)
-
-    def has_ended(self) -> bool:
-        return all(call.done() for call in self._work.calls)
-
-    def fulfil(self) -> None:
-        with torch.cuda.device(self._devices[0]) if self._devices else nullcontext():
-            self._trigger.set_result(None)
-
-    def hasten(self, completer: FutureCompleter) -> None:
-        """Return with the future complete, as callers of `wait` expect. The call has ended."""
-        if completer.claim(self):
-            self.fulfil()
-        elif not self.future.done():
-            with suppress(RuntimeError):
-                self.future.wait()
-
-    def attend(self, interrupted: bool) -> None:
-        """Do what a thread that waited in the core would: give up on Ctrl-C, and print warnings."""
-        for call in self._work.calls:
-            if not call.done():
-                if interrupted:
-                    self._work.group.abort("it was interrupted")
-                with suppress(errors.Error):
-                    call.wait(0.0)
-                return
