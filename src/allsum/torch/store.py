@@ -1,6 +1,7 @@
 """torch's key-value store: a place to find rank 0, and its life from one group to the next."""
 
 import threading
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
@@ -56,7 +57,8 @@ def keep_serving(store: Any) -> None:
         timer = threading.Timer(_LINGER_S, _lingering.clear)
         timer.name, timer.daemon = "allsum store", True
         _lingering.append((server, timer))
-        timer.start()
+        with suppress(RuntimeError):  # If Python is exiting, no thread can start or is needed.
+            timer.start()
 
 
 def take_over(store: Any) -> None:
