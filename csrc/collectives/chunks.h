@@ -1,4 +1,4 @@
-// How a call is cut into frames. The executor and the simulator both go by this.
+// How a call is cut into frames. The executor and the simulator both follow these rules.
 #pragma once
 
 #include <algorithm>
@@ -8,20 +8,23 @@
 
 namespace allsum {
 
-// The first bytes of a stream or a message may be sent without credit.
+// The first bytes on a tree edge, or of a message, may be sent without credit.
 inline constexpr std::size_t kEagerBytes = 64 << 10;
 
-// Every slice is divided into so many laps, by which the progress of different trees is compared.
-inline constexpr std::uint32_t kLaps = 64;
-inline std::uint32_t lap_of(double offset, double slice_bytes) {
-  return offset < slice_bytes ? static_cast<std::uint32_t>(offset * kLaps / slice_bytes) : kLaps;
+// Progress through a slice is counted in this many steps, so that slices of different lengths can
+// be compared.
+inline constexpr std::uint32_t kProgressSteps = 64;
+inline std::uint32_t progress_of(double offset, double slice_bytes) {
+  if (offset >= slice_bytes) return kProgressSteps;
+  return static_cast<std::uint32_t>(offset * kProgressSteps / slice_bytes);
 }
 
-// plans/chunking.py derives it from a plan.
+// src/allsum/plans/chunking.py derives it from a plan.
 struct ChunkRule {
   std::uint64_t scale = 1 << 20;
-  std::uint64_t most = 256 << 10;
-  // What keeps the pipeline full: so many bytes of the call, and so many chunks. Zero for no limit.
+  std::uint64_t max_chunk_bytes = 256 << 10;
+  // What keeps the pipeline full: this many bytes of the call, plus this many chunks. Zero turns
+  // pacing off.
   std::uint64_t lead_bytes = 0, lead_chunks = 0;
 
   // The geometric mean of the call's size and `scale`, within limits.
@@ -29,19 +32,19 @@ struct ChunkRule {
     constexpr double kLeast = 2 << 10;
     const double ideal = std::sqrt(2.0 * double(bytes) * double(scale));
     return std::bit_floor(
-        static_cast<std::size_t>(std::min(std::max(ideal, kLeast), double(most))));
+        static_cast<std::size_t>(std::min(std::max(ideal, kLeast), double(max_chunk_bytes))));
   }
 
-  // By how many laps a rank's inputs may be ahead of the slowest stream that it receives. It is
-  // never so few that a latency which the network does not state could cost many round trips.
+  // By how many progress steps a rank may send its inputs ahead of its slowest incoming edge. The
+  // minimum keeps a latency that the network does not state from costing many round trips.
   std::uint32_t lead_for(std::size_t bytes) const {
-    if (lead_chunks == 0) return kLaps;
+    if (lead_chunks == 0) return kProgressSteps;
     const double lead = double(lead_bytes) + double(lead_chunks) * double(chunk_for(bytes));
-    return std::max(lap_of(lead, double(bytes)), kLaps / 16);
+    return std::max(progress_of(lead, double(bytes)), kProgressSteps / 16);
   }
 };
 
-// One step's short slices on a route share frames, called parcels, of up to this length.
-inline std::size_t parcel_limit(std::size_t chunk) { return std::min(chunk, kEagerBytes); }
+// Short slices of one batch share a coalesced frame of up to this length.
+inline std::size_t coalesce_limit(std::size_t chunk) { return std::min(chunk, kEagerBytes); }
 
 }  // namespace allsum

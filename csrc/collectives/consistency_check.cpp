@@ -1,177 +1,155 @@
 #include "collectives/consistency_check.h"
 
 namespace allsum {
-namespace {
 
 using enum Collective;
 
-constexpr std::size_t kTinyBytes = 1024;
-
-std::size_t parts_in_value(Collective collective, std::size_t members, Ride ride) {
-  if (ride == Ride::kNone) return 0;
-  if (collective == kAllToAll) return members * members;
-  auto [inputs, outputs] = part_counts(collective, true, members);
-  return std::max<std::size_t>({inputs, outputs, 1}) * (ride == Ride::kGathered ? members : 1);
-}
-
-}  // namespace
-
-Pattern Pattern::read(Bytes bytes, Rank size) {
-  Reader in(bytes);
-  Pattern pattern;
-  pattern.steps.resize(in.count());
-  for (Step& step : pattern.steps) {
-    step.sends.resize(in.count());
-    for (Route& route : step.sends) route = read_route(in, size);
-    step.operands = in.numbers(size);
-    step.completes = in.below(2);
+Algorithm::Role ConsistencyCheck::begin(const Call& call) {
+  InlineMode mode = InlineMode::kNone;
+  if (!group_.schedule->needs_program(call, group_.size())) {
+    mode = InlineMode::kReduced;
+  } else if (group_.programs.inlined.contains(program_key(call))) {
+    const Program& program = *group_.programs.find(call);
+    require(program.fits(call, group_.size()), "a program that does not fit its call");
+    mode = program.inline_mode;
   }
-  return pattern;
+  start(call, mode);
+  return mode == InlineMode::kNone ? Role::kChecks : Role::kMoves;
 }
 
-bool ConsistencyCheck::always_carries(const Call& call, std::size_t members) {
-  const Signature& signature = call.signature;
-  const std::size_t most = signature.flags & Signature::kInternal ? kTinyBytes : 0;
-  return !(signature.flags & Signature::kUneven) &&
-         signature.bytes <= most / parts_in_value(call.collective(), members, Ride::kFolded);
-}
+void ConsistencyCheck::start(const Call& call, InlineMode mode) {
+  call_ = &call;
+  signature_ = call.signature;
+  stamp_ = group_.stamp(call);
+  mode_ = mode;
+  bytes_ = inline_bytes(call, group_.size(), mode);
+  message_ = group_.context.pool.take(sizeof(Signature) + bytes_);
+  balance_ = call.balance;
+  step_ = 0;
+  mismatched_ = false;
 
-bool ConsistencyCheck::can_carry(const Call& call, std::size_t members, Ride ride) {
-  const std::size_t room = kMaxPayload - sizeof(Signature);
-  return !(call.signature.flags & Signature::kUneven) && (call.kernel || ride != Ride::kGathered) &&
-         call.signature.bytes <= room / parts_in_value(call.collective(), members, ride);
-}
-
-ConsistencyCheck::ConsistencyCheck(Context& context, const Pattern& pattern, const Call& call,
-                                   const Header& stamp, std::uint32_t member, std::uint32_t members,
-                                   Ride ride)
-    : context_(context),
-      pattern_(pattern),
-      call_(call),
-      signature_(call.signature),
-      stamp_(stamp),
-      member_(member),
-      members_(members),
-      ride_(ride),
-      bytes_(call.signature.bytes * parts_in_value(call.collective(), members, ride)),
-      message_(context.pool.take(sizeof(Signature) + bytes_)),
-      balance_(call.balance) {
-  std::memcpy(message_.get(), &call.signature, sizeof(Signature));
-  if (!call.kernel || ride == Ride::kGathered) std::memset(value(), 0, bytes_);
-  std::byte* own = value() + (ride == Ride::kGathered ? bytes_ / members * member : 0);
+  const bool gathered = mode == InlineMode::kGathered;
+  std::byte* own = writable_value() + (gathered ? bytes_ / group_.size() * group_.member : 0);
+  if (!call.kernel || gathered) std::memset(value(), 0, bytes_);
   for (std::uint32_t part = 0; bytes_ && part < call.inputs.size(); ++part) {
-    call.inputs[part].read(0, call.signature.bytes, own + place_of(true, part));
+    call.inputs[part].read(0, call.signature.bytes, own + offset_of(true, part));
   }
   send_step();
-  advance();
+  run_steps();
 }
 
-ConsistencyCheck::~ConsistencyCheck() {
-  if (unwritten_) context_.router.forget(this);
+Progress ConsistencyCheck::advance() {
+  if (mismatched_) return Progress::kMismatched;
+  return step_ == steps().size() && unwritten_ == 0 ? Progress::kDone : Progress::kWaiting;
 }
 
-// Where in the value one of this member's input or output parts lies.
-std::size_t ConsistencyCheck::place_of(bool input, std::uint32_t part) const {
+void ConsistencyCheck::stop() {
+  if (!std::exchange(call_, nullptr)) return;
+  if (std::exchange(unwritten_, 0)) group_.context.router.forget(this);
+  message_.reset();
+  queued_.clear();
+  received_.clear();
+}
+
+// Where one of this member's input or output parts lies in the value.
+std::size_t ConsistencyCheck::offset_of(bool input, std::uint32_t part) const {
+  const Collective collective = call_->collective();
+  const std::size_t member = group_.member, members = group_.size();
   std::size_t index = part;
-  switch (call_.collective()) {
-    case kAllGather:
-    case kGather:
-      if (input) index = member_;
-      break;
-    case kReduceScatter:
-    case kScatter:
-      if (!input) index = member_;
-      break;
-    case kAllToAll:
-      index = input ? member_ * members_ + part : part * members_ + member_;
-      break;
-    default:
-      break;
-  }
-  return index * call_.signature.bytes;
+  if (input && (collective == kAllGather || collective == kGather)) index = member;
+  if (!input && (collective == kReduceScatter || collective == kScatter)) index = member;
+  if (collective == kAllToAll) index = input ? member * members + part : part * members + member;
+  return index * call_->signature.bytes;
 }
 
 void ConsistencyCheck::send_step() {
-  if (step_ == pattern_.steps.size()) return;
+  if (step_ == steps().size()) return;
   Header header = stamp_;
   header.kind = Kind::kVerdict;
+  header.stream = stream_;
   header.offset = balance_;
   header.length = sizeof(Signature) + bytes_;
-  for (const Route& route : pattern_.steps[step_].sends) {
+  for (const Route& route : steps()[step_].sends) {
     ++unwritten_;
-    context_.router.send(route, {.header = header, .payload = message_.get(), .client = this});
+    group_.context.router.send(route,
+                               {.header = header, .payload = message_.get(), .client = this});
   }
 }
 
-void ConsistencyCheck::receive(Frame frame) {
+bool ConsistencyCheck::receive(Frame& frame) {
+  if (frame.header.kind != Kind::kVerdict || frame.header.stream != stream_) return false;
   Signature theirs;
   const bool fits = frame.header.length == sizeof(Signature) + bytes_;
   if (fits) std::memcpy(&theirs, frame.payload, sizeof(Signature));
   mismatched_ |= !fits || !signature_.merge(theirs);
   received_.try_emplace(frame.header.source, std::move(frame));
-  advance();
+  run_steps();
+  return true;
 }
 
-void ConsistencyCheck::advance() {
-  while (step_ < pattern_.steps.size() && !mismatched_) {
-    const Pattern::Step& step = pattern_.steps[step_];
+// Runs every step whose operands have arrived.
+void ConsistencyCheck::run_steps() {
+  while (step_ < steps().size() && !mismatched_) {
+    const CheckSchedule::Step& step = steps()[step_];
     std::uint64_t balance = 0;
-    values_.clear();
+    operands_.clear();
     for (Rank operand : step.operands) {
       auto found = received_.find(operand);
-      const bool own = operand == context_.rank;
+      const bool own = operand == group_.context.rank;
       if (!own && found == received_.end()) return;
       balance += own ? balance_ : found->second.header.offset;
-      values_.push_back(own ? value() : found->second.payload + sizeof(Signature));
+      operands_.push_back(own ? value() : found->second.payload + sizeof(Signature));
     }
-    if (!values_.empty()) balance_ = balance;
+    if (!operands_.empty()) balance_ = balance;
     mismatched_ = step.completes && balance_ != 0;
     if (mismatched_) return;
-    const bool last = ++step_ == pattern_.steps.size();
-    std::byte* output = last && !values_.empty() ? output_for_value() : nullptr;
-    if (!values_.empty() && (bytes_ > 0 || signature_.shape != call_.signature.shape)) {
-      fold(output ? output : unlent_value(), step.completes);
+    const bool last = ++step_ == steps().size();
+    std::byte* output = last && !operands_.empty() ? direct_output() : nullptr;
+    if (!operands_.empty() && (bytes_ > 0 || signature_.shape != call_->signature.shape)) {
+      reduce(output ? output : writable_value(), step.completes);
     }
     send_step();
-    if (last && !output && bytes_ > 0) deliver();
+    if (last && !output && bytes_ > 0) write_outputs();
   }
 }
 
-// The caller's array, if the whole value belongs there as it is.
-std::byte* ConsistencyCheck::output_for_value() const {
-  const bool whole = call_.outputs.size() == 1 && bytes_ == call_.signature.bytes;
-  return whole ? call_.outputs[0].direct(0) : nullptr;
+// The caller's array, if it is contiguous and is to hold the whole value.
+std::byte* ConsistencyCheck::direct_output() const {
+  const bool whole = call_->outputs.size() == 1 && bytes_ == call_->signature.bytes;
+  return whole ? call_->outputs[0].direct(0) : nullptr;
 }
 
-// Frames that have yet to leave keep the value that they were given.
-std::byte* ConsistencyCheck::unlent_value() {
+// Takes a new buffer if queued frames still point at the current one.
+std::byte* ConsistencyCheck::writable_value() {
   if (unwritten_ > 0) {
-    lent_.push_back(std::exchange(message_, context_.pool.take(sizeof(Signature) + bytes_)));
+    queued_.push_back(std::move(message_));
+    message_ = group_.context.pool.take(sizeof(Signature) + bytes_);
   }
   std::memcpy(message_.get(), &signature_, sizeof(Signature));
   return value();
 }
 
-void ConsistencyCheck::fold(std::byte* result, bool completes) {
-  const bool reduces = call_.kernel && ride_ == Ride::kFolded;
-  Kernel kernel = reduces ? call_.kernel : find_kernel(DType::kUInt8, Op::kBor);
-  kernel({values_.data(), values_.size(), result, nullptr, bytes_,
-          reduces && completes ? call_.divisor : 1});
+void ConsistencyCheck::reduce(std::byte* result, bool completes) {
+  const bool by_op = call_->kernel && mode_ == InlineMode::kReduced;
+  Kernel kernel = by_op ? call_->kernel : find_kernel(DType::kUInt8, Op::kBor);
+  kernel({operands_.data(), operands_.size(), result, nullptr, bytes_,
+          by_op && completes ? call_->divisor : 1});
 }
 
-void ConsistencyCheck::deliver() {
-  for (std::uint32_t part = 0; part < call_.outputs.size(); ++part) {
-    const std::byte* result = value() + place_of(false, part);
+void ConsistencyCheck::write_outputs() {
+  const std::size_t bytes = call_->signature.bytes;
+  for (std::uint32_t part = 0; part < call_->outputs.size(); ++part) {
+    std::byte* result = value() + offset_of(false, part);
     Block sum;
-    if (ride_ == Ride::kGathered) {
-      std::vector<const std::byte*> inputs;
-      for (std::size_t at = 0; at < bytes_; at += bytes_ / members_) inputs.push_back(result + at);
-      sum = context_.pool.take(call_.signature.bytes);
-      call_.kernel(
-          {inputs.data(), members_, sum.get(), nullptr, call_.signature.bytes, call_.divisor});
+    if (mode_ == InlineMode::kGathered) {
+      operands_.clear();
+      for (std::size_t at = 0; at < bytes_; at += bytes_ / group_.size())
+        operands_.push_back(result + at);
+      sum = group_.context.pool.take(bytes);
       result = sum.get();
+      call_->kernel({operands_.data(), operands_.size(), result, nullptr, bytes, call_->divisor});
     }
-    call_.outputs[part].write(0, call_.signature.bytes, result);
+    call_->outputs[part].write(0, bytes, result);
   }
 }
 

@@ -5,8 +5,8 @@
 namespace allsum {
 namespace {
 
-// The stream of a parcel, whose offset is the number of streams that it lists.
-constexpr std::uint32_t kParcel = UINT32_MAX;
+// Marks a coalesced frame, whose offset is the number of streams that it lists.
+constexpr std::uint32_t kCoalesced = UINT32_MAX;
 constexpr std::size_t kCopyBytes = 256 << 10;
 
 std::size_t share_of(std::size_t count, std::uint64_t share) {
@@ -33,10 +33,13 @@ Executor::Executor(Context& context, const Program& program, const Call& call, c
       chunk_(program.chunks.chunk_for(size_of(call))),
       lead_(program.chunks.lead_for(size_of(call))) {
   for (const Program::Node& node : program.nodes) add(node);
+  form_batches();
+}
+
+void Executor::start() {
   open_streams();
-  form_parcels();
-  for (std::uint32_t i = 0; i < outflows_.size(); ++i) pump(i);
-  count_laps();
+  for (std::uint32_t i = 0; i < outflows_.size(); ++i) try_send(i);
+  update_progress();
 }
 
 Executor::~Executor() {
@@ -63,27 +66,28 @@ void Executor::add(const Program::Node& node) {
     remaining_ += slice.end - slice.begin;
   };
   auto send = [&](const Program::Edge& edge, const View* view, bool ready) {
-    outflows_by_stream_.emplace(std::pair(rank_of(edge.route.back()), edge.stream),
+    outflows_by_stream_.emplace(std::pair(rank_of(edge.route.back()), edge.index),
                                 outflows_.size());
     outflows_.push_back({&edge, index, view, slice.begin, ready ? slice.end : slice.begin, ready});
     remaining_ += slice.end - slice.begin;
   };
   slice.first_child = inflows_.size();
-  slice.children = node.children.size();
-  slice.own_place = node.own_place;
-  slice.divisor = node.parent && !node.completes ? 1 : call_.divisor;
-  for (Rank child : node.children) receive(child, true);
-  if (node.feeder) receive(*node.feeder, false);
+  slice.children = node.reduce_children.size();
+  slice.input_position = node.input_position;
+  slice.divisor = node.reduce_parent && !node.completes ? 1 : call_.divisor;
+  for (Rank child : node.reduce_children) receive(child, true);
+  if (node.bcast_parent) receive(*node.bcast_parent, false);
 
-  const bool is_leaf = node.children.empty();
-  const bool is_source = is_leaf && !node.parent && !node.feeder;
-  if (node.parent) {
+  const bool is_leaf = node.reduce_children.empty();
+  const bool is_source = is_leaf && !node.reduce_parent && !node.bcast_parent;
+  if (node.reduce_parent) {
     slice.parent = outflows_.size();
-    send(*node.parent, is_leaf ? slice.input : nullptr, is_leaf);
+    send(*node.reduce_parent, is_leaf ? slice.input : nullptr, is_leaf);
   }
-  slice.first_follower = outflows_.size();
-  slice.followers = node.followers.size();
-  for (auto& edge : node.followers) send(edge, is_source ? slice.input : slice.output, is_source);
+  slice.first_bcast = outflows_.size();
+  slice.bcast_children = node.bcast_children.size();
+  for (auto& edge : node.bcast_children)
+    send(edge, is_source ? slice.input : slice.output, is_source);
   if (is_source && slice.output && *slice.output != *slice.input && slice.begin < slice.end) {
     to_copy_.push_back(index);
     remaining_ += slice.end - slice.begin;
@@ -109,24 +113,24 @@ void Executor::open_streams() {
   }
 }
 
-void Executor::form_parcels() {
-  const std::size_t limit = parcel_limit(chunk_);
-  std::map<std::uint32_t, std::uint32_t> open;  // By bundle.
+void Executor::form_batches() {
+  const std::size_t limit = coalesce_limit(chunk_);
+  std::map<std::uint32_t, std::uint32_t> open;  // By the edges' batch.
   for (std::uint32_t i = 0; i < outflows_.size(); ++i) {
     Outflow& out = outflows_[i];
     const std::size_t bytes = slices_[out.slice].end - slices_[out.slice].begin;
-    if (out.edge->bundle == 0 || bytes == 0 || bytes > limit) continue;
-    auto [found, fresh] = open.try_emplace(out.edge->bundle);
-    if (fresh || parcels_[found->second].bytes + bytes > limit) {
-      found->second = parcels_.size();
-      parcels_.emplace_back();
+    if (out.edge->batch == 0 || bytes == 0 || bytes > limit) continue;
+    auto [found, fresh] = open.try_emplace(out.edge->batch);
+    if (fresh || batches_[found->second].bytes + bytes > limit) {
+      found->second = batches_.size();
+      batches_.emplace_back();
     }
-    out.parcel = found->second;
-    parcels_[found->second].outflows.push_back(i);
-    parcels_[found->second].bytes += bytes;
+    out.batch = found->second;
+    batches_[found->second].outflows.push_back(i);
+    batches_[found->second].bytes += bytes;
   }
-  for (const Parcel& parcel : parcels_) {
-    if (parcel.outflows.size() == 1) outflows_[parcel.outflows[0]].parcel.reset();
+  for (const Batch& batch : batches_) {
+    if (batch.outflows.size() == 1) outflows_[batch.outflows[0]].batch.reset();
   }
 }
 
@@ -177,8 +181,8 @@ Placement Executor::place(const Header& header) {
 void Executor::receive(Frame frame) {
   const Header& header = frame.header;
   if (header.kind == Kind::kData) {
-    header.stream == kParcel ? receive_parcel(frame) : receive_data(std::move(frame));
-    return count_laps();
+    header.stream == kCoalesced ? receive_batch(frame) : receive_data(std::move(frame));
+    return update_progress();
   }
   if (header.kind == Kind::kCredit) return receive_credit(header);
   Inflow* in = inflow_for(header);
@@ -213,13 +217,13 @@ void Executor::receive_data(Frame frame) {
   }
 }
 
-void Executor::receive_parcel(const Frame& parcel) {
-  const std::size_t count = parcel.header.offset;
-  if (count > parcel.header.length / sizeof kParcel) return;
-  Bytes rest = parcel.bytes().subspan(count * sizeof kParcel);
+void Executor::receive_batch(const Frame& batch) {
+  const std::size_t count = batch.header.offset;
+  if (count > batch.header.length / sizeof kCoalesced) return;
+  Bytes rest = batch.bytes().subspan(count * sizeof kCoalesced);
   for (std::size_t i = 0; i < count; ++i) {
-    Header header = parcel.header;
-    std::memcpy(&header.stream, parcel.payload + i * sizeof kParcel, sizeof kParcel);
+    Header header = batch.header;
+    std::memcpy(&header.stream, batch.payload + i * sizeof kCoalesced, sizeof kCoalesced);
     const Inflow* in = inflow_for(header);
     if (!in) return;
     const Slice& slice = slices_[in->slice];
@@ -237,7 +241,7 @@ void Executor::receive_credit(const Header& header) {
   for (; first != last; ++first) {
     Outflow& out = outflows_[first->second];
     out.credit = std::max<std::size_t>(out.credit, header.offset);
-    pump(first->second);
+    try_send(first->second);
   }
 }
 
@@ -249,7 +253,7 @@ void Executor::reduce(Slice& slice) {
     Block packed = slice.input->direct(0) ? Block() : context_.pool.take(bytes);
     operands_.clear();
     for (Inflow& child : children) operands_.push_back(child.held.begin()->second.get());
-    operands_.insert(operands_.begin() + slice.own_place,
+    operands_.insert(operands_.begin() + slice.input_position,
                      slice.input->contiguous(offset, bytes, packed.get()));
     Block sum = std::move(children[0].held.begin()->second);
     std::byte* direct = slice.parent ? nullptr : slice.output->direct(offset);
@@ -261,7 +265,7 @@ void Executor::reduce(Slice& slice) {
       Outflow& up = outflows_[*slice.parent];
       up.partials.push_back(std::move(sum));
       up.ready = slice.reduced;
-      pump(*slice.parent);
+      try_send(*slice.parent);
     } else {
       if (!direct) slice.output->write(offset, bytes, sum.get());
       slide_windows(slice, slice.reduced);
@@ -270,31 +274,31 @@ void Executor::reduce(Slice& slice) {
   }
 }
 
-void Executor::count_laps() {
-  const std::uint32_t before = lap_;
-  while (lap_ + lead_ < kLaps) {
-    if (beyond_ == inflows_.size()) {
-      ++lap_;
-      beyond_ = 0;
+void Executor::update_progress() {
+  const std::uint32_t before = progress_;
+  while (progress_ + lead_ < kProgressSteps) {
+    if (past_ == inflows_.size()) {
+      ++progress_;
+      past_ = 0;
       continue;
     }
-    const Inflow& in = inflows_[beyond_];
+    const Inflow& in = inflows_[past_];
     const Slice& slice = slices_[in.slice];
-    if (slice.lap_at(in.partial ? slice.reduced : in.arrived) <= lap_) break;
-    ++beyond_;
+    if (slice.progress_at(in.partial ? slice.reduced : in.arrived) <= progress_) break;
+    ++past_;
   }
-  for (std::uint32_t i = 0; lap_ > before && i < outflows_.size(); ++i) pump(i);
+  for (std::uint32_t i = 0; progress_ > before && i < outflows_.size(); ++i) try_send(i);
 }
 
 void Executor::publish(const Slice& slice, std::size_t ready) {
-  for (std::uint32_t i = slice.first_follower; i < slice.first_follower + slice.followers; ++i) {
+  for (std::uint32_t i = slice.first_bcast; i < slice.first_bcast + slice.bcast_children; ++i) {
     outflows_[i].ready = ready;
-    pump(i);
+    try_send(i);
   }
 }
 
 bool Executor::may_send(Outflow& out, Header& header) {
-  if (out.parcel ? out.credit > 0 : header.offset + header.length <= out.credit) return true;
+  if (out.batch ? out.credit > 0 : header.offset + header.length <= out.credit) return true;
   if (out.credit > 0 || !eager_ || out.asked) return false;
   const Slice& slice = slices_[out.slice];
   const Rank receiver = rank_of(out.edge->route.back());
@@ -311,16 +315,16 @@ bool Executor::may_send(Outflow& out, Header& header) {
   return false;
 }
 
-void Executor::pump(std::uint32_t index) {
+void Executor::try_send(std::uint32_t index) {
   Outflow& out = outflows_[index];
-  if (out.parcel) return pump_parcel(parcels_[*out.parcel]);
+  if (out.batch) return send_batch(batches_[*out.batch]);
   const Slice& slice = slices_[out.slice];
   const std::size_t bytes = std::min(chunk_, slice.end - out.next);
   if (out.queued || bytes == 0 || out.next + bytes > out.ready) return;
-  if (out.paced && slice.lap_at(out.next) > lap_ + lead_) return;
+  if (out.paced && slice.progress_at(out.next) > progress_ + lead_) return;
   Frame frame{stamp_};
   Header& header = frame.header;
-  header.stream = out.edge->stream;
+  header.stream = out.edge->index;
   header.offset = out.next;
   header.length = bytes;
   if (!may_send(out, header)) return;
@@ -336,29 +340,29 @@ void Executor::pump(std::uint32_t index) {
   queue(index, std::move(frame));
 }
 
-void Executor::pump_parcel(Parcel& parcel) {
-  const std::size_t count = parcel.outflows.size();
-  for (; parcel.ready < count; ++parcel.ready) {
-    const Outflow& out = outflows_[parcel.outflows[parcel.ready]];
+void Executor::send_batch(Batch& batch) {
+  const std::size_t count = batch.outflows.size();
+  for (; batch.ready < count; ++batch.ready) {
+    const Outflow& out = outflows_[batch.outflows[batch.ready]];
     if (out.ready < slices_[out.slice].end) return;
   }
   if (count == 0) return;
-  const std::uint32_t first = parcel.outflows[0];
+  const std::uint32_t first = batch.outflows[0];
   Frame frame{stamp_};
   Header& header = frame.header;
-  header.stream = outflows_[first].edge->stream;
+  header.stream = outflows_[first].edge->index;
   header.offset = outflows_[first].next;
-  header.length = count * sizeof kParcel + parcel.bytes;
+  header.length = count * sizeof kCoalesced + batch.bytes;
   if (!may_send(outflows_[first], header)) return;
 
-  header.stream = kParcel;
+  header.stream = kCoalesced;
   header.offset = count;
   frame.hold(context_.pool.take(header.length));
-  std::byte *streams = frame.block.get(), *data = streams + count * sizeof kParcel;
-  for (std::uint32_t index : std::exchange(parcel.outflows, {})) {
+  std::byte *streams = frame.block.get(), *data = streams + count * sizeof kCoalesced;
+  for (std::uint32_t index : std::exchange(batch.outflows, {})) {
     Outflow& out = outflows_[index];
     const std::size_t bytes = out.ready - out.next;
-    std::memcpy(streams, &out.edge->stream, sizeof kParcel);
+    std::memcpy(streams, &out.edge->index, sizeof kCoalesced);
     if (out.view) {
       out.view->read(out.next, bytes, data);
     } else {
@@ -366,10 +370,10 @@ void Executor::pump_parcel(Parcel& parcel) {
       out.partials.clear();
     }
     out.next = out.ready;
-    streams += sizeof kParcel;
+    streams += sizeof kCoalesced;
     data += bytes;
   }
-  remaining_ += count * sizeof kParcel;
+  remaining_ += count * sizeof kCoalesced;
   queue(first, std::move(frame));
 }
 
@@ -386,10 +390,10 @@ void Executor::frame_picked(std::uint32_t index) {
   Outflow& out = outflows_[index];
   out.queued = false;
   if (!out.view) slide_windows(slices_[out.slice], out.next);
-  pump(index);
+  try_send(index);
 }
 
-bool Executor::advance() {
+bool Executor::copy_locally() {
   if (to_copy_.empty()) return false;
   Slice& slice = slices_[to_copy_.back()];
   const std::size_t bytes = std::min(kCopyBytes, slice.end - slice.reduced);

@@ -46,11 +46,11 @@ void PointToPoint::send(std::shared_ptr<Call> call, const Program* program) {
   frame.header.length = sizeof bytes;
   frame.hold(context_.pool.copy(std::as_bytes(std::span(&bytes, 1))));
   context_.router.send(context_.routes[receiver], std::move(frame));
-  if (!program || !program->fits(*call)) {
-    transfer.direct.nodes = {{.input = 0, .followers = {{context_.routes[receiver], 0}}}};
+  if (!program || !program->fits(*call, ranks_.size())) {
+    transfer.direct.nodes = {{.input = 0, .bcast_children = {{context_.routes[receiver], 0}}}};
     program = &transfer.direct;
   }
-  transfer.forest.emplace(context_, *program, *call, stamp(*call));
+  transfer.forest.emplace(context_, *program, *call, stamp(*call)).start();
 }
 
 bool PointToPoint::matches(const Call& call, std::uint32_t member, const Header& header) {
@@ -123,8 +123,8 @@ void PointToPoint::open(std::shared_ptr<Call> call, Envelope envelope) {
     Transfer& transfer = transfers_.emplace_back();
     transfer.call = call;
     transfer.passed = true;
-    transfer.direct.nodes = {{.output = 0, .feeder = header.source}};
-    transfer.forest.emplace(context_, transfer.direct, *call, stamp(*call));
+    transfer.direct.nodes = {{.output = 0, .bcast_parent = header.source}};
+    transfer.forest.emplace(context_, transfer.direct, *call, stamp(*call)).start();
   }
 }
 

@@ -21,26 +21,42 @@ Program::Node read_node(Reader& in, Rank size) {
   node.output = read_optional(in, size);
   node.from = in.below(Program::kWhole + 1);
   node.to = in.below(Program::kWhole + 1);
-  node.children = in.numbers(size);
-  node.own_place = in.below(node.children.size() + 1);
-  if (in.below(2)) node.parent = read_edge(in, size);
+  node.reduce_children = in.numbers(size);
+  node.input_position = in.below(node.reduce_children.size() + 1);
+  if (in.below(2)) node.reduce_parent = read_edge(in, size);
   node.completes = in.below(2);
-  node.feeder = read_optional(in, size);
-  node.followers.resize(in.count());
-  for (auto& follower : node.followers) follower = read_edge(in, size);
+  node.bcast_parent = read_optional(in, size);
+  node.bcast_children.resize(in.count());
+  for (auto& child : node.bcast_children) child = read_edge(in, size);
 
-  const bool is_root = !node.parent && !node.feeder;
+  const bool is_root = !node.reduce_parent && !node.bcast_parent;
+  const bool adds = !node.reduce_children.empty();
   require(node.from <= node.to, "a slice that ends before it begins");
-  require(node.input || (node.feeder && !node.parent && node.children.empty()),
+  require(node.input || (node.bcast_parent && !node.reduce_parent && !adds),
           "a node with nothing to send");
-  require(node.output || !(node.feeder || (is_root && !node.children.empty())),
-          "a node with nowhere to put its result");
-  require(node.parent || !node.feeder || node.children.empty(), "a sum that goes nowhere");
-  require(is_root || node.feeder || node.followers.empty(), "followers of a node with no result");
+  require(node.output || !(node.bcast_parent || (is_root && adds)),
+          "a node with no output for its result");
+  require(node.reduce_parent || !node.bcast_parent || !adds, "a sum that is sent nowhere");
+  require(is_root || node.bcast_parent || node.bcast_children.empty(),
+          "a broadcast from a node with no result");
   return node;
 }
 
+std::size_t inline_parts(const Call& call, std::size_t members, InlineMode mode) {
+  return parts_in_payload(call.collective(), members, mode == InlineMode::kGathered);
+}
+
+// Divides, since the product could overflow.
+bool inlines_within(std::size_t limit, const Call& call, std::size_t members, InlineMode mode) {
+  return !(call.signature.flags & Signature::kUneven) &&
+         call.signature.bytes <= limit / inline_parts(call, members, mode);
+}
+
 }  // namespace
+
+std::size_t inline_bytes(const Call& call, std::size_t members, InlineMode mode) {
+  return mode == InlineMode::kNone ? 0 : call.signature.bytes * inline_parts(call, members, mode);
+}
 
 Route read_route(Reader& in, Rank size) {
   Route route = in.numbers(std::uint64_t{size} << 8);
@@ -48,22 +64,45 @@ Route read_route(Reader& in, Rank size) {
   return route;
 }
 
+CheckSchedule CheckSchedule::read(Bytes bytes, Rank size) {
+  Reader in(bytes);
+  CheckSchedule schedule;
+  schedule.steps.resize(in.count());
+  for (Step& step : schedule.steps) {
+    step.sends.resize(in.count());
+    for (Route& route : step.sends) route = read_route(in, size);
+    step.operands = in.numbers(size);
+    step.completes = in.below(2);
+  }
+  schedule.internal_inline_bytes = in.below(kMaxPayload - sizeof(Signature));
+  return schedule;
+}
+
+bool CheckSchedule::needs_program(const Call& call, std::size_t members) const {
+  const bool internal = call.signature.flags & Signature::kInternal;
+  return !inlines_within(internal ? internal_inline_bytes : 0, call, members, InlineMode::kReduced);
+}
+
 Program Program::read(Bytes bytes, Rank size) {
   Reader in(bytes);
   Program program;
-  program.ride = static_cast<Ride>(in.below(static_cast<int>(Ride::kGathered) + 1));
+  program.inline_mode = InlineMode(in.below(static_cast<int>(InlineMode::kGathered) + 1));
   program.chunks = {in.word(), in.below(kMaxPayload + 1), in.word(), in.word()};
-  require(program.chunks.most >= 64, "chunks too small for an element");
+  require(program.chunks.max_chunk_bytes >= 64, "chunks too small for an element");
   for (std::size_t left = in.count(); left > 0; --left)
     program.nodes.push_back(read_node(in, size));
   return program;
 }
 
-bool Program::fits(const Call& call) const {
+bool Program::fits(const Call& call, std::size_t members) const {
+  if (inline_mode != InlineMode::kNone) {
+    return (call.kernel || inline_mode != InlineMode::kGathered) &&
+           inlines_within(kMaxPayload - sizeof(Signature), call, members, inline_mode);
+  }
   return std::ranges::all_of(nodes, [&](const Node& node) {
     if (node.input && *node.input >= call.inputs.size()) return false;
     if (node.output && *node.output >= call.outputs.size()) return false;
-    if (!node.children.empty() && !call.kernel) return false;
+    if (!node.reduce_children.empty() && !call.kernel) return false;
     return !node.input || !node.output ||
            call.inputs[*node.input].bytes() == call.outputs[*node.output].bytes();
   });

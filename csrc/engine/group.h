@@ -2,9 +2,8 @@
 // beside them. The first fault ends all of them, and every later one.
 #pragma once
 
-#include "collectives/consistency_check.h"
+#include "collectives/algorithm.h"
 #include "collectives/point_to_point.h"
-#include "collectives/shm/shm_collective.h"
 #include "faults/failure_detector.h"
 
 namespace allsum {
@@ -12,9 +11,9 @@ namespace allsum {
 struct GroupSpec {
   std::uint64_t id = 0;
   std::vector<Rank> members;
-  std::vector<Rank> needed;        // The members, and all that may relay for them.
-  std::set<LaneId> avoided;        // Lanes that were known to be lost when the group was planned.
-  std::optional<Pattern> pattern;  // None if the members share a machine.
+  std::vector<Rank> needed;  // The members, and all that may relay for them.
+  std::set<LaneId> avoided;  // Lanes that were known to be lost when the group was planned.
+  std::optional<CheckSchedule> pattern;  // None if the members share a machine.
 };
 
 class Group {
@@ -26,11 +25,12 @@ class Group {
   Rank rank() const { return spec_.members[member_]; }
   std::uint32_t member() const { return member_; }
   std::uint32_t size() const { return spec_.members.size(); }
+  bool spans_machines() const { return spec_.pattern.has_value(); }
   bool needs_own_plan(const Call& call) const;
 
   void submit(std::shared_ptr<Call> call);
-  bool claim_program(std::uint32_t key) { return claimed_.insert(key).second; }
-  bool has_claimed(std::uint32_t key) const { return claimed_.contains(key); }
+  bool claim_program(std::uint32_t key) { return programs_.claimed.insert(key).second; }
+  bool has_claimed(std::uint32_t key) const { return programs_.claimed.contains(key); }
   void hand_out(std::uint32_t member, std::uint32_t key, Bytes program);
 
   Placement place(const Header& header);
@@ -40,12 +40,15 @@ class Group {
   bool advance();
   void tick(Time now);
   void set_asleep(bool asleep);
-  bool idle() const { return calls_.empty() && mailbox_->idle(); }
-  bool settled() const { return calls_.empty() && !mailbox_->sending(); }
+  bool idle() const { return calls_.empty() && messages_->idle(); }
+  bool settled() const { return calls_.empty() && !messages_->sending(); }
 
-  void consider(const Fault& fault);  // A death or a lost lane anywhere in the job.
-  void fail(Fault fault);             // One that the others know of already.
-  void abort(Fault fault);            // Ends every call at once, and tells the others.
+  // Fails for a fault that the others know of already. A call that may still finish gets until
+  // `kGrace` after it was `noticed`. `consider` ignores faults of ranks that the group does not
+  // need.
+  void fail(Fault fault, Time noticed = Clock::now());
+  void consider(const Fault& fault, Time noticed = Clock::now());
+  void abort(Fault fault);  // Ends every call at once, and tells the others.
   void abort(const std::string& reason) { abort(aborted(rank(), reason)); }
   void leave();  // After this, the group holds nothing of the engine's.
 
@@ -58,18 +61,19 @@ class Group {
 
  private:
   Call* current() const { return running_ ? calls_.front().get() : nullptr; }
-  Header stamp() const;
+  template <class Action>
+  bool guarded(Action action);
   void start();
-  void start_program();
-  Progress advance_board();
+  Progress advance_algorithms();
+  void replay_early();
   void stop();
   void finish_current();
   void receive_for_call(Frame frame);
   void receive_program(const Frame& frame);
   void discard_early();
 
-  void dispute();
-  void judge(Time now);
+  void report_mismatch();
+  void conclude_mismatch(Time now);
   void check_departures();
   void watch_time(Call& call, Time now);
   GroupStatus status_of(const Call& call) const;
@@ -84,27 +88,19 @@ class Group {
   std::uint32_t member_;
 
   std::deque<std::shared_ptr<Call>> calls_;
-  bool running_ = false;  // The first of them.
+  bool running_ = false;  // The first of `calls_` has begun.
   std::uint64_t made_ = 0, finished_ = 0, counted_ = 0;
-  std::optional<ShmCollective> board_;
-  std::optional<ConsistencyCheck> exchange_;
-  // A program comes too late for the exchange of its first call. If it says to ride, that call
-  // makes a second one. After that, every member is known to have it.
-  std::optional<ConsistencyCheck> rider_;
-  std::optional<Executor> executor_;
-  std::optional<PointToPoint> mailbox_;
-  std::vector<Frame> early_;  // Frames that came before their call, or its program.
-
-  std::set<std::uint32_t> claimed_;
-  std::map<std::uint32_t, Ride> rides_;  // The programs that have ridden once.
-  std::map<std::uint32_t, Program> programs_;
-  std::map<std::uint32_t, std::map<std::uint64_t, std::string>> program_pieces_;
+  ProgramStore programs_;
+  std::vector<std::unique_ptr<Algorithm>> algorithms_;
+  std::vector<Algorithm*> active_;  // Those that take part in the running call.
+  std::optional<PointToPoint> messages_;
+  std::vector<Frame> early_;  // Frames that arrived before their call, or its program.
 
   // By member: how many collectives those that left had finished, and messages they had sent us.
   std::map<std::uint32_t, std::uint64_t> left_after_, left_messages_;
-  std::uint64_t disputed_call_ = 0;
+  std::uint64_t mismatched_call_ = 0;
   std::map<Rank, std::pair<std::string, std::string>> sides_;  // Each call and its label.
-  std::optional<Time> disputed_since_;
+  std::optional<Time> mismatched_since_;
   std::shared_ptr<const Fault> fault_;
   Time grace_until_;
 };

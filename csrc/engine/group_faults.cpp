@@ -29,25 +29,26 @@ void Group::raise(Fault fault, const Call* call) {
 }
 
 void Group::abort(Fault fault) {
-  // Not every fault is announced by the group's name, and the relays need to hear that.
+  stop();  // First, since reporting can throw, and this frees memory.
+  // A death or a lost link is not announced per group, but relays must learn that this one failed.
   if (fault_ && fault_->cause != Cause::kClosed) detector_.report_failure(spec_.id, *fault_);
   raise(std::move(fault), current());
-  end_calls();  // With no grace: the caller is about to take its memory back.
+  end_calls();  // No grace period: the caller is about to release its arrays.
 }
 
-void Group::consider(const Fault& fault) {
+void Group::consider(const Fault& fault, Time noticed) {
   auto needed = [&](Rank rank) { return std::ranges::count(spec_.needed, rank) > 0; };
-  if (std::ranges::all_of(fault.ranks, needed)) fail(fault);
+  if (std::ranges::all_of(fault.ranks, needed)) fail(fault, noticed);
 }
 
-void Group::fail(Fault fault) {
+void Group::fail(Fault fault, Time noticed) {
   if (fault_) return;
-  const bool may_finish = running_ && !disputed_since_ &&
+  const bool may_finish = running_ && !mismatched_since_ &&
                           (fault.cause == Cause::kDied || current()->number < fault.call);
-  const bool may_arrive = fault.cause == Cause::kDied && !mailbox_->idle();
+  const bool may_arrive = fault.cause == Cause::kDied && !messages_->idle();
   if (running_ && fault.during.empty()) fault.during = name(*current());
   fault_ = std::make_shared<const Fault>(std::move(fault));
-  grace_until_ = Clock::now() + kGrace;
+  grace_until_ = noticed + kGrace;
   if (!may_finish && !may_arrive) end_calls();
   while (calls_.size() > (running_ ? 1 : 0)) {
     context_.finish(*calls_.back(), fault_);
@@ -60,7 +61,7 @@ void Group::end_calls() {
   running_ = false;
   for (const auto& call : calls_) context_.finish(*call, fault_);
   calls_.clear();
-  mailbox_->fail(fault_);
+  messages_->fail(fault_);
   discard_early();
 }
 
@@ -72,12 +73,13 @@ void Group::leave() {
     context_.tell(spec_.members[member], {.kind = Kind::kLeft,
                                           .group = spec_.id,
                                           .call = finished_,
-                                          .offset = mailbox_->sent_to(member)});
+                                          .offset = messages_->sent_to(member)});
   }
   fault_ = std::make_shared<const Fault>();
   end_calls();
-  mailbox_.emplace(context_, spec_.id, spec_.members);
-  board_.reset();
+  messages_.emplace(context_, spec_.id, spec_.members);
+  algorithms_.clear();
+  programs_ = {};
 }
 
 std::vector<Rank> Group::departed() const {
@@ -92,32 +94,32 @@ void Group::check_departures() {
       return raise({.cause = Cause::kLeft, .ranks = {spec_.members[member]}}, current());
     }
   }
-  for (const Call* call : mailbox_->pending()) {
-    if (!mailbox_->stranded(*call, left_messages_)) continue;
+  for (const Call* call : messages_->pending()) {
+    if (!messages_->stranded(*call, left_messages_)) continue;
     auto ranks = call->peer == kAnyMember ? departed() : std::vector{spec_.members[call->peer]};
     return raise({.cause = Cause::kLeft, .ranks = ranks}, call);
   }
 }
 
 // Tells every member what this one called, so that the error can show each side.
-void Group::dispute() {
+void Group::report_mismatch() {
   stop();
-  disputed_since_ = Clock::now();
-  disputed_call_ = current()->number;
+  mismatched_since_ = Clock::now();
+  mismatched_call_ = current()->number;
   const auto& [side, label] = sides_[context_.rank] = {current()->describe(), current()->label};
   Writer out;
   out.text(side).text(label);
-  const Header header{.kind = Kind::kDispute, .group = spec_.id, .call = disputed_call_};
+  const Header header{.kind = Kind::kDispute, .group = spec_.id, .call = mismatched_call_};
   for (Rank rank : spec_.members) {
     if (rank != context_.rank) context_.tell(rank, header, out.bytes());
   }
-  judge(*disputed_since_);
+  conclude_mismatch(*mismatched_since_);
 }
 
-void Group::judge(Time now) {
-  if (!disputed_since_ || fault_) return;
-  if (sides_.size() < size() && now < *disputed_since_ + kTimeToStateSides) return;
-  Fault fault{.cause = Cause::kMismatch, .during = "call " + std::to_string(disputed_call_)};
+void Group::conclude_mismatch(Time now) {
+  if (!mismatched_since_ || fault_) return;
+  if (sides_.size() < size() && now < *mismatched_since_ + kTimeToStateSides) return;
+  Fault fault{.cause = Cause::kMismatch, .during = "call " + std::to_string(mismatched_call_)};
   for (const auto& [rank, side] : sides_) {
     fault.ranks.push_back(rank);
     fault.sides.push_back(side.first);
@@ -148,7 +150,7 @@ GroupStatus Group::status_of(const Call& call) const {
 GroupStatus Group::status() const {
   GroupStatus status = running_ ? status_of(*current()) : GroupStatus{spec_.id, made_};
   std::set<Rank> peers;
-  for (const Call* call : mailbox_->pending()) {
+  for (const Call* call : messages_->pending()) {
     if (!call->since) continue;
     for (Rank peer : status_of(*call).peers) peers.insert(peer);
   }
@@ -161,19 +163,19 @@ void Group::tick(Time now) {
     if (now >= grace_until_) end_calls();
     return;
   }
-  judge(now);
+  conclude_mismatch(now);
   for (Rank rank : detector_.closing()) {
     auto found = member_of_.find(rank);
     if (found == member_of_.end() || !detector_.closed_without(rank, spec_.id)) continue;
     left_after_.try_emplace(found->second, 0);
     left_messages_.try_emplace(found->second, 0);
   }
-  if (running_ && !disputed_since_) {
+  if (running_ && !mismatched_since_) {
     // Taken here and not at the start, so that a quick call never reads the clock.
     if (!current()->since) current()->since = now;
     watch_time(*current(), now);
   }
-  for (Call* call : mailbox_->pending()) {
+  for (Call* call : messages_->pending()) {
     if (fault_) return;
     if (call->since) watch_time(*call, now);
   }
@@ -203,7 +205,7 @@ void Group::watch_time(Call& call, Time now) {
   fault.seconds = std::chrono::duration<double>(shown).count();
   if (final) return raise(std::move(fault), &call);
   call.patience = Patience::kWarned;
-  if (fault.ranks.empty()) return;  // Everyone is at work on it: the call is only large.
+  if (fault.ranks.empty()) return;  // All members are in the call: it is just large.
   call.warning = std::move(fault);
   context_.changed.notify_all();
 }

@@ -45,8 +45,8 @@ View::View(std::byte* data, std::size_t item_bytes, std::span<const std::ptrdiff
 }
 
 // Calls `visit(address, bytes done so far, bytes)` for each run, or part of one, in the range.
-template <class ZeroCopy>
-void View::walk(std::size_t offset, std::size_t bytes, ZeroCopy visit) const {
+template <class Visitor>
+void View::walk(std::size_t offset, std::size_t bytes, Visitor visit) const {
   std::array<std::size_t, kMaxAxes> index;
   std::ptrdiff_t at = 0;
   std::size_t skip = offset % run_, runs = offset / run_;

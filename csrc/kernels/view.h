@@ -47,8 +47,8 @@ class View {
     bool operator==(const Axis&) const = default;
   };
 
-  template <class ZeroCopy>
-  void walk(std::size_t offset, std::size_t bytes, ZeroCopy visit) const;
+  template <class Visitor>
+  void walk(std::size_t offset, std::size_t bytes, Visitor visit) const;
 
   std::byte* data_ = nullptr;
   std::size_t bytes_ = 0;

@@ -61,6 +61,7 @@ void GroupHandle::close() {
 void GroupHandle::abort(nb::handle cause) {
   Fault fault = fault_for(group_->rank(), cause);
   engine().act([&](Dispatcher&) { group_->abort(std::move(fault)); });
+  hooks_.attr("stop_planning")();
 }
 
 // Releases the arrays of abandoned calls that have ended. It looks past only one that has not, and
@@ -122,7 +123,7 @@ void GroupHandle::plan(const Call& call) {
   const std::uint32_t key = program_key(call);
   if (!engine().look([&](const Dispatcher&) { return group_->claim_program(key); })) return;
   try {
-    hooks_.attr("plan")(nb::find(*this), name_of(call.collective()), key >> 8, key);
+    hooks_.attr("plan")(nb::find(*this), key);
   } catch (const nb::python_error& error) {
     abort(error.value());
     throw;

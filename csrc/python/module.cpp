@@ -133,13 +133,13 @@ void bind_group(nb::module_& module) {
           "__init__",
           [](GroupHandle* self, const EngineHandle& engine, std::uint64_t id,
              std::vector<Rank> members, std::vector<Rank> needed, std::set<LaneId> avoided,
-             std::optional<nb::bytes> pattern, nb::object hooks, double timeout) {
+             std::optional<nb::bytes> schedule, nb::object hooks, double timeout) {
             GroupSpec spec{id, std::move(members), std::move(needed), std::move(avoided), {}};
             Rank size = engine.get().look([](const Dispatcher& core) { return core.context.size; });
-            if (pattern) spec.pattern = Pattern::read(view_of(*pattern), size);
+            if (schedule) spec.pattern = CheckSchedule::read(view_of(*schedule), size);
             new (self) GroupHandle(engine, std::move(spec), std::move(hooks), timeout);
           },
-          "engine"_a, "id"_a, "members"_a, "needed"_a, "avoided"_a, "pattern"_a.none(), "hooks"_a,
+          "engine"_a, "id"_a, "members"_a, "needed"_a, "avoided"_a, "schedule"_a.none(), "hooks"_a,
           "timeout"_a)
       .def_prop_ro("id", [](const GroupHandle& self) { return self.group().spec().id; })
       .def_rw("timeout", &GroupHandle::timeout_s)
@@ -170,7 +170,6 @@ NB_MODULE(_core, module) {
   module.attr("OPS") = names<Op>(kOps);
   module.attr("UNEVEN") = int{Signature::kUneven};
   module.attr("INTERNAL") = int{Signature::kInternal};
-  module.attr("WHOLE") = Program::kWhole;
   module.def("allocate_shared", &allocate_shared);
   bind_fault(module);
   bind_engine(module);

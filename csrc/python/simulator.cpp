@@ -48,7 +48,7 @@ double time_program(const Topology& topology, Array<double> bytes, Array<Index> 
                     RunTable reduce, RunTable broadcast, std::array<std::uint64_t, 4> cut,
                     std::size_t call_bytes, double most_crossings) {
   const ChunkRule rule{cut[0], cut[1], cut[2], cut[3]};
-  require_in_range(roots.size() == bytes.size() && rule.most >= 1);
+  require_in_range(roots.size() == bytes.size() && rule.max_chunk_bytes >= 1);
   for (Index root : span_of(roots)) require_in_range(within(root, topology.rank_count));
   const Workload work{span_of(bytes),
                       span_of(roots),
@@ -72,7 +72,7 @@ double time_messages(const Topology& topology, Index tasks,
                      (route == Dataflow::kNoRoute || within(route, topology.routes.size())));
     flow.connect(from, to, route);
   }
-  return flow.run(topology, bytes, kLaps, false);
+  return flow.run(topology, bytes, kProgressSteps, false);
 }
 
 void bind(nb::module_& module) {

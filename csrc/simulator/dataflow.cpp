@@ -75,7 +75,7 @@ class Simulation {
       Pacer& pacer = pacers_[task.rank];
       if (!task.inputs) pacer.sources.push_back({Index(first_chunk_.size())});
       for (Index chunk = 0; task.inputs && chunk < chunks_of(task); ++chunk) {
-        ++pacer.awaited[lap_of(chunk * chunk_, task.bytes)];
+        ++pacer.awaited[progress_of(chunk * chunk_, task.bytes)];
       }
       first_chunk_.push_back(missing_.size());
       missing_.resize(missing_.size() + chunks_of(task), task.inputs);
@@ -104,7 +104,7 @@ class Simulation {
       Index task, chunk = 0;
     };
     std::vector<Source> sources;
-    std::array<Index, kLaps> awaited{};  // Chunks yet to come, by progress step.
+    std::array<Index, kProgressSteps> awaited{};  // Chunks yet to come, by progress step.
     std::uint32_t progress = 0;
   };
   struct LaneState {
@@ -144,11 +144,11 @@ class Simulation {
   }
 
   void release(Pacer& pacer) {
-    while (pacer.progress < kLaps && pacer.awaited[pacer.progress] == 0) ++pacer.progress;
+    while (pacer.progress < kProgressSteps && pacer.awaited[pacer.progress] == 0) ++pacer.progress;
     for (auto& [index, chunk] : pacer.sources) {
       const Dataflow::Task& task = flow_.tasks[index];
       while (chunk < chunks_of(task) &&
-             lap_of(chunk * chunk_, task.bytes) <= pacer.progress + lead_) {
+             progress_of(chunk * chunk_, task.bytes) <= pacer.progress + lead_) {
         open(index, chunk++);
       }
     }
@@ -159,8 +159,8 @@ class Simulation {
     open(index, chunk);
     const Dataflow::Task& task = flow_.tasks[index];
     Pacer& pacer = pacers_[task.rank];
-    const std::uint32_t progress = lap_of(chunk * chunk_, task.bytes);
-    if (--pacer.awaited[progress] == 0 && progress == pacer.progress && progress + lead_ < kLaps)
+    const std::uint32_t progress = progress_of(chunk * chunk_, task.bytes);
+    if (--pacer.awaited[progress] == 0 && progress == pacer.progress && progress + lead_ < kProgressSteps)
       release(pacer);
   }
 

@@ -113,7 +113,7 @@ struct Load {
 
 Load load_of(double bytes, double chunk, bool has_step) {
   if (bytes == 0) return {};
-  const double chunks = std::ceil(bytes / chunk), limit = parcel_limit(chunk);
+  const double chunks = std::ceil(bytes / chunk), limit = coalesce_limit(chunk);
   const double frames = has_step && bytes <= limit ? bytes / limit : chunks;
   const double wire_bytes = bytes + frames * kFrameBytes;
   return {wire_bytes, wire_bytes / chunks, frames};

@@ -15,7 +15,7 @@ class Phase {
         topology_(topology),
         runs_(runs),
         sweep_(runs, work.bytes.size()),
-        limit_(parcel_limit(work.chunk)),
+        limit_(coalesce_limit(work.chunk)),
         tasks_(topology.rank_count, -1) {}
 
   // The two phases of a tree meet in the task of its root.

@@ -109,7 +109,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   const Fd far_end(pair[1]);
   core.context.router.add_lane({kOther, 0, 1024, 1024}, make_connection("socket", {Fd(pair[0])}));
   core.set_routes({{}, {kPeer}, {kOther}}, true);
-  const Pattern pattern{{{{{kPeer}}, {0, 1}, true}}};
+  const CheckSchedule pattern{{{{{kPeer}}, {0, 1}, true}}};
   auto group = core.open({kGroup, {0, 1, 2}, {0, 1, 2}, {}, pattern});
   const auto sum = make_call(Collective::kAllReduce, summed);
   const Ride ride = data[0] & 1 ? Ride::kFolded : Ride::kNone;

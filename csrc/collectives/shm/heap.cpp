@@ -41,7 +41,8 @@ Heap::Heap() : file_(std::make_shared<Fd>(create_shared_memory(0))) {
   std::call_once(once, watch_forks);
 }
 
-// Only the child keeps the writing end of its pipe. One for whom there is no pipe never ends.
+// Only the child keeps the writing end of its pipe. If no pipe can be made, it is taken to run for
+// ever.
 void Heap::watch_forks() {
   static thread_local Heap* forking;
   static thread_local int writing_end;
@@ -53,7 +54,7 @@ void Heap::watch_forks() {
     if (!forking->blocks_.empty()) {
       const bool made = ::pipe(ends) == 0;
       for (int end : ends) ::fcntl(end, F_SETFD, FD_CLOEXEC);
-      forking->heirs_.push_back({made ? Fd(ends[0]) : Fd(), forking->end_});
+      forking->children_.push_back({made ? Fd(ends[0]) : Fd(), forking->end_});
     }
     writing_end = ends[1];
   };
@@ -73,7 +74,7 @@ Heap* Heap::existing() {
 
 Heap& Heap::own() {
   Heap* seen = newest.load(std::memory_order_acquire);
-  if (seen && seen->generation_ == fork_generation()) return *seen;
+  if (Heap* heap = existing()) return *heap;
   std::unique_ptr<Heap> fresh(new Heap);
   return newest.compare_exchange_strong(seen, fresh.get()) ? *fresh.release() : *seen;
 }
@@ -114,11 +115,11 @@ void Heap::remove(std::byte* data) {
 }
 
 void Heap::release_unused() {
-  std::erase_if(heirs_, [](const Heir& heir) {
-    pollfd watched{heir.pipe.get(), POLLIN, 0};
+  std::erase_if(children_, [](const Child& child) {
+    pollfd watched{child.pipe.get(), POLLIN, 0};
     return ::poll(&watched, 1, 0) > 0;
   });
-  const std::uint64_t inherited = heirs_.empty() ? 0 : heirs_.back().end;
+  const std::uint64_t inherited = children_.empty() ? 0 : children_.back().end;
   std::erase_if(freed_, [&](const Block& block) {
     if (block.start < inherited) return false;
     release_shared_pages(*file_, block.start, whole_pages(block.bytes));
@@ -138,12 +139,12 @@ std::optional<Heap::Place> Heap::find(const std::byte* data, std::size_t bytes,
   return Place{block.start, whole_pages(block.bytes), offset};
 }
 
-void Heap::take_back(std::byte* data, std::size_t bytes) noexcept {
+void Heap::make_private(std::byte* data, std::size_t bytes) noexcept {
   std::lock_guard lock(mutex_);
   std::prev(blocks_.upper_bound(data))->second.shared = false;
   if (::mmap(data, whole_pages(bytes), PROT_READ | PROT_WRITE,
              MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == MAP_FAILED) {
-    std::terminate();  // To go on would be to risk a wrong result.
+    std::terminate();  // Continuing could give a wrong result.
   }
 }
 

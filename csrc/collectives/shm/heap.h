@@ -42,14 +42,14 @@ class Heap {
   // Null if it is too small to be of use, or this system cannot share such memory. Throws
   // std::bad_alloc.
   static std::shared_ptr<std::byte> allocate(std::size_t bytes);
-  static Heap* existing();  // Null until this very process has allocated.
+  static Heap* existing();  // Null until this process, not its parent, has allocated.
 
-  // With `to_write`, the bytes must have their pages to themselves, so that they can be taken back.
+  // With `to_write`, the bytes must have their pages to themselves, so `make_private` can work.
   std::optional<Place> find(const std::byte* data, std::size_t bytes, bool to_write) const;
 
-  // Puts new, private pages where `find` found bytes to write. Whatever a peer still writes is
-  // lost.
-  void take_back(std::byte* data, std::size_t bytes) noexcept;
+  // Replaces the pages of bytes that `find` allowed to be written by new, private ones. Whatever a
+  // peer still writes to the old pages is lost.
+  void make_private(std::byte* data, std::size_t bytes) noexcept;
 
   const std::shared_ptr<Fd>& file() const { return file_; }
 
@@ -57,11 +57,11 @@ class Heap {
   struct Block {
     std::uint64_t start;
     std::size_t bytes;
-    bool shared = true;  // None of it has been taken back.
+    bool shared = true;  // None of it has been made private.
   };
 
   // A forked child, which maps the blocks before `end`. `pipe` ends when it and its children do.
-  struct Heir {
+  struct Child {
     Fd pipe;
     std::uint64_t end;
   };
@@ -78,8 +78,8 @@ class Heap {
   mutable std::mutex mutex_;
   std::uint64_t end_ = 0;
   std::map<const std::byte*, Block> blocks_;
-  std::vector<Block> freed_;  // Their pages are kept for an heir.
-  std::vector<Heir> heirs_;
+  std::vector<Block> freed_;  // Their pages are kept for a forked child.
+  std::vector<Child> children_;
 };
 
 }  // namespace allsum

@@ -11,8 +11,8 @@ constexpr std::uint64_t kMostMappedBytes = std::uint64_t{1} << 40;
 
 }  // namespace
 
-void PeerMappings::introduce(Router& router, Rank self, Rank peer) {
-  if (introduced_.insert(peer).second) {
+void PeerMappings::send_heap(Router& router, Rank self, Rank peer) {
+  if (heap_sent_.insert(peer).second) {
     router.share(peer, 2 * (std::uint64_t{self} + 1), Heap::existing()->file());
   }
 }

@@ -10,17 +10,17 @@ namespace allsum {
 
 class PeerMappings {
  public:
-  // A heap travels under an even name, and a group's board under its id, which is odd.
+  // A heap is sent under an even name, and a group's segment under its id, which is odd.
   static bool names_a_heap(std::uint64_t name) { return name % 2 == 0; }
 
-  // Gives a peer this rank's own heap, unless it has it.
-  void introduce(Router& router, Rank self, Rank peer);
+  // Sends this rank's heap to a peer, unless it was sent before.
+  void send_heap(Router& router, Rank self, Rank peer);
   void receive(std::uint64_t name, Fd file);
-  void forget(Rank peer);  // Holding on would keep its memory alive.
+  void forget(Rank peer);  // Its mappings would keep its memory alive.
   void clear();
   bool missed_one() const { return missed_one_; }  // There was no room for its descriptor.
 
-  // Null until the peer's heap has come. Throws std::system_error.
+  // Null until the peer's heap has arrived. Throws std::system_error.
   std::shared_ptr<const Pages> map(Rank peer, const Heap::Place& place);
 
  private:
@@ -28,7 +28,7 @@ class PeerMappings {
 
   void unmap_all();
 
-  std::set<Rank> introduced_;
+  std::set<Rank> heap_sent_;
   std::map<Rank, Fd> files_;
   std::map<Key, std::shared_ptr<const Pages>> mapped_;
   std::uint64_t mapped_bytes_ = 0;

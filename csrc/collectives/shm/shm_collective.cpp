@@ -20,28 +20,35 @@ void prefetch_to_write(const std::byte* address) {
 #endif
 }
 
-std::size_t slot_bytes_for(std::size_t members) {
-  return std::max<std::size_t>(256 << 10, members * (8 << 10));
-}
-
 }  // namespace
 
-std::size_t ShmCollective::bytes_for(std::size_t members) {
-  return members * (sizeof(ControlBlock) + kSlots * slot_bytes_for(members));
-}
-
-ShmCollective::ShmCollective(Context& context, const Fd& memory, std::span<const Rank> members,
-                             std::uint32_t member)
-    : router_(context.router),
-      mapping_(memory, bytes_for(members.size())),
-      seats_(reinterpret_cast<ControlBlock*>(mapping_.data()), members.size()),
-      ranks_(members),
-      self_(member),
-      members_(members.size()),
-      slot_bytes_(slot_bytes_for(members_)),
+ShmCollective::ShmCollective(const GroupInfo& group)
+    : router_(group.context.router),
+      ranks_(group.ranks),
+      self_(group.member),
+      members_(group.size()),
+      slot_bytes_(std::max<std::size_t>(256 << 10, members_ * (8 << 10))),
       free_rounds_(kSlots),
       operands_(members_),
-      visit_(context, seats_, members, member) {}
+      zero_copy_(group, blocks_) {
+  if (self_ != 0) return;
+  auto memory = std::make_shared<Fd>(create_shared_memory(segment_bytes()));
+  receive_memory(*memory);
+  for (Rank rank : ranks_.subspan(1)) router_.share(rank, group.id, memory);
+}
+
+std::size_t ShmCollective::segment_bytes() const {
+  return members_ * (sizeof(ControlBlock) + kSlots * slot_bytes_);
+}
+
+void ShmCollective::receive_memory(const Fd& memory) {
+  if (!blocks_.empty()) return;
+  // The kernel drops a descriptor for which the receiver has no room.
+  if (!memory) throw std::system_error(EMFILE, std::generic_category(), "receiving shared memory");
+  mapping_ = Mapping(memory, segment_bytes());
+  blocks_ = {reinterpret_cast<ControlBlock*>(mapping_.data()), members_};
+  if (call_) publish_call();
+}
 
 std::byte* ShmCollective::cell(std::uint32_t member, std::uint64_t round,
                                std::uint32_t index) const {
@@ -59,7 +66,7 @@ ShmCollective::Range ShmCollective::piece(Range whole, std::uint64_t round) cons
   return {whole.view, whole.offset + skip, std::min(cell_bytes_, whole.bytes - skip)};
 }
 
-// What of one side of the call belongs to `owner`: a part, or a share of the only part.
+// The bytes of one side of the call that `owner` handles: its part, or its share of the only part.
 ShmCollective::Range ShmCollective::share(const std::vector<View>& parts,
                                           std::uint32_t owner) const {
   if (parts.empty()) return {};
@@ -92,32 +99,38 @@ void ShmCollective::plan_rounds() {
   last_ = first_ + divide_up(longest, cell_bytes_);
 }
 
-void ShmCollective::begin(const Call& call) {
+Algorithm::Role ShmCollective::begin(const Call& call) {
   call_ = &call;
+  if (!blocks_.empty()) publish_call();
+  return Role::kMoves;
+}
+
+void ShmCollective::publish_call() {
+  const Call& call = *call_;
   agreed_ = 0;
   balance_ = 0;
   first_ = last_;
-  Descriptor& mine = notice(self_);
+  Descriptor& mine = descriptor(self_);
   const std::size_t bytes = call.signature.bytes;
-  small_ = (call.sums_whole() && bytes <= kNoticeBytes) || call.collective() == kBarrier;
-  lent_ = false;
+  small_ = (call.sums_whole() && bytes <= kInlineBytes) || call.collective() == kBarrier;
+  all_shared_ = false;
   if (!small_) {
     plan_rounds();
-    const Loan loan = visit_.offer(call);
-    lent_ = loan.kind != Loan::Kind::kRefused;
-    mine.large = {call.balance, last_, loan};
+    const SharedInput input = zero_copy_.offer(call);
+    all_shared_ = input.kind != SharedInput::Kind::kPrivate;
+    mine.large = {call.balance, last_, input};
   } else if (bytes) {
     call.inputs[0].read(0, bytes, mine.input);
   }
   mine.signature = signature_ = call.signature;
   mine.call.store(call.number, std::memory_order_release);
-  unannounced_ = true;
+  must_wake_ = true;
 }
 
-// Returns whether the last notice has just been read.
-bool ShmCollective::read_notices() {
+// Returns whether the last descriptor has just been read.
+bool ShmCollective::read_descriptors() {
   for (std::uint32_t member = agreed_; member < members_; ++member) {
-    const Descriptor& theirs = notice(member);
+    const Descriptor& theirs = descriptor(member);
     if (theirs.call.load(std::memory_order_acquire) != call_->number) continue;
     if (!signature_.merge(theirs.signature)) {
       mismatched_ = true;
@@ -128,28 +141,30 @@ bool ShmCollective::read_notices() {
     if (small_) continue;
     balance_ += theirs.large.balance;
     last_ = std::max(last_, theirs.large.last_round);
-    if (lent_ && theirs.large.loan.kind == Loan::Kind::kRefused) {
-      lent_ = false;
-      visit_.end();
+    if (all_shared_ && theirs.large.input.kind == SharedInput::Kind::kPrivate) {
+      all_shared_ = false;
+      zero_copy_.end();
     }
   }
   mismatched_ = agreed_ == members_ && balance_ != 0;
   return agreed_ == members_;
 }
 
-void ShmCollective::reduce_notices() {
+void ShmCollective::reduce_inline() {
   if (call_->outputs.empty() || call_->signature.bytes == 0) return;
   const View& output = call_->outputs[0];
   for (std::uint32_t member = 0; member < members_; ++member)
-    operands_[member] = notice(member).input;
-  std::byte scratch[kNoticeBytes];
+    operands_[member] = descriptor(member).input;
+  std::byte scratch[kInlineBytes];
   std::byte* direct = output.direct(0);
   call_->kernel({operands_.data(), members_, direct ? direct : scratch, nullptr, output.bytes(),
                  call_->divisor});
   if (!direct) output.write(0, output.bytes(), scratch);
-  // Everyone has done with our other notice, and the next call is likely to be like this one.
+  // Every member has finished with our other descriptor, and the next call is likely to be like
+  // this one.
   for (std::size_t at = 64; at < offsetof(Descriptor, input) + output.bytes(); at += 64) {
-    prefetch_to_write(reinterpret_cast<std::byte*>(&seats_[self_].notice(call_->number + 1)) + at);
+    prefetch_to_write(reinterpret_cast<std::byte*>(&blocks_[self_].descriptor(call_->number + 1)) +
+                      at);
   }
 }
 
@@ -159,7 +174,7 @@ bool ShmCollective::stage() {
   if (round >= free_rounds_) {
     std::uint64_t collected = UINT64_MAX;
     for (std::uint32_t member = 0; member < members_; ++member) {
-      collected = std::min(collected, seats_[member].collected.load(std::memory_order_acquire));
+      collected = std::min(collected, blocks_[member].collected.load(std::memory_order_acquire));
     }
     free_rounds_ = collected + kSlots;
     if (round >= free_rounds_) return false;
@@ -175,7 +190,7 @@ bool ShmCollective::stage() {
       out.view->read(out.offset, out.bytes, cell(self_, round, receiver));
     }
   }
-  seats_[self_].staged.store(++staged_, std::memory_order_release);
+  blocks_[self_].staged.store(++staged_, std::memory_order_release);
   if (!call_->kernel && !call_->outputs.empty()) {
     Range own = piece(share(call_->inputs, self_), round);
     if (own.bytes) own.view->copy_to(*share(call_->outputs, self_).view, own.offset, own.bytes);
@@ -189,7 +204,7 @@ bool ShmCollective::reduce() {
   const Range in = call_->kernel ? piece(share(call_->inputs, self_), round) : Range{};
   if (in.bytes) {
     for (std::uint32_t member = 0; member < members_; ++member) {
-      if (seats_[member].staged.load(std::memory_order_acquire) <= round) return false;
+      if (blocks_[member].staged.load(std::memory_order_acquire) <= round) return false;
       operands_[member] = cell(member, round, self_);
     }
     operands_[self_] = in.view->contiguous(in.offset, in.bytes, cell(self_, round, self_));
@@ -202,7 +217,7 @@ bool ShmCollective::reduce() {
     if (out.view && !direct) out.view->write(out.offset, out.bytes, shared);
   }
   ++reduced_;
-  if (call_->kernel) seats_[self_].reduced.store(reduced_, std::memory_order_release);
+  if (call_->kernel) blocks_[self_].reduced.store(reduced_, std::memory_order_release);
   return true;
 }
 
@@ -217,7 +232,7 @@ bool ShmCollective::collect() {
     return gives ? piece(share(call_->outputs, member), round) : Range{};
   };
   for (std::uint32_t member = 0; member < members_; ++member) {
-    const auto& ready = call_->kernel ? seats_[member].reduced : seats_[member].staged;
+    const auto& ready = call_->kernel ? blocks_[member].reduced : blocks_[member].staged;
     if (from(member).bytes && ready.load(std::memory_order_acquire) <= round) return false;
   }
   for (std::uint32_t step = 1; step < members_; ++step) {
@@ -227,7 +242,7 @@ bool ShmCollective::collect() {
     in.view->write(in.offset, in.bytes,
                    call_->kernel ? sum_cell(member, round) : cell(member, round, self_));
   }
-  seats_[self_].collected.store(++collected_, std::memory_order_release);
+  blocks_[self_].collected.store(++collected_, std::memory_order_release);
   return true;
 }
 
@@ -237,40 +252,42 @@ Progress ShmCollective::run_rounds(bool agreed) {
     worked |= reduce();
     worked |= collect();
   }
-  unannounced_ |= worked;
+  must_wake_ |= worked;
   if (agreed && collected_ == last_) return Progress::kDone;
   return worked ? Progress::kWorked : Progress::kWaiting;
 }
 
 Progress ShmCollective::advance() {
-  if (agreed_ < members_ && read_notices() && small_) reduce_notices();
+  if (blocks_.empty()) return Progress::kWaiting;
+  if (agreed_ < members_ && read_descriptors() && small_) reduce_inline();
   if (mismatched_) {
     wake_sleepers();
     return Progress::kMismatched;
   }
   const bool agreed = agreed_ == members_;
   Progress progress = small_ && agreed ? Progress::kDone : Progress::kWaiting;
-  if (lent_ && agreed) {
+  if (all_shared_ && agreed) {
     last_ = first_;
-    progress = visit_.advance();
-    unannounced_ |= progress != Progress::kWaiting;
-  } else if (!lent_ && !small_) {
+    progress = zero_copy_.advance();
+    must_wake_ |= progress != Progress::kWaiting;
+  } else if (!all_shared_ && !small_) {
     progress = run_rounds(agreed);
   }
-  if (!std::exchange(unannounced_, false)) return progress;
+  if (!std::exchange(must_wake_, false)) return progress;
   wake_sleepers();
   return progress == Progress::kWaiting ? Progress::kWorked : progress;
 }
 
 void ShmCollective::stop() {
-  visit_.withdraw();
+  call_ = nullptr;
+  zero_copy_.withdraw();
   set_asleep(false);
 }
 
 void ShmCollective::wake_sleepers() {
   store_load_fence();
   for (std::uint32_t member = 0; member < members_; ++member) {
-    auto& asleep = seats_[member].asleep;
+    auto& asleep = blocks_[member].asleep;
     if (member != self_ && asleep.load(std::memory_order_relaxed) && asleep.exchange(0)) {
       router_.wake(ranks_[member]);
     }
@@ -278,7 +295,8 @@ void ShmCollective::wake_sleepers() {
 }
 
 void ShmCollective::set_asleep(bool asleep) {
-  if (asleep || asleep_) seats_[self_].asleep.store(asleep, std::memory_order_relaxed);
+  if (blocks_.empty()) return;
+  if (asleep || asleep_) blocks_[self_].asleep.store(asleep, std::memory_order_relaxed);
   asleep_ = asleep;
 }
 

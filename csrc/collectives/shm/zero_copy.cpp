@@ -7,8 +7,8 @@ namespace {
 
 using enum Collective;
 
-constexpr std::size_t kStepBytes = 512 << 10;  // Between two looks at the clock and the peers.
-constexpr std::size_t kTileBytes = 16 << 10;   // A sum is handed out from the first-level cache.
+constexpr std::size_t kStepBytes = 512 << 10;  // The most that one `advance` does.
+constexpr std::size_t kTileBytes = 16 << 10;   // A sum is copied out from the first-level cache.
 
 // The address of parts that follow each other in memory, else null.
 std::byte* contiguous(const std::vector<View>& parts) {
@@ -21,13 +21,12 @@ std::byte* contiguous(const std::vector<View>& parts) {
 
 }  // namespace
 
-ZeroCopy::ZeroCopy(Context& context, std::span<ControlBlock> seats, std::span<const Rank> ranks,
-                   std::uint32_t member)
-    : context_(context),
-      seats_(seats),
-      ranks_(ranks),
-      self_(member),
-      members_(ranks.size()),
+ZeroCopy::ZeroCopy(const GroupInfo& group, const std::span<ControlBlock>& blocks)
+    : context_(group.context),
+      blocks_(blocks),
+      ranks_(group.ranks),
+      self_(group.member),
+      members_(group.size()),
       parts_(members_),
       operands_(members_) {}
 
@@ -42,7 +41,7 @@ bool ZeroCopy::reads_from(std::uint32_t member) const {
   return !only_root || member == call_->signature.root;
 }
 
-Loan ZeroCopy::offer(const Call& call) {
+SharedInput ZeroCopy::offer(const Call& call) {
   const std::size_t bytes = call.signature.bytes;
   if (bytes < Heap::kLeastBytes || members_ == 1 || (call.signature.flags & Signature::kUneven))
     return {};
@@ -56,29 +55,30 @@ Loan ZeroCopy::offer(const Call& call) {
     at_ = std::min(self_ * share, bytes);
     end_ = std::min(at_ + share, bytes);
   }
-  if (call.inputs.empty()) return {Loan::Kind::kNoInput, {}};
+  if (call.inputs.empty()) return {SharedInput::Kind::kNoInput, {}};
 
   const Heap* heap = Heap::existing();
-  const bool lendable = writes_to(self_)                      ? call.inputs[0] == call.outputs[0]
-                        : call.collective() == kReduceScatter ? call.outputs[0].direct(0) != nullptr
-                                                              : true;
-  const std::byte* input = heap && lendable ? contiguous(call.inputs) : nullptr;
+  const bool shareable = writes_to(self_) ? call.inputs[0] == call.outputs[0]
+                         : call.collective() == kReduceScatter
+                             ? call.outputs[0].direct(0) != nullptr
+                             : true;
+  const std::byte* input = heap && shareable ? contiguous(call.inputs) : nullptr;
   const auto place =
       input ? heap->find(input, bytes * call.inputs.size(), writes_to(self_)) : std::nullopt;
   if (!place) {
     end();
     return {};
   }
-  if (!std::exchange(introduced_, true)) {
+  if (!std::exchange(heap_sent_, true)) {
     for (Rank rank : ranks_) {
       if (rank != context_.rank)
-        context_.peer_mappings.introduce(context_.router, context_.rank, rank);
+        context_.peer_mappings.send_heap(context_.router, context_.rank, rank);
     }
   }
-  return {Loan::Kind::kOffered, *place};
+  return {SharedInput::Kind::kShared, *place};
 }
 
-bool ZeroCopy::map_loans() {
+bool ZeroCopy::map_inputs() {
   const bool cut = part_counts(call_->collective(), true, members_).inputs > 1;
   pages_.clear();
   for (std::uint32_t member = 0; member < members_; ++member) {
@@ -88,7 +88,7 @@ bool ZeroCopy::map_loans() {
       parts_[member] = call_->inputs[cut ? self_ : 0].direct(0);
       continue;
     }
-    const Heap::Place& place = seats_[member].notice(call_->number).large.loan.place;
+    const Heap::Place& place = blocks_[member].descriptor(call_->number).large.input.place;
     if (!pages_.emplace_back(context_.peer_mappings.map(ranks_[member], place))) return false;
     parts_[member] = pages_.back()->data() + place.offset + (cut ? self_ * end_ : 0);
   }
@@ -97,8 +97,8 @@ bool ZeroCopy::map_loans() {
 
 bool ZeroCopy::any_withdrawn() const {
   store_load_fence();
-  return std::ranges::any_of(seats_, [&](const ControlBlock& seat) {
-    return seat.withdrawn.load(std::memory_order_relaxed) == call_->number;
+  return std::ranges::any_of(blocks_, [&](const ControlBlock& block) {
+    return block.withdrawn.load(std::memory_order_relaxed) == call_->number;
   });
 }
 
@@ -127,8 +127,8 @@ void ZeroCopy::fetch(std::size_t at, std::size_t bytes) {
 Progress ZeroCopy::advance() {
   const std::uint64_t inside = 2 * call_->number;
   const Phase before = phase_;
-  if (phase_ == Phase::kMapping && map_loans()) {
-    seats_[self_].visit.store(inside, std::memory_order_relaxed);
+  if (phase_ == Phase::kMapping && map_inputs()) {
+    blocks_[self_].access.store(inside, std::memory_order_relaxed);
     phase_ = any_withdrawn() ? Phase::kStalled : Phase::kWorking;
   }
   if (phase_ == Phase::kWorking) {
@@ -138,13 +138,15 @@ Progress ZeroCopy::advance() {
       add_up(at_, std::min(kTileBytes, stop - at_));
     at_ = stop;
     if (at_ < end_) return Progress::kWorked;
-    phase_ = any_withdrawn() ? Phase::kStalled : Phase::kLeft;
-    if (phase_ == Phase::kLeft) seats_[self_].visit.store(inside + 1, std::memory_order_release);
+    phase_ = any_withdrawn() ? Phase::kStalled : Phase::kFinished;
+    if (phase_ == Phase::kFinished)
+      blocks_[self_].access.store(inside + 1, std::memory_order_release);
   }
-  auto has_left = [&](const ControlBlock& seat) {
-    return seat.visit.load(std::memory_order_acquire) > inside;
+  auto has_finished = [&](const ControlBlock& block) {
+    return block.access.load(std::memory_order_acquire) > inside;
   };
-  if (phase_ == Phase::kLeft && (call_->inputs.empty() || std::ranges::all_of(seats_, has_left))) {
+  if (phase_ == Phase::kFinished &&
+      (call_->inputs.empty() || std::ranges::all_of(blocks_, has_finished))) {
     end();
     return Progress::kDone;
   }
@@ -158,14 +160,14 @@ void ZeroCopy::end() {
 
 void ZeroCopy::withdraw() {
   if (!call_) return;
-  seats_[self_].withdrawn.store(call_->number, std::memory_order_relaxed);
+  blocks_[self_].withdrawn.store(call_->number, std::memory_order_relaxed);
   store_load_fence();
-  auto visits = [&](const ControlBlock& seat) {
-    return &seat != &seats_[self_] &&
-           seat.visit.load(std::memory_order_acquire) == 2 * call_->number;
+  auto is_accessing = [&](const ControlBlock& block) {
+    return &block != &blocks_[self_] &&
+           block.access.load(std::memory_order_acquire) == 2 * call_->number;
   };
-  if (writes_to(self_) && std::ranges::any_of(seats_, visits)) {
-    Heap::existing()->take_back(call_->outputs[0].direct(0), call_->signature.bytes);
+  if (writes_to(self_) && std::ranges::any_of(blocks_, is_accessing)) {
+    Heap::existing()->make_private(call_->outputs[0].direct(0), call_->signature.bytes);
   }
   end();
 }

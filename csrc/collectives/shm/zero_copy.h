@@ -1,44 +1,44 @@
-// A board's call with no staging, for when every member's input lies in its heap.
+// A shared-memory collective with no staging copy, for when every member's input is in its heap.
 //
-// Each member lends its input, and visits the others'. For a whole sum it adds up one share of all
-// inputs, and writes that into every array that is to hold it. Otherwise it only reads what it
-// needs. A lender's call ends when all visits have.
+// Each member maps its peers' inputs, and returns once all peers have finished with its own. In an
+// all-reduce or reduce it adds up one share of all inputs, and writes that share into every array
+// that gets the result. Otherwise it only reads what it needs.
 //
-// A call that fails cannot wait for a visitor, who may be stopped. So the lender marks its loan as
-// withdrawn. A visitor that sees this mark, before or after its work, never reports that work. If
-// one may still be writing, the lender also takes the pages back.
+// A failed call cannot wait for a peer, which may be suspended. So the member marks its input as
+// withdrawn. A peer that sees the mark, before or after its work, never reports that work as done.
+// If a peer may still be writing, the member also replaces the array's pages with private ones.
 #pragma once
 
+#include "collectives/algorithm.h"
 #include "collectives/shm/control_block.h"
-#include "engine/context.h"
 
 namespace allsum {
 
 class ZeroCopy {
  public:
-  ZeroCopy(Context& context, std::span<ControlBlock> seats, std::span<const Rank> ranks,
-           std::uint32_t member);
+  ZeroCopy(const GroupInfo& group, const std::span<ControlBlock>& blocks);
 
-  Loan offer(const Call& call);  // Unless it is refused, the call must live until `end`.
-  Progress advance();            // Only if nobody has refused. Throws std::system_error.
-  void end();                    // The call is done, or is to be staged after all.
-  void withdraw();               // Does nothing after `end`.
+  SharedInput offer(
+      const Call& call);  // Unless the result is private, the call must live until `end`.
+  Progress advance();     // Only if no input is private. Throws std::system_error.
+  void end();             // The call is done, or is to be staged after all.
+  void withdraw();        // Does nothing after `end`.
 
  private:
-  enum class Phase { kMapping, kWorking, kStalled, kLeft };
+  enum class Phase { kMapping, kWorking, kStalled, kFinished };
 
   bool writes_to(std::uint32_t member) const;
   bool reads_from(std::uint32_t member) const;
-  bool map_loans();
+  bool map_inputs();
   bool any_withdrawn() const;
   void add_up(std::size_t at, std::size_t bytes);
   void fetch(std::size_t at, std::size_t bytes);
 
   Context& context_;
-  std::span<ControlBlock> seats_;
+  const std::span<ControlBlock>& blocks_;  // Its owner's, which is set when the memory arrives.
   std::span<const Rank> ranks_;
   std::uint32_t self_, members_;
-  bool introduced_ = false;
+  bool heap_sent_ = false;
 
   // The current call.
   const Call* call_ = nullptr;

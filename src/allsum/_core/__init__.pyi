@@ -11,7 +11,6 @@ DTYPES: list[str]
 OPS: list[str]
 UNEVEN: int
 INTERNAL: int
-WHOLE: int
 
 _LaneId: TypeAlias = tuple[int, int, int]
 
@@ -85,8 +84,9 @@ class CallSpec:
     def collective(self) -> str: ...
 
 class _Hooks(Protocol):
-    def plan(self, group: Group, collective: str, peer: int, key: int, /) -> None:
-        """Hand out the programs, sooner or later; for a message to `peer`, before returning."""
+    def plan(self, group: Group, key: int, /) -> None:
+        """Hand out the programs: a collective's at any time, a message's before returning."""
+    def stop_planning(self) -> None: ...
     def error(self, fault: Fault, /) -> BaseException: ...
     def warn(self, fault: Fault, /) -> None: ...
 
@@ -185,7 +185,7 @@ class Group:
         members: Sequence[int],
         needed: Sequence[int],
         avoided: Set[_LaneId],
-        pattern: bytes | None,
+        schedule: bytes | None,
         hooks: _Hooks,
         timeout: float,
     ) -> None: ...

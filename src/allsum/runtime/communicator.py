@@ -58,7 +58,7 @@ class Communicator(_core.NativeCommunicator):
     @property
     def network(self) -> Network:
         """The network that collectives are planned on. Machines with no member are switches."""
-        return self._group.hooks.lowering.network
+        return self._group.programs.network
 
     @property
     def network_given(self) -> bool:
@@ -188,7 +188,10 @@ class Communicator(_core.NativeCommunicator):
         return self.subgroup(same[np.argsort(wishes[same, 2], kind="stable")].tolist())
 
     def subgroup(self, ranks: Sequence[int], name: str | None = None) -> "Communicator":
-        """Return the communicator of `ranks`, in that order. Only they call it, and none waits."""
+        """Return the communicator of `ranks`, in that order. Only they call it, and none waits.
+
+        All must pass the same `name`. Groups of the same ranks and name match in the order made.
+        """
         chosen = [whole_number("a rank", rank) for rank in ranks]
         if len(set(chosen) & set(range(self._size))) != len(chosen) or self._rank not in chosen:
             raise InputError(
@@ -232,7 +235,7 @@ class Communicator(_core.NativeCommunicator):
         self._successor = Communicator(
             Recovery(self._group, force=force).run(), owns_job=self._owns_job
         )
-        self._native.close()
+        self._group.close()
         return self._successor
 
     def close(self) -> None:
@@ -277,7 +280,7 @@ class Communicator(_core.NativeCommunicator):
             job.close(finish=finish)
         elif finish and not job.engine.inherited:
             job.engine.settle(self._native, self.timeout)
-        self._native.close()
+        self._group.close()
 
     def _all_to_all_uneven(self, parts: list[Array], out: Any, wait: bool) -> Any:
         arrays.check_parts("x", parts, self._size, parts)

@@ -110,5 +110,5 @@ class FaultMessages:
         table = "".join(f"  {who + ':':{width}} {side}\n" for who, side in rows)
         return (
             f'ranks disagree on {fault.during} of "{self._name}".\n{table}'
-            f"Make the same call, with the same count, shape and type, on each of them. {self.advice}"
+            f"Make the same call on each, with the same count, shape and type. {self.advice}"
         )

@@ -7,25 +7,20 @@ import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 from allsum import _core
 from allsum.errors import Error
 from allsum.runtime.fault_messages import FaultMessages
 from allsum.runtime.job import Job
-from allsum.runtime.programs.check_schedule import encode_pattern
+from allsum.runtime.programs.check_schedule import encode_schedule
+from allsum.runtime.programs.provider import ProgramProvider
 from allsum.runtime.routing.table import RoutingTable
-
-if TYPE_CHECKING:  # A group on one machine plans nothing, and starts sooner without the planner.
-    from allsum.runtime.programs.lowering import Lowering
-    from allsum.runtime.programs.selection import Programs
 
 _log = logging.getLogger("allsum")
 
 
 def make_id(*parts: object) -> int:
-    """Return a name, never zero, that ranks agree on without talking."""
+    """Return an odd number that is the same on every rank that passes the same `parts`."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) | 1
 
 
@@ -38,68 +33,25 @@ class Epoch:
     calls: int = 0
 
 
+@dataclass(frozen=True, slots=True)
 class _Hooks:
-    """What the core calls back. The garbage collector cannot see the core's reference to it."""
+    """The core's callbacks. They must not refer to the `Group`, or it could never be freed."""
 
-    def __init__(
-        self,
-        job: Job,
-        routing: RoutingTable,
-        members: Sequence[int],
-        name: str,
-        messages: FaultMessages,
-    ) -> None:
-        self._routing, self._members, self._name = routing, members, name
-        self._settings, self._saved = job.settings, job.plan
-        self._member, self._messages = members.index(job.rank), messages
+    programs: ProgramProvider
+    messages: FaultMessages
 
-    @cached_property
-    def _programs(self) -> "Programs":
-        from allsum.runtime.programs.selection import Programs
+    def plan(self, group: _core.Group, key: int) -> None:
+        self.programs.request(group, key)
 
-        return Programs(
-            self._routing,
-            self._members,
-            self._name,
-            algorithm=self._settings.algorithm,
-            saved=self._saved,
-            reproducible=self._settings.reproducible,
-        )
-
-    @property
-    def lowering(self) -> "Lowering":
-        return self._programs.lowering
-
-    def plan(self, group: _core.Group, collective: str, peer: int, key: int) -> None:
-        from allsum import planning
-        from allsum.runtime.programs.selection import Request
-
-        if collective == "send":
-            routes = planning.plan_send(self.lowering.network, self._member, peer)
-            return group.hand_out(self._member, key, self.lowering.message_program(routes))
-
-        def plan_and_hand_out() -> None:
-            try:
-                programs = self._programs.for_request(Request.read(collective, key))
-                # Our own comes last: with it, we might finish and leave.
-                for member, program in reversed(list(enumerate(programs))):
-                    group.hand_out(member, key, program)
-            except Exception as error:
-                _log.debug("planning failed", exc_info=True)
-                group.abort(f"it could not plan {collective}: {error}"[:500])
-
-        # Planning may take seconds, in which the caller must still hear of faults and Ctrl-C.
-        # Not a daemon: the solver must not be running while the interpreter is taken apart.
-        try:
-            threading.Thread(target=plan_and_hand_out, name="allsum planner", daemon=False).start()
-        except RuntimeError:  # At exit, no thread can start.
-            plan_and_hand_out()
+    def stop_planning(self) -> None:
+        self.programs.cancel(wait=False)
 
     def error(self, fault: _core.Fault) -> Error:
-        return self._messages.error(fault)
+        self.stop_planning()
+        return self.messages.error(fault)
 
     def warn(self, fault: _core.Fault) -> None:
-        _log.warning("%s", self._messages.warning(fault))
+        _log.warning("%s", self.messages.warning(fault))
 
 
 class Group:
@@ -122,20 +74,28 @@ class Group:
         self.messages = FaultMessages(
             name, job.rank, self.members, [names[host] for host in job.paths.host_of]
         )
-        self.hooks = _Hooks(job, routing, self.members, name, self.messages)
-        pattern = encode_pattern(routing, self.members, job.rank)
-        needed = sorted(routing.ranks if pattern and routing.can_relay else self.members)
+        member = self.members.index(job.rank)
+        self.programs = ProgramProvider(routing, self.members, member, name, job.settings, job.plan)
+        schedule = encode_schedule(routing, self.members, job.rank)
+        needed = sorted(routing.ranks if schedule and routing.can_relay else self.members)
+        hooks = _Hooks(self.programs, self.messages)
         self.native = _core.Group(
-            job.engine, id, self.members, needed, routing.lost, pattern, self.hooks, timeout
+            job.engine, id, self.members, needed, routing.lost, schedule, hooks, timeout
         )
-        self._children: Counter[tuple[tuple[int, ...], str | None]] = Counter()
+        if (
+            (fault := self.native.fault())
+            and fault.cause == "exhausted"
+            and job.rank in fault.ranks
+        ):
+            raise self.messages.error(fault)
+        self._children: Counter[tuple[tuple[int, ...], str]] = Counter()
         self._lock = threading.Lock()
         self._ancestors: list[weakref.WeakSet[Group]] = []
         self._descendants: weakref.WeakSet[Group] = weakref.WeakSet()
 
     @property
     def has_subgroups(self) -> bool:
-        """Whether a group that was made from this one is still there."""
+        """Whether a group that was made from this one is still open."""
         return bool(self._descendants)
 
     def child(
@@ -148,9 +108,10 @@ class Group:
     ) -> "Group":
         """Return a group of these members.
 
-        The nth group with the same members and `key` is the same one on each of them.
+        The nth group with the same members and `key`, by default `name`, is the same on all.
         """
         members = tuple(self.members[rank] for rank in ranks)
+        key = (name or "") if key is None else key
         with self._lock:
             self._children[members, key] += 1
             id = make_id(self.id, members, key, self._children[members, key])
@@ -167,3 +128,12 @@ class Group:
         """Abort this group and all that were made from it."""
         for group in (self, *self._descendants):
             group.native.abort(reason)
+
+    def close(self) -> None:
+        """Leave at once, and free the group's shared memory and planner threads."""
+        if self.job.engine.inherited:
+            return
+        self.native.close()
+        self.programs.cancel()
+        for descendants in self._ancestors:
+            descendants.discard(self)

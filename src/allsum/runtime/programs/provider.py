@@ -56,11 +56,11 @@ class ProgramProvider:
         if not self._start_thread(group, key):
             self._plan(group, key)
 
-    def cancel(self) -> None:
-        """Stop planning for good, and wait until this group's planner threads have ended."""
+    def cancel(self, *, wait: bool = True) -> None:
+        """Stop planning for good. If `wait`, return once its planner threads have ended."""
         self._cancelled.set()
         for thread, provider in _planning():
-            if provider is self and thread is not threading.current_thread():
+            if wait and provider is self and thread is not threading.current_thread():
                 thread.join()
 
     @cached_property

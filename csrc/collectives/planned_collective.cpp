@@ -1,0 +1,52 @@
+#include "collectives/planned_collective.h"
+
+namespace allsum {
+
+Algorithm::Role PlannedCollective::begin(const Call& call) {
+  call_ = &call;
+  start();
+  return Role::kMoves;
+}
+
+// Returns whether the program is running. It starts as soon as it has arrived.
+bool PlannedCollective::start() {
+  if (started_) return true;
+  const Program* program = group_.programs.find(*call_);
+  if (!program || !program->fits(*call_, group_.size())) return false;
+  if (program->inline_mode == InlineMode::kNone) {
+    executor_.emplace(group_.context, *program, *call_, group_.stamp(*call_)).start();
+  } else {
+    group_.programs.inlined.insert(program_key(*call_));
+    second_check_.start(*call_, program->inline_mode);
+  }
+  return started_ = true;
+}
+
+Progress PlannedCollective::advance() {
+  if (!start()) {
+    require(!group_.programs.find(*call_), "a program that does not fit its call");
+    return Progress::kWaiting;
+  }
+  if (!executor_) return second_check_.advance();
+  const bool worked = executor_->copy_locally();
+  return executor_->done() ? Progress::kDone : worked ? Progress::kWorked : Progress::kWaiting;
+}
+
+bool PlannedCollective::receive(Frame& frame) {
+  if (!start()) return false;
+  if (!executor_) return second_check_.receive(frame);
+  executor_->receive(std::move(frame));
+  return true;
+}
+
+Placement PlannedCollective::place(const Header& header) {
+  return executor_ ? executor_->place(header) : Placement{};
+}
+
+void PlannedCollective::stop() {
+  started_ = false;
+  executor_.reset();
+  second_check_.stop();
+}
+
+}  // namespace allsum

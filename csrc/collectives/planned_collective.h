@@ -1,0 +1,32 @@
+// Runs a collective by the program that the group's first member has planned for it.
+//
+// A call's consistency check starts before its program is known. So the first call with an inline
+// program sends its payload in a second check. Later calls send it in their first.
+#pragma once
+
+#include "collectives/consistency_check.h"
+#include "collectives/executor.h"
+
+namespace allsum {
+
+class PlannedCollective final : public Algorithm {
+ public:
+  explicit PlannedCollective(const GroupInfo& group) : group_(group), second_check_(group, 1) {}
+
+  Role begin(const Call& call) override;
+  Progress advance() override;
+  bool receive(Frame& frame) override;
+  Placement place(const Header& header) override;
+  void stop() override;
+
+ private:
+  bool start();
+
+  const GroupInfo group_;
+  const Call* call_ = nullptr;
+  bool started_ = false;
+  std::optional<Executor> executor_;
+  ConsistencyCheck second_check_;
+};
+
+}  // namespace allsum
