@@ -11,7 +11,8 @@ void bind(nb::module_& module) {
   using Key = const ProgramKey&;
   module.attr("WHOLE") = Program::kWhole;
   nb::class_<ProgramKey>(module, "ProgramKey")
-      .def(nb::new_(&ProgramKey::unpack))
+      .def("__init__", [](ProgramKey* self,
+                          std::uint32_t key) { new (self) ProgramKey(ProgramKey::unpack(key)); })
       .def_prop_ro("collective", [](Key key) { return name_of(Collective(key.collective)); })
       .def_prop_ro("root", [](Key key) { return std::uint32_t{key.root}; })
       .def_prop_ro("uneven", [](Key key) { return key.uneven != 0; })
