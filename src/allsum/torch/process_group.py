@@ -42,7 +42,8 @@ class AllsumProcessGroup(compat.PythonProcessGroup):
         super().setGroupDesc(description)
         if self._connect:
             self.submitter, self._connect = self._connect(description), None
-            weakref.finalize(self, self.submitter.abandon)  # At exit too.
+            # At exit the job closes itself, after exit handlers that may still make calls.
+            weakref.finalize(self, self.submitter.close).atexit = False
 
     def allreduce(
         self, tensors: Any, opts: Any = None, timeout: Timeout = None, *, op: Any = None
@@ -206,10 +207,12 @@ class AllsumProcessGroup(compat.PythonProcessGroup):
 
     def shutdown(self) -> None:
         """Finish pending calls and leave. `destroy_process_group` calls it."""
-        self.submitter.close()
-        if self._on_shutdown:
-            self._on_shutdown()
-        self._store = self._on_shutdown = None
+        try:
+            self.submitter.close()
+        finally:
+            if self._on_shutdown:
+                self._on_shutdown()
+            self._store = self._on_shutdown = None
 
     def set_timeout(self, timeout: timedelta) -> None:
         """Limit the calls that are made from now on."""

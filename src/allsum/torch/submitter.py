@@ -1,8 +1,10 @@
 """Turns calls on tensors into calls of the core."""
 
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,11 +14,13 @@ from allsum.runtime.calls import Call, PendingCall
 from allsum.runtime.communicator import Communicator, group_of
 from allsum.runtime.shutdown import crashed
 from allsum.torch import compat
-from allsum.torch.errors import InputError, translate
+from allsum.torch.errors import InputError, translate, translated_errors
 from allsum.torch.futures import FutureCompleter
 from allsum.torch.staging import Staging
 from allsum.torch.tensors import DTYPE_NAMES, Side, locate
 from allsum.torch.work import CompletedWork, Epilogue, Work
+
+_UNWINDING_TIMEOUT_S = 1.0
 
 
 class TensorCall(NamedTuple):
@@ -34,13 +38,15 @@ class TensorCall(NamedTuple):
 
 
 class Submitter:
-    """Submits one process group's calls. That of a job's first group owns the job."""
+    """Submits one process group's calls. The groups of one job share a `completer`."""
 
     def __init__(self, comm: Communicator, completer: FutureCompleter | None = None) -> None:
         self.comm = comm
         self._native, self._engine = group_of(comm).native, group_of(comm).job.engine
-        self._owns_job, self._closed = completer is None, False
-        self._completer = completer or FutureCompleter(self._engine)
+        if completer is None:
+            completer = FutureCompleter(self._engine)
+            group_of(comm).job.after_close.append(completer.close)
+        self._completer, self._closed = completer, False
         self._completed = CompletedWork(self._native, self._completer)
         self._batch: list[Work] | None = None
         # The collectives whose epilogues have not run, oldest first. They end in that order.
@@ -120,22 +126,25 @@ class Submitter:
         outputs = [tensor for work in works for tensor in work.outputs]
         return self._work(calls, outputs, Epilogue(*(work.finish for work in works)))
 
-    def close(self, *, finish: bool = True) -> None:
-        """Finish pending calls if `finish`, and leave the group. A forked child does nothing."""
+    def close(self) -> None:
+        """Finish pending calls, and leave the group. A rank that is crashing does not wait."""
         if self._closed or self._engine.inherited:
             return
         self._closed = True
-        try:
-            self.comm._close(finish=finish)
-            if finish:
-                self._run_epilogues()
-        finally:
-            if self._owns_job:
-                self._completer.close()
-
-    def abandon(self) -> None:
-        """Close a group that was never destroyed. After a crash, wait for no call."""
-        self.close(finish=not crashed())
+        error = sys.exception()
+        if crashed():
+            self.comm._close(finish=False)
+        elif error is None or (isinstance(error, SystemExit) and not error.code):
+            with translated_errors():
+                self.comm._close(finish=True)
+            self._run_epilogues()
+        else:
+            # This is a `finally` that a crash passes through, or an `except` that will go on.
+            # They look alike, so calls that can end soon may do so.
+            self.comm.timeout = min(self.comm.timeout, _UNWINDING_TIMEOUT_S)
+            with suppress(errors.Error):
+                self.comm._close(finish=True)
+            self._run_epilogues()
 
     def _submit(
         self,

@@ -1,0 +1,113 @@
+"""Exit handlers and crashes, in scripts that import allsum only through `init_process_group`."""
+
+import subprocess
+import sys
+import time
+
+import pytest
+from runtime.ranks import DEADLINE_S, environment, free_address
+
+import allsum
+
+torch = pytest.importorskip("torch")
+dist = torch.distributed
+
+# One process imports torch, and forks the two ranks.
+FORK = """
+import atexit, datetime, os, signal, sys
+def first_registered(): at_exit()
+atexit.register(first_registered)
+import torch, torch.distributed as dist
+assert "allsum" not in sys.modules
+children = []
+for rank in range(2):
+    if not (child := os.fork()):
+        break
+    children.append(child)
+else:
+    print("statuses", *(os.waitstatus_to_exitcode(os.wait()[1]) for _ in children), flush=True)
+    os._exit(0)
+signal.alarm(60)
+dist.init_process_group(sys.argv[1], rank=rank, world_size=2, timeout=datetime.timedelta(hours=1))
+"""
+SUMS_AT_EXIT = """
+group = dist.new_group()
+def at_exit():
+    dist.all_reduce(x := torch.tensor([rank + 1]))
+    dist.all_reduce(x, group=group, async_op=True).get_future().wait()
+    os.write(1, f"{x.item()} ".encode())
+    if rank:
+        dist.destroy_process_group()
+"""
+CRASH_THEN_DESTROY = """
+at_exit = dist.destroy_process_group
+dist.barrier()
+if rank == 0:
+    dist.all_reduce(torch.ones(1), async_op=True)
+    raise ValueError("bad batch")
+try:
+    dist.recv(torch.ones(1), 0)
+except RuntimeError as error:
+    print(type(error).__name__, error.ranks, flush=True)
+"""
+
+
+def run_script(script, backend):
+    host, port = free_address()
+    variables = environment(MASTER_ADDR=host, MASTER_PORT=str(port))
+    command = [sys.executable, "-c", FORK + script, backend]
+    result = subprocess.run(
+        command, stdout=subprocess.PIPE, text=True, env=variables, timeout=DEADLINE_S
+    )
+    return result.stdout.split()
+
+
+@pytest.mark.parametrize("backend", ["gloo", "allsum"])
+def test_an_exit_handler_from_before_the_imports_can_make_calls(backend):
+    assert run_script(SUMS_AT_EXIT, backend)[-5:] == ["6", "6", "statuses", "0", "0"]
+
+
+def test_a_crashed_rank_leaves_at_once_though_its_exit_handler_destroys_the_group():
+    words = run_script(CRASH_THEN_DESTROY, "allsum")
+    assert words[:3] == ["PeerError", "[0]", "statuses"] and sorted(words[3:]) == ["0", "1"]
+
+
+def crash_through_finally(crash):
+    group = dist.new_group()
+    dist.barrier()
+    if dist.get_rank() != 1:
+        with pytest.raises(allsum.PeerError) as raised:
+            dist.recv(torch.ones(1), 1)
+        return raised.value.ranks
+    with pytest.raises(type(crash)):
+        try:
+            dist.all_reduce(torch.ones(1), group=group, async_op=True)
+            dist.all_reduce(torch.ones(1), async_op=True).get_future()
+            raise crash
+        finally:
+            dist.destroy_process_group()
+    return [1]
+
+
+@pytest.mark.parametrize(
+    ("crash", "network"),
+    [(ValueError(), None), (KeyboardInterrupt(), "line:3"), (SystemExit(1), None)],
+)
+def test_so_does_one_that_destroys_it_in_a_finally(torch_ranks, crash, network):
+    results = torch_ranks(crash_through_finally, 3, crash, timeout_s=3600, network=network)
+    assert results == [[1]] * 3
+
+
+def clean_exit_through_finally():
+    time.sleep(2 * dist.get_rank())
+    with pytest.raises(SystemExit):
+        try:
+            dist.all_reduce(x := torch.ones(1), async_op=True)
+            sys.exit(0)
+        finally:
+            dist.destroy_process_group()
+    return x.item()
+
+
+def test_a_clean_exit_still_waits_for_a_late_rank(torch_ranks):
+    assert torch_ranks(clean_exit_through_finally, 2) == [2, 2]
