@@ -16,7 +16,7 @@ from typing import Any
 # Each way to start, and whether allsum's modules are imported before the clock runs.
 CASES = [("gloo", False), ("backend", True), ("numpy", True), ("backend", False), ("numpy", False)]
 
-_MODULES = {"backend": "allsum.torch.backend", "numpy": "allsum.start"}
+_MODULES = {"backend": "allsum.torch.backend", "numpy": "allsum.runtime.init"}
 _HOST, _DEADLINE_S, _MARGIN_S = "127.0.0.1", 120, 0.05
 
 

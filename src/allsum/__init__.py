@@ -11,8 +11,8 @@ from allsum.lazy import on_first_use
 from allsum.network import Network
 from allsum.runtime.communicator import Communicator
 from allsum.runtime.future import Future
+from allsum.runtime.init import init
 from allsum.runtime.transport.link_monitor import LinkStats
-from allsum.start import init
 
 __all__ = [
     "Communicator",

@@ -40,7 +40,8 @@ def invite(monkeypatch):
     def invite(variables, rank=None, size=None, address=None):
         with monkeypatch.context() as patch:
             patch.setattr(os, "environ", variables)
-            return find_launch_info(rank, size, address, lambda _: None)
+            patch.setattr("allsum.runtime.bootstrap.launchers.borrow_store", lambda *_: None)
+            return find_launch_info(rank, size, address)
 
     return invite
 

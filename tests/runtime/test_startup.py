@@ -261,10 +261,10 @@ def test_bad_settings_are_named(variables, values, options, cause):
 def test_slurms_first_node_is_the_meeting_place(variables, nodes, first):
     variables({"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NODELIST": nodes})
     variables({"SLURM_JOB_ID": "17", "SLURM_STEP_ID": "0"})
-    launch = find_launch_info(None, None, None, lambda _: None)
+    launch = find_launch_info()
     assert (launch.rank, launch.size, launch.place[0][0]) == (3, 4, first)
     variables({"SLURM_STEP_ID": "1"})
-    assert find_launch_info(None, None, None, lambda _: None).place != launch.place
+    assert find_launch_info().place != launch.place
 
 
 def fails_then_starts(rank, address):

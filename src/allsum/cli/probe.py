@@ -3,14 +3,17 @@
 import argparse
 import math
 import time
+from dataclasses import replace
 
 from allsum.network import Network
 from allsum.network.documents import format_json, write_text
 from allsum.network.units import counted, format_bandwidth
 from allsum.planning import plan
+from allsum.runtime.bootstrap.launchers import find_launch_info
 from allsum.runtime.fault_messages import name_ranks
+from allsum.runtime.init import join
 from allsum.runtime.log import describe_link
-from allsum.start import probe
+from allsum.settings import Settings
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -31,7 +34,9 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 def run(args: argparse.Namespace) -> int:
     """Measure, report and save."""
     began = time.monotonic()
-    rank, network = probe(args.timeout)
+    settings = replace(Settings.read(), network=None, plan=None, measure_afresh=True)
+    with join(find_launch_info(), args.timeout, settings=settings) as comm:
+        rank, network = comm.rank, comm.network
     if rank == 0:
         document, seconds = network.to_dict(), time.monotonic() - began
         text = format_json(document, ascii_only=True) if args.json else _report(network, seconds)

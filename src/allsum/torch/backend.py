@@ -10,14 +10,15 @@ import torch.distributed as dist
 
 from _allsum_torch import NAME
 from allsum.runtime.bootstrap.launchers import LaunchInfo
+from allsum.runtime.bootstrap.torch_store import TorchStore
 from allsum.runtime.calls import Call
 from allsum.runtime.communicator import Communicator, group_of
-from allsum.runtime.join import join
+from allsum.runtime.init import join
 from allsum.settings import Settings
 from allsum.torch import compat
 from allsum.torch.errors import InputError, translated_errors
 from allsum.torch.process_group import AllsumProcessGroup
-from allsum.torch.store import TorchStore, keep_serving, take_over
+from allsum.torch.store import keep_serving, take_over
 from allsum.torch.submitter import Submitter
 
 _ADVICE = "This process group is closed; destroy it and create a new one to go on."

@@ -1,4 +1,4 @@
-"""torch's key-value store: a place to find rank 0, and its life from one group to the next."""
+"""Keeps the server of torch's key-value store from one default group to the next."""
 
 import threading
 from contextlib import suppress
@@ -6,44 +6,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from allsum.errors import PeerError
-from allsum.runtime.bootstrap.launchers import Address
+from allsum.runtime.bootstrap import torch_store
 from allsum.torch import compat
 
 _LINGER_S = 10.0
 
 _lingering: list[tuple[Any, threading.Timer]] = []
-
-
-class TorchStore:
-    """Adapts a `torch.distributed.Store`."""
-
-    def __init__(self, store: Any) -> None:
-        self._store = store
-
-    def set(self, key: str, value: bytes) -> None:
-        self._store.set(key, value)
-
-    def poll(self, key: str) -> bytes | None:
-        return bytes(self._store.get(key)) if self._store.check([key]) else None
-
-    def close(self) -> None:
-        """Let go of the store. Start-up's garbage would keep it, and its port, until collected."""
-        self._store = None
-
-
-def borrow_store(master: Address) -> TorchStore:
-    """Return the default group's store, or else that of torchrun's agent at `master`."""
-    try:
-        if dist.is_initialized():
-            store = dist.distributed_c10d._get_default_store()
-        else:
-            store = dist.TCPStore(*master, is_master=False)
-    except RuntimeError as error:
-        raise PeerError(
-            f"torchrun's store at {master[0]}:{master[1]} failed: {error}", [0]
-        ) from error
-    return TorchStore(dist.PrefixStore("allsum.init", store))
 
 
 def keep_serving(store: Any) -> None:
@@ -79,6 +47,9 @@ def stop_serving() -> None:
     for _, timer in list(_lingering):
         timer.cancel()
     _lingering.clear()
+
+
+torch_store.before_listening.append(stop_serving)
 
 
 def _tcp_store_under(store: Any) -> Any:

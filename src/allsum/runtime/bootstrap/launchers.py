@@ -12,9 +12,10 @@ import os
 import re
 import socket
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from allsum.errors import InputError
+from allsum.runtime.bootstrap.torch_store import TorchStore, borrow_store
 
 MAX_RANKS = 4096
 DEFAULT_PORT = 29500
@@ -34,14 +35,9 @@ _IDENTITIES = (
 _SLURM_NAMESPACE = "slurm.pmix."  # Followed by the job and the step.
 
 Address = tuple[str, int]
+# Where rank 0 is found: at any of some addresses, at a Unix socket's name, or through a store.
+Endpoint = tuple[Address, ...] | str | TorchStore
 _Variables = Mapping[str, str]
-
-
-class Store(Protocol):
-    """A key-value store that all ranks reach. A key may still hold an earlier job's value."""
-
-    def set(self, key: str, value: bytes) -> None: ...
-    def poll(self, key: str) -> bytes | None: ...
 
 
 class LaunchInfo(NamedTuple):
@@ -52,7 +48,7 @@ class LaunchInfo(NamedTuple):
 
     rank: int
     size: int
-    place: tuple[Address, ...] | str | Store = ()
+    place: Endpoint = ()
     job: str = ""
     inferred: str = ""  # What the addresses are, such as "mpirun's machine", if no user gave them.
     # Rank 0 runs elsewhere, and this rank is either rank 0 or the one that listens there for it.
@@ -80,12 +76,9 @@ class _FirstMachine(NamedTuple):
 
 
 def find_launch_info(
-    rank: int | None,
-    size: int | None,
-    address: str | Address | None,
-    borrowed_store: Callable[[Address], Store | None],
+    rank: int | None = None, size: int | None = None, address: str | Address | None = None
 ) -> LaunchInfo:
-    """Arguments win over variables. `borrowed_store` gives the store that holds a port, if any."""
+    """Arguments win over variables."""
     env = _read_variables()
     launcher = _find_launcher(env)
     has_rank, has_size = rank is not None or "RANK" in env, size is not None or "WORLD_SIZE" in env
@@ -119,8 +112,8 @@ def find_launch_info(
     if address is not None:
         return launch._replace(place=(parse_address(address),))
     if launcher:
-        return _launchers_place(launch, launcher, env, borrowed_store)
-    return launch._replace(place=_masters_place(size, env, borrowed_store))
+        return _launchers_place(launch, launcher, env)
+    return launch._replace(place=_masters_place(size, env))
 
 
 def job_identity() -> dict[str, str]:
@@ -212,9 +205,7 @@ def _number(name: str, given: int | None, variable: str, env: _Variables) -> int
         raise InputError(f"{source} must be a whole number, not {value!r}") from None
 
 
-def _masters_place(
-    size: int, env: _Variables, borrowed_store: Callable[[Address], Store | None]
-) -> tuple[Address, ...] | str | Store:
+def _masters_place(size: int, env: _Variables) -> Endpoint:
     if "MASTER_ADDR" not in env:
         raise no_address("no launcher names it")
     master = _with_port(env["MASTER_ADDR"], DEFAULT_PORT, env)
@@ -222,15 +213,10 @@ def _masters_place(
     one_machine = env.get("LOCAL_WORLD_SIZE") == str(size)
     if one_machine and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return _socket_name(str(master[1]), env.get("TORCHELASTIC_RUN_ID", ""))
-    return borrowed_store(master) or (master,)
+    return borrow_store(*master) or (master,)
 
 
-def _launchers_place(
-    launch: LaunchInfo,
-    launcher: _Launcher,
-    env: _Variables,
-    borrowed_store: Callable[[Address], Store | None],
-) -> LaunchInfo:
+def _launchers_place(launch: LaunchInfo, launcher: _Launcher, env: _Variables) -> LaunchInfo:
     if launcher.several_machines is False:
         return launch._replace(place=_socket_name(*launcher.job, env.get("MASTER_PORT", "")))
     port = JOB_PORTS[_digest(launcher.job) % len(JOB_PORTS)] if launcher.job else DEFAULT_PORT
@@ -238,7 +224,7 @@ def _launchers_place(
         if launcher.several_machines and re.fullmatch(r"localhost|127\.[0-9.]+|\[?::1]?", host):
             raise no_address(f"MASTER_ADDR is {host}, but the job spans several machines")
         master = _with_port(host, port, env)
-        return launch._replace(place=borrowed_store(master) or (master,))
+        return launch._replace(place=borrow_store(*master) or (master,))
     first = launcher.locate(env)
     if not (first and first.addresses):
         raise no_address("this launcher does not name it")

@@ -10,9 +10,10 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from allsum.errors import InputError, PeerError
+from allsum.errors import InputError
 from allsum.runtime import system
-from allsum.runtime.bootstrap.launchers import Address, LaunchInfo, Store, is_numeric, no_address
+from allsum.runtime.bootstrap.launchers import Address, LaunchInfo, is_numeric, no_address
+from allsum.runtime.bootstrap.torch_store import TorchStore
 from allsum.runtime.transport import sockets
 from allsum.runtime.transport.handshake import AuthError, Hello
 from allsum.runtime.transport.interfaces import list_interfaces
@@ -130,7 +131,7 @@ class Venue:
             size = self._launch.size
             await sockets.accept(server, self._secret, size, answer_and_admit, self._fail)
 
-    async def _host_through(self, store: Store, admit: Admit) -> None:
+    async def _host_through(self, store: TorchStore, admit: Admit) -> None:
         """Listen on this machine only, until a rank says that it cannot reach us there."""
         name = sockets.random_name()
         notice: dict[str, Any] = {"name": name, "secret": os.urandom(16).hex()}
@@ -138,14 +139,14 @@ class Venue:
         server = sockets.listen_locally(name)
         nearby = asyncio.create_task(self._admit_at(server, admit))
         try:
-            _use(store.set, _KEY, json.dumps(notice).encode())
-            while not _use(store.poll, f"{_KEY}/{name}"):
+            store.set(_KEY, json.dumps(notice).encode())
+            while not store.poll(f"{_KEY}/{name}"):
                 await asyncio.sleep(0.01)
             own = list_interfaces(self._settings.interfaces)
             hosts = [*self._settings.advertised, *(i.address for i in own if not i.link_local)]
             with sockets.listen_in_range(sockets.listen_everywhere, self._settings.ports) as server:
                 notice["addresses"] = [(host, server.getsockname()[1]) for host in hosts]
-                _use(store.set, _KEY, json.dumps(notice).encode())
+                store.set(_KEY, json.dumps(notice).encode())
                 await self._admit_at(server, admit)
         finally:
             await sockets.cancel(nearby)
@@ -158,7 +159,7 @@ class Venue:
             if self._launch.inferred:
                 return await self._dial_and_follow(self._place)
             return await self._dial_any(self._place)
-        posted = _use(self._place.poll, _KEY)
+        posted = self._place.poll(_KEY)
         if not posted:
             raise ConnectionError("it has not arrived")
         notice = json.loads(posted)
@@ -168,7 +169,7 @@ class Venue:
         except (ConnectionRefusedError, FileNotFoundError):
             if self._asked_for != notice["name"]:
                 self._asked_for = notice["name"]
-                _use(self._place.set, f"{_KEY}/{notice['name']}", b"remote")
+                self._place.set(f"{_KEY}/{notice['name']}", b"remote")
         return await self._dial_any(notice.get("addresses", ()))
 
     async def _dial_and_follow(self, addresses: tuple[Address, ...]) -> socket.socket:
@@ -228,10 +229,3 @@ async def _listen_at(addresses: tuple[Address, ...]) -> socket.socket:
             if not isinstance(error, socket.gaierror) and error.errno != errno.EADDRNOTAVAIL:
                 raise
     return sockets.listen_everywhere(port)
-
-
-def _use(operation: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return operation(*arguments)
-    except RuntimeError as error:
-        raise PeerError(f"the job's store failed during start-up: {error}", [0]) from error

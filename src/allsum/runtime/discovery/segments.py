@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations, pairwise, product
 
-from allsum.network.components import components
+from allsum.network.components import DisjointSets, components
 
 # Ports this many times further apart than others, and than a LAN's round trip, are at other sites.
 _SITE_GAP = 4.0
@@ -77,12 +77,8 @@ def find_sites(reach: Reach, ports: Sequence[int]) -> list[list[int]]:
         (reach.trips[pair], pair) for pair in combinations(ports, 2) if pair in reach.trips
     )
     # The trips of a minimum spanning tree: one slow handshake among quick ones changes nothing.
-    site, joins = {port: {port} for port in ports}, []
-    for trip, (a, b) in pairs:
-        if site[a] is not site[b]:
-            merged = site[a] | site[b]
-            site |= dict.fromkeys(merged, merged)
-            joins.append(trip)
+    sites = DisjointSets(ports)
+    joins = [trip for trip, pair in pairs if sites.join(*pair)]
     gaps = [near for near, far in pairwise(joins) if far >= _SITE_GAP * max(near, _LAN_TRIP_S)]
     if not gaps:
         return [list(ports)]

@@ -1,18 +1,15 @@
-"""Starts a job afresh, with the one that it replaces as its rendezvous."""
+"""`comm.replan()`: runs start-up again, with the running job in place of the bootstrap."""
 
 import asyncio
-import json
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from allsum import _core, errors
+from allsum import errors
 from allsum.runtime import system
+from allsum.runtime.agreement import recv_json, send_json
 from allsum.runtime.bootstrap import startup
 from allsum.runtime.bootstrap.event_loop import run_to_end
-from allsum.runtime.codes import BARRIER
-from allsum.runtime.communicator import Communicator
+from allsum.runtime.calls import Call
 from allsum.runtime.group import Epoch, Group, make_id
 from allsum.runtime.job import Connections, Job
 from allsum.runtime.log import tell_links
@@ -24,15 +21,15 @@ _GRACE_S = 2.0
 
 def replan(old: Group) -> Group:
     """Return the group of the same members on new connections. If that fails, `old` fails too."""
-    old.native.run(BARRIER, 0, 0, 0, None, None, "replan", flags=_core.INTERNAL)
+    old.native.run(Call("barrier", label="replan", internal=True))
     if len(old.routing.ranks_on) == 1 and not old.job.network_given:
         return old
-    oob = _GroupCouncil(old)
+    oob = _GroupOutOfBand(old)
     try:
-        connections, in_use = run_to_end(oob.hold())
+        connections, in_use = run_to_end(oob.reconnect())
     except BaseException as error:
         cause = str(error) or type(error).__name__
-        old.native.abort(f"it could not measure the network: {cause}"[:500])
+        old.native.abort(f"it could not measure the network: {cause}")
         raise
     job = Job(connections, old.job.settings, old.job.plan)
     job.first_ranks = [old.job.first_ranks[rank] for rank in old.members]
@@ -50,16 +47,16 @@ def replan(old: Group) -> Group:
     return group
 
 
-class _GroupCouncil(OutOfBand):
+class _GroupOutOfBand(OutOfBand):
     """Its rounds are messages on a group of its own, so that no receive of the user's takes one."""
 
     def __init__(self, world: Group) -> None:
         self._job, self._has_subgroups = world.job, world.has_subgroups
-        self._group = world.child(range(len(world.members)), "replan")
-        self._comm = Communicator(self._group, owns_job=False)
-        self.rank, self.size = self._comm.rank, self._comm.size
+        self.rank, self.size = world.members.index(world.job.rank), len(world.members)
+        self._group = world.child(range(self.size), "replan")
+        self._native = self._group.native
 
-    async def hold(self) -> tuple[Connections, bool]:
+    async def reconnect(self) -> tuple[Connections, bool]:
         """Return the new connections, and whether any rank still needs the old."""
         settings = replace(self._job.settings, measure_afresh=True)
         self._deadline = asyncio.timeout(None)
@@ -68,29 +65,33 @@ class _GroupCouncil(OutOfBand):
                 in_use = any(await self.gather(self._has_subgroups))
                 return await startup.convene(self, None, settings), in_use
         except BaseException as error:
-            fault = self._group.native.fault()
-            exhausted = system.exhaustion_error(error, self.rank)
-            self._comm.abort(str(exhausted or "it could not measure the network"))
-            if exhausted:
+            fault = self._native.fault()
+            self.fail(error)
+            if exhausted := system.exhaustion_error(error, self.rank):
                 raise exhausted from error
             if not (isinstance(error, TimeoutError) and self._deadline.expired()):
                 raise
             if fault:
                 raise self._group.messages.error(fault) from None
-            message = f"replan timed out after {self._comm.timeout:g} s: rank {self.rank} is stuck"
+            message = (
+                f"replan timed out after {self._native.timeout:g} s: rank {self.rank} is stuck"
+            )
             raise errors.TimeoutError(f"{message} on one of its links", [self.rank]) from None
         finally:
-            self._comm.close()
+            self._job.engine.settle(self._native, self._native.timeout)
+            self._native.close()
 
     async def gather_scatter(self, item: Any, decide: Decide, *, last: bool = False) -> Any:
         self._deadline.reschedule(None)  # A message's own time-out says who is late.
-        answer = await asyncio.to_thread(self._consult, item, decide)
+        answer = await asyncio.to_thread(self._exchange, item, decide)
         now = asyncio.get_running_loop().time()
-        self._deadline.reschedule(now + self._comm.timeout + _GRACE_S)
+        self._deadline.reschedule(now + self._native.timeout + _GRACE_S)
         return answer
 
     def fail(self, error: BaseException) -> None:
-        self._comm.abort(str(system.exhaustion_error(error, self.rank) or error))
+        exhausted = system.exhaustion_error(error, self.rank)
+        cause = str(error) or type(error).__name__
+        self._native.abort(error if exhausted else f"it could not measure the network: {cause}")
 
     def own_address(self) -> str | None:
         return self._job.address
@@ -98,20 +99,11 @@ class _GroupCouncil(OutOfBand):
     def round_trip_s(self) -> float:
         return self._job.link_monitor.round_trip_s
 
-    def _consult(self, item: Any, decide: Decide) -> Any:
+    def _exchange(self, item: Any, decide: Decide) -> Any:
         if self.rank:
-            self._send(item, 0)
-            return self._receive(0)
-        answers = decide([item, *map(self._receive, range(1, self.size))])
+            send_json(self._group, item, 0)
+            return recv_json(self._group, 0)
+        answers = decide([item, *(recv_json(self._group, rank) for rank in range(1, self.size))])
         for rank in range(1, self.size):
-            self._send(answers[rank], rank)
+            send_json(self._group, answers[rank], rank)
         return answers[0]
-
-    def _send(self, item: Any, rank: int) -> None:
-        body = np.frombuffer(json.dumps(item).encode(), np.uint8)
-        self._comm.send(np.array(len(body), np.int64), rank)
-        self._comm.send(body, rank)
-
-    def _receive(self, rank: int) -> Any:
-        length = self._comm.recv(np.zeros((), np.int64), rank)
-        return json.loads(self._comm.recv(np.empty(length, np.uint8), rank).tobytes())

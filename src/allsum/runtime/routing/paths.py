@@ -6,9 +6,9 @@ hosts hold one connection, a *lane*, for each path. A path that takes several st
 listed as many times.
 """
 
-import heapq
 import math
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -18,6 +18,7 @@ from allsum.errors import InputError
 from allsum.network import Link, Machine, Network
 from allsum.network.components import representatives
 from allsum.network.model import MAX_STREAMS
+from allsum.network.shortest_paths import ShortestPaths
 
 CABLE = -1
 _MAX_WAYS = 256
@@ -73,7 +74,8 @@ class Paths:
         self.cables: dict[tuple[int, int], list[int]] = defaultdict(list)
         self.ports: dict[int, list[tuple[int, int]]] = defaultdict(list)  # Links and switches.
         self._trunks: dict[int, list[tuple[int, Link]]] = defaultdict(list)
-        self._stretches: dict[int, dict[int, _Stretch]] = {}
+        self._cabled: dict[int, set[int]] = defaultdict(set)
+        self._stretches: dict[int, Mapping[int, _Stretch]] = {}
         for index, link in enumerate(network.links):
             a, b = sorted(self.ends(link), key=lambda node: (node not in self.ranks_on, node))
             if a not in self.ranks_on:
@@ -83,9 +85,15 @@ class Paths:
                 self.ports[a].append((index, b))
             elif a != b:
                 self.cables[a, b].append(index)
+                self._cabled[a].add(b)
+                self._cabled[b].add(a)
         self._paths: dict[tuple[int, int], list[Path]] = {}
         joined = [(a, b) for a, trunks in self._trunks.items() for b, _ in trunks]
         self._segments = representatives(list(self._trunks), joined)
+        self._hosts_on: dict[int, set[int]] = defaultdict(set)  # By segment.
+        for host, attached in self.ports.items():
+            for _, switch in attached:
+                self._hosts_on[self.segment_of(switch)].add(host)
 
     def ends(self, link: Link) -> tuple[int, int]:
         """Return the hosts or switches that a link joins."""
@@ -100,6 +108,11 @@ class Paths:
         """Return one switch that stands for all that are connected to this one."""
         return self._segments.get(switch, switch)
 
+    def neighbours(self, host: int) -> list[int]:
+        """Return, in order, a host and those to which it has a path."""
+        switched = (self._hosts_on[self.segment_of(switch)] for _, switch in self.ports[host])
+        return sorted({host}.union(self._cabled[host], *switched))
+
     @cached_property
     def can_relay(self) -> bool:
         """Whether any plan could gain by passing bytes through a third host."""
@@ -109,9 +122,10 @@ class Paths:
     def between(self, here: int, there: int) -> list[Path]:
         """Return the paths between two hosts. Both ends list them in the same order."""
         if (here, there) not in self._paths:
-            ports = product(self.ports[min(here, there)], self.ports[max(here, there)])
+            low, high = sorted((here, there))
+            ports = product(self.ports[low], self.ports[high])
             pairs = [
-                *(((i, CABLE), (i, CABLE)) for i in self.cables.get(_pair(here, there), ())),
+                *(((i, CABLE), (i, CABLE)) for i in self.cables.get((low, high), ())),
                 *((a, b) for a, b in ports if self.segment_of(a[1]) == self.segment_of(b[1])),
             ]
             step = 1 if here < there else -1
@@ -147,22 +161,14 @@ class Paths:
         return Path(way, near[0], far[0], bandwidth, whole.latency, streams)
 
     def _across(self, first: int, last: int) -> _Stretch:
-        """Return the way of least latency from one switch to another."""
+        """Return the chain of least latency from one switch to another."""
+
+        def edges(at: int, costs: Mapping[int, _Stretch]) -> Iterator[tuple[int, _Stretch, Link]]:
+            return ((other, costs[at].then(link), link) for other, link in self._trunks[at])
+
         if first not in self._stretches:
-            found = self._stretches[first] = {}
-            frontier = [(_Stretch(), first)]
-            while frontier:
-                stretch, switch = heapq.heappop(frontier)
-                if switch not in found:
-                    found[switch] = stretch
-                    for other, link in self._trunks[switch]:
-                        if other not in found:
-                            heapq.heappush(frontier, (stretch.then(link), other))
+            self._stretches[first] = ShortestPaths(first, _Stretch(), edges).costs
         return self._stretches[first][last]
-
-
-def _pair(a: int, b: int) -> tuple[int, int]:
-    return min(a, b), max(a, b)
 
 
 def fit_to_job(network: Network, size: int) -> Network:

@@ -1,13 +1,13 @@
 """The ranks and lanes that a group may use, and routes over them. Pure: no sockets."""
 
-import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 
 from allsum.errors import InputError
 from allsum.network import Machine, Network
+from allsum.network.shortest_paths import ShortestPaths
 from allsum.runtime.routing.paths import CABLE, Path, PathClass, Paths
 
 LaneId = tuple[int, int, int]  # The lower rank, the higher, and the path's place in their list.
@@ -45,23 +45,17 @@ class RoutingTable:
 
     def routes_from(self, source: int, *, data: bool = True) -> dict[int, Route]:
         """Return a route to every rank that can be reached."""
-        if (source, data) in self._trees:
-            return self._trees[source, data]
-        routes: dict[int, Route] = {}
-        offers = {source: 0.0}
-        frontier: list[tuple[float, int, Route]] = [(0.0, source, ())]
-        while frontier and len(routes) < len(self.ranks):
-            cost, rank, route = heapq.heappop(frontier)
-            if routes.setdefault(rank, route) is not route:
-                continue
+
+        def edges(rank: int, costs: Mapping[int, float]) -> Iterator[tuple[int, float, int]]:
+            cost = costs[rank]
             for other in self._neighbours(rank):
-                if offers.get(other, cost + 2) > cost + 1 and (step := self._best_hop(rank, other)):
-                    offer = cost + (_BACKWARDS[data] if step[1] else 1.0)
-                    if offer < offers.get(other, offer + 1):
-                        offers[other] = offer
-                        heapq.heappush(frontier, (offer, other, (*route, step[0])))
-        self._trees[source, data] = routes
-        return routes
+                if costs.get(other, cost + 2) > cost + 1 and (step := self._best_hop(rank, other)):
+                    yield other, cost + (_BACKWARDS[data] if step[1] else 1.0), step[0]
+
+        if (source, data) not in self._trees:
+            found = ShortestPaths(source, 0.0, edges)
+            self._trees[source, data] = {rank: tuple(found.path_to(rank)) for rank in found.costs}
+        return self._trees[source, data]
 
     def follow(self, source: int, target: int, nodes: Sequence[int]) -> Route:
         """Return the hops for a planned route, given as the hosts and switches that it visits."""
@@ -117,27 +111,8 @@ class RoutingTable:
         return self.paths.hop(source, target, way), way.backwards
 
     def _neighbours(self, rank: int) -> list[int]:
-        host = self.paths.host_of[rank]
-        hosts = {host, *self._cabled.get(host, ())}
-        for _, switch in self.paths.ports[host]:
-            hosts |= self._switched[self.paths.segment_of(switch)]
-        return [other for each in sorted(hosts) for other in self.ranks_on.get(each, ())]
-
-    @cached_property
-    def _cabled(self) -> dict[int, set[int]]:
-        cabled: dict[int, set[int]] = {}
-        for a, b in self.paths.cables:
-            cabled.setdefault(a, set()).add(b)
-            cabled.setdefault(b, set()).add(a)
-        return cabled
-
-    @cached_property
-    def _switched(self) -> dict[int, set[int]]:
-        switched: dict[int, set[int]] = {}
-        for host, ports in self.paths.ports.items():
-            for _, switch in ports:
-                switched.setdefault(self.paths.segment_of(switch), set()).add(host)
-        return switched
+        hosts = self.paths.neighbours(self.paths.host_of[rank])
+        return [other for host in hosts for other in self.ranks_on.get(host, ())]
 
     @cached_property
     def _dead_links(self) -> frozenset[int]:

@@ -1,4 +1,8 @@
-"""From an launch to the job's first communicator."""
+"""`allsum.init()`: from a launcher's variables to the job's first communicator.
+
+`bootstrap.launchers` finds this process's rank and rank 0's address. `bootstrap.startup` connects
+the ranks. A `Job` then hands the connections to the core.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from typing import TYPE_CHECKING
 import allsum.network
 from allsum.errors import InputError
 from allsum.runtime import system
-from allsum.runtime.bootstrap.launchers import LaunchInfo
+from allsum.runtime.bootstrap.launchers import Address, LaunchInfo, find_launch_info
 from allsum.runtime.communicator import Communicator, check_timeout
 from allsum.runtime.discovery.to_network import chart
 from allsum.runtime.group import Group, make_id
@@ -24,6 +28,28 @@ if TYPE_CHECKING:
     PlanSource = Plan | str | os.PathLike[str]
 
 
+def init(
+    network: NetworkSource | None = None,
+    timeout: float = 600,
+    *,
+    plan: PlanSource | None = None,
+    rank: int | None = None,
+    size: int | None = None,
+    address: str | Address | None = None,
+) -> Communicator:
+    """Join the job, and return the communicator of all its ranks. Every rank must call it.
+
+    `rank`, `size` and rank 0's `address` come from the launcher unless they are given; with
+    neither, the job has one rank. `network` is a shape, a file or a `Network`, and defaults to
+    ALLSUM_NETWORK; without either it is measured. `plan`, or ALLSUM_PLAN, is a saved plan to run
+    once it is verified. `timeout` is in seconds, and limits start-up and each call.
+
+    Raises `InputError` for bad settings, `PeerError` if a rank dies or cannot be reached, and
+    `TimeoutError` if one does not arrive.
+    """
+    return join(find_launch_info(rank, size, address), timeout, network, plan)
+
+
 def join(
     launch: LaunchInfo,
     timeout: float,
@@ -32,7 +58,7 @@ def join(
     name: str = "world",
     settings: Settings | None = None,
 ) -> Communicator:
-    """Connect to the other ranks. What is not given comes from the settings."""
+    """The rest of `init`, for callers that know their rank already, such as the torch backend."""
     settings, timeout = settings or Settings.read(), check_timeout(timeout)
     if settings.algorithm:
         _check_algorithm(settings.algorithm)
