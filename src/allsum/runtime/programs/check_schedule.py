@@ -100,6 +100,3 @@ def _between(rank: int, ranks: Sequence[int]) -> list[CheckStep]:
     if rank in folded:
         return [CheckStep(operands=[rank, folded[rank]]), *steps, CheckStep([folded[rank]])]
     return steps
-
-
-encode_pattern = encode_schedule

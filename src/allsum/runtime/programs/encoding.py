@@ -61,8 +61,6 @@ class ProgramEncoder:
         rule = ChunkRule.for_pipeline(self.network, sums[-1], relays) if relays else ChunkRule()
         return _join(rule, nodes)
 
-    message_program = encode_message
-
     def _add_paths(
         self, nodes: list[list[bytes]], slices: Sequence[Slice], addresses: "_Addresses"
     ) -> None:

@@ -124,20 +124,3 @@ class ProgramSelector:
             how,
             format_bandwidth(size_bytes / seconds),
         )
-
-
-class Request:
-    """Until the group uses `ProgramProvider`."""
-
-    read = staticmethod(lambda _, key: ProgramKey(key))
-
-
-class Programs(ProgramSelector):
-    """Until the group uses `ProgramProvider`."""
-
-    def __init__(self, routing: RoutingTable, members, name, *, saved, **settings):  # type: ignore[no-untyped-def]
-        from types import SimpleNamespace
-
-        super().__init__(routing, members, name, SimpleNamespace(**settings), saved)  # type: ignore[arg-type]
-        self.lowering: ProgramEncoder = self._encoder
-        self.for_request = self.for_collective

@@ -1,3 +1,0 @@
-from allsum.runtime.programs.encoding import ProgramEncoder as Lowering
-
-__all__ = ["Lowering"]
