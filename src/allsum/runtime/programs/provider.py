@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from allsum import _core
 from allsum._core.programs import ProgramKey
@@ -21,8 +22,9 @@ if TYPE_CHECKING:  # A group on one machine plans nothing, and starts sooner wit
 
 _log = logging.getLogger("allsum")
 
-_threads: dict[threading.Thread, "ProgramProvider"] = {}  # Those that are planning.
-_threads_lock = threading.Lock()  # Held while a thread starts, so that it can always be joined.
+# Each planner thread is listed from before it starts until it has ended.
+_threads: WeakKeyDictionary[threading.Thread, "ProgramProvider"] = WeakKeyDictionary()
+_threads_lock = threading.RLock()  # Reentrant, since a signal handler may close a group.
 _exiting = threading.Event()
 
 
@@ -77,11 +79,11 @@ class ProgramProvider:
         with _threads_lock:
             if _exiting.is_set():
                 return False
+            _threads[thread] = self
             try:
                 thread.start()
             except RuntimeError:  # The interpreter is exiting, or the process is out of threads.
                 return False
-            _threads[thread] = self
         return True
 
     def _plan(self, group: _core.Group, key: int) -> None:
@@ -96,19 +98,19 @@ class ProgramProvider:
             _log.debug("planning failed", exc_info=True)
             exhausted = isinstance(error, MemoryError | OSError)  # The core names the resource.
             group.abort(error if exhausted else f"it could not plan {wanted.collective}: {error}")
-        finally:
-            with _threads_lock:
-                _threads.pop(threading.current_thread(), None)
 
 
 def _planning() -> list[tuple[threading.Thread, ProgramProvider]]:
     with _threads_lock:
-        return list(_threads.items())
+        return [(thread, provider) for thread, provider in _threads.items() if thread.is_alive()]
 
 
 @atexit.register
 def _end_threads() -> None:
-    """The solver must not run while the interpreter is finalised. Peers may need its result."""
+    """Finish planning, which peers may need, or cancel it after a crash or Ctrl-C.
+
+    The solver would abort the process if it ran while the interpreter is finalised.
+    """
     _exiting.set()
     try:
         for thread, _ in [] if crashed() else _planning():
