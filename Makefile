@@ -62,6 +62,7 @@ sanitize-address sanitize-thread: install
 		ASAN_OPTIONS=detect_leaks=0 \
 		TSAN_OPTIONS=halt_on_error=1:suppressions=$(abspath tests/thread-sanitizer.txt) \
 		$(BIN)/python -m pytest --numprocesses 2 -m "not unsanitized" \
+		--ignore tests/runtime/bootstrap --ignore tests/runtime/discovery \
 		--ignore tests/runtime/test_emulated.py tests/runtime tests/linalg
 
 # Needs Clang with its libFuzzer.

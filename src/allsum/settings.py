@@ -29,7 +29,7 @@ class Settings:
     ports: tuple[int, ...] = ()
     advertised: tuple[str, ...] = ()
     cache: Path | None = None
-    measure_afresh: bool = False  # No variable: for those who have asked to measure.
+    measure_afresh: bool = False  # No variable. `allsum probe` and `replan()` set it.
     log_level: int | None = None
     keep_bbr: bool = False
 

@@ -9,8 +9,8 @@ with atheris.instrument_imports(include=["allsum.runtime.transport.handshake"]):
 
 SECRET = b"the job's secret"
 GREETING = handshake.greet()
-CLAIM = handshake.Claim(3, 1, 2)
-GENUINE, _ = handshake.answer(SECRET, GREETING, CLAIM)
+HELLO = handshake.Hello(3, 1, 2)
+GENUINE, _ = handshake.answer(SECRET, GREETING, HELLO)
 
 
 def try_one(data):
@@ -18,19 +18,19 @@ def try_one(data):
     altered = bytes(a ^ b for a, b in zip(GENUINE, data.ljust(len(GENUINE), b"\0"), strict=False))
     for reply in (data, altered, GENUINE[: len(data)], GENUINE + data):
         try:
-            claim, _ = handshake.admit(SECRET, GREETING, reply)
-        except handshake.StrangerError:
+            hello, _ = handshake.admit(SECRET, GREETING, reply)
+        except handshake.AuthError:
             assert reply != GENUINE
         else:
-            assert (reply, claim) == (GENUINE, CLAIM)
+            assert (reply, hello) == (GENUINE, HELLO)
     try:
-        reply, expected = handshake.answer(b"another secret", data, CLAIM)
-    except handshake.StrangerError:
+        reply, expected = handshake.answer(b"another secret", data, HELLO)
+    except handshake.AuthError:
         return
     assert len(reply) == handshake.ANSWER_BYTES
     try:
         handshake.admit(SECRET, data, reply)
-    except handshake.StrangerError:
+    except handshake.AuthError:
         return
     raise AssertionError(f"admitted with another secret: {expected}")
 

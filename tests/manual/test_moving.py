@@ -9,8 +9,8 @@ from datetime import timedelta
 
 import pytest
 from lab.support import needs_mpi, needs_namespaces
-from launchers.hosts import FIRST, open_mpi, two_hosts
 from manual.pages import ROOT
+from runtime.bootstrap.hosts import FIRST, open_mpi, two_hosts
 
 import allsum
 

@@ -14,10 +14,10 @@ from allsum.errors import InputError
 from allsum.runtime import system
 from allsum.runtime.bootstrap.launchers import Address, LaunchInfo, find_launch_info
 from allsum.runtime.communicator import Communicator, check_timeout
-from allsum.runtime.discovery.to_network import chart
+from allsum.runtime.discovery.to_network import to_network
 from allsum.runtime.group import Group, make_id
 from allsum.runtime.job import Connections, Job
-from allsum.runtime.log import show_log, tell_links
+from allsum.runtime.log import log_links, show_log
 from allsum.runtime.routing.paths import Paths, fit_to_job
 from allsum.settings import Settings
 
@@ -66,7 +66,7 @@ def join(
     given, saved = _load(launch.size, network, plan or settings.plan, settings)
     try:
         if launch.size == 1:
-            connections = Connections(0, Paths(given or chart([0])), bool(given))
+            connections = Connections(0, Paths(given or to_network([0])), bool(given))
         else:
             from allsum.runtime.bootstrap.startup import connect
 
@@ -76,7 +76,7 @@ def join(
         if exhausted := system.exhaustion_error(error, launch.rank):
             raise exhausted from error
         raise
-    tell_links(job)
+    log_links(job)
     group = Group(job, job.routing, range(launch.size), id=make_id(), name=name, timeout=timeout)
     return Communicator(group, owns_job=True)
 

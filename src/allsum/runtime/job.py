@@ -146,7 +146,7 @@ def _add_lanes(engine: _core.Engine, connections: Connections) -> None:
         engine.add_lane(
             "tcp",
             connection.detach(),
-            hop=paths.hop(rank, peer, path.way),
+            hop=paths.hop(rank, peer, path.path_class),
             number=number,
             batch_bytes=int(min(max(path.bandwidth / path.streams * _BATCH_S, least), most)),
             relay_window=_RELAY_WINDOW_BYTES + int(min(in_flight, 1 << 40)),

@@ -27,8 +27,8 @@ def show_log(level: int | None) -> None:
         _log.propagate = False
 
 
-def tell_links(job: Job) -> None:
-    """Say, on rank 0, what the job's calls will be planned on."""
+def log_links(job: Job) -> None:
+    """Log, on rank 0, the network that the job's calls will be planned on."""
     if job.rank or not _log.isEnabledFor(logging.INFO):
         return
     network, machines = job.paths.network, len(job.paths.ranks_on)

@@ -1,4 +1,4 @@
-"""What the runtime asks of Linux in one way and of macOS in another. TCP's part is in `tcp.py`."""
+"""The runtime's calls to the system, most of which differ between Linux and macOS."""
 
 import contextlib
 import errno

@@ -1,4 +1,4 @@
-"""Runs start-up's coroutines for a caller that blocks, and that must feel Ctrl-C meanwhile."""
+"""Runs start-up's coroutines for a blocking caller, which Ctrl-C must still interrupt."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
     except RuntimeError:
         pass
     else:
-        return _run_aside(loop, task)
+        return _run_in_thread(loop, task)
     return _run_here(loop, task)
 
 
@@ -37,7 +37,7 @@ def _run_here(loop: asyncio.AbstractEventLoop, task: "asyncio.Task[T]") -> T:
                 loop.run_until_complete(asyncio.wait([task], timeout=_CLEAN_UP_S))
 
 
-def _run_aside(loop: asyncio.AbstractEventLoop, task: "asyncio.Task[T]") -> T:
+def _run_in_thread(loop: asyncio.AbstractEventLoop, task: "asyncio.Task[T]") -> T:
     def serve() -> None:
         with contextlib.suppress(BaseException):  # The task holds it.
             _run_here(loop, task)

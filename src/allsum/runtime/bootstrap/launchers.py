@@ -1,8 +1,8 @@
-"""Who this process is, and where to meet the others, from arguments or a launcher's variables.
+"""Finds this process's rank, and where rank 0 listens, from arguments or a launcher's variables.
 
 Launchers nest, and each leaves its variables to the next: srun starts torchrun and mpirun's
-daemons. So the innermost launcher is found first, and only its variables are believed. All ranks
-must choose the same place, or they would wait for each other until the time-out.
+daemons. So only the innermost launcher's variables are used. All ranks must choose the same
+endpoint, or they would wait for each other until the time-out.
 """
 
 import contextlib
@@ -41,14 +41,11 @@ _Variables = Mapping[str, str]
 
 
 class LaunchInfo(NamedTuple):
-    """`place` is rank 0's addresses, the name of a socket on this machine, or a store.
-
-    `job` is the launcher's name for the job, if the launcher also numbered the ranks.
-    """
+    """`job` is the launcher's name for the job, if the launcher also numbered the ranks."""
 
     rank: int
     size: int
-    place: Endpoint = ()
+    endpoint: Endpoint = ()
     job: str = ""
     inferred: str = ""  # What the addresses are, such as "mpirun's machine", if no user gave them.
     # Rank 0 runs elsewhere, and this rank is either rank 0 or the one that listens there for it.
@@ -59,7 +56,7 @@ class _Launcher(NamedTuple):
     """An mpirun or srun that started this process. `rank` and `size` are names of variables.
 
     `job` is the same on all ranks, differs from job to job, and is empty if there is no such name.
-    `several_machines` is None if unknown. `locate` returns the machine at which all ranks call.
+    `several_machines` is None if unknown. `locate` returns the machine that all ranks connect to.
     """
 
     rank: str
@@ -110,10 +107,10 @@ def find_launch_info(
         launcher = None
     launch = LaunchInfo(rank, size, job="/".join(launcher.job) if launcher else "")
     if address is not None:
-        return launch._replace(place=(parse_address(address),))
+        return launch._replace(endpoint=(parse_address(address),))
     if launcher:
-        return _launchers_place(launch, launcher, env)
-    return launch._replace(place=_masters_place(size, env))
+        return _with_launcher_endpoint(launch, launcher, env)
+    return launch._replace(endpoint=_master_endpoint(size, env))
 
 
 def job_identity() -> dict[str, str]:
@@ -141,27 +138,27 @@ def _read_variables() -> _Variables:
 def parse_address(address: str | tuple[str, int | str]) -> Address:
     """Read "host:port", "[::1]:port", "tcp://host:port" or a pair."""
     if isinstance(address, str):
-        host, _, port = address.strip().removeprefix("tcp://").rpartition(":")
+        hostname, _, port = address.strip().removeprefix("tcp://").rpartition(":")
     elif isinstance(address, tuple | list) and len(address) == 2:
-        host, port = str(address[0]), str(address[1])
+        hostname, port = str(address[0]), str(address[1])
     else:
-        host = port = ""
-    if not host or not (
+        hostname = port = ""
+    if not hostname or not (
         port.isascii() and port.isdecimal() and len(port) < 6 and 0 < int(port) < 65536
     ):
         raise InputError(f"{address!r} is not a host and a port, such as 'node1:{DEFAULT_PORT}'")
     try:
-        if not is_numeric(host):
-            host.encode("idna")
+        if not is_numeric(hostname):
+            hostname.encode("idna")
     except UnicodeError:
-        raise InputError(f"{host!r} is not a valid host name") from None
-    return host.strip("[]"), int(port)
+        raise InputError(f"{hostname!r} is not a valid host name") from None
+    return hostname.strip("[]"), int(port)
 
 
-def is_numeric(host: str) -> bool:
+def is_numeric(hostname: str) -> bool:
     """Whether it is an IPv4 address, and so can do without the resolver, which is slow to load."""
     try:
-        return bool(socket.inet_pton(socket.AF_INET, host))
+        return bool(socket.inet_pton(socket.AF_INET, hostname))
     except (OSError, ValueError):
         return False
 
@@ -205,7 +202,7 @@ def _number(name: str, given: int | None, variable: str, env: _Variables) -> int
         raise InputError(f"{source} must be a whole number, not {value!r}") from None
 
 
-def _masters_place(size: int, env: _Variables) -> Endpoint:
+def _master_endpoint(size: int, env: _Variables) -> Endpoint:
     if "MASTER_ADDR" not in env:
         raise no_address("no launcher names it")
     master = _with_port(env["MASTER_ADDR"], DEFAULT_PORT, env)
@@ -216,25 +213,25 @@ def _masters_place(size: int, env: _Variables) -> Endpoint:
     return borrow_store(*master) or (master,)
 
 
-def _launchers_place(launch: LaunchInfo, launcher: _Launcher, env: _Variables) -> LaunchInfo:
+def _with_launcher_endpoint(launch: LaunchInfo, launcher: _Launcher, env: _Variables) -> LaunchInfo:
     if launcher.several_machines is False:
-        return launch._replace(place=_socket_name(*launcher.job, env.get("MASTER_PORT", "")))
+        return launch._replace(endpoint=_socket_name(*launcher.job, env.get("MASTER_PORT", "")))
     port = JOB_PORTS[_digest(launcher.job) % len(JOB_PORTS)] if launcher.job else DEFAULT_PORT
-    if host := env.get("MASTER_ADDR"):
-        if launcher.several_machines and re.fullmatch(r"localhost|127\.[0-9.]+|\[?::1]?", host):
-            raise no_address(f"MASTER_ADDR is {host}, but the job spans several machines")
-        master = _with_port(host, port, env)
-        return launch._replace(place=borrow_store(*master) or (master,))
+    if hostname := env.get("MASTER_ADDR"):
+        if launcher.several_machines and re.fullmatch(r"localhost|127\.[0-9.]+|\[?::1]?", hostname):
+            raise no_address(f"MASTER_ADDR is {hostname}, but the job spans several machines")
+        master = _with_port(hostname, port, env)
+        return launch._replace(endpoint=borrow_store(*master) or (master,))
     first = launcher.locate(env)
     if not (first and first.addresses):
         raise no_address("this launcher does not name it")
-    place = tuple(_with_port(host, port, env) for host in first.addresses)
-    return launch._replace(place=place, inferred=first.description, redirects=first.redirects)
+    endpoint = tuple(_with_port(hostname, port, env) for hostname in first.addresses)
+    return launch._replace(endpoint=endpoint, inferred=first.description, redirects=first.redirects)
 
 
-def _with_port(host: str, default: int, env: _Variables) -> Address:
+def _with_port(hostname: str, default: int, env: _Variables) -> Address:
     try:
-        return parse_address((host, env.get("MASTER_PORT", default)))
+        return parse_address((hostname, env.get("MASTER_PORT", default)))
     except InputError as error:
         raise InputError(f"MASTER_ADDR and MASTER_PORT: {error}") from None
 
@@ -295,24 +292,24 @@ def _open_mpi(env: _Variables) -> _Launcher:
         "OMPI_COMM_WORLD_SIZE",
         _values(env, "PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"),
         env.get("OMPI_COMM_WORLD_LOCAL_SIZE") != env.get("OMPI_COMM_WORLD_SIZE", ""),
-        _mpiruns_hosts,
+        _mpirun_machine,
     )
 
 
-def _mpiruns_hosts(env: _Variables) -> _FirstMachine | None:
+def _mpirun_machine(env: _Variables) -> _FirstMachine | None:
     """Only mpirun's own machine is named. If rank 0 fails for being elsewhere, the job is ended."""
     uri = env.get("OMPI_MCA_orte_hnp_uri", "")
     if found := re.search(r"tcp://([0-9.,]+):", uri):
-        hosts = [host for host in found[1].split(",") if not host.startswith("127.")]
+        hostnames = [each for each in found[1].split(",") if not each.startswith("127.")]
         here = env.get("OMPI_MCA_orte_local_daemon_uri", uri) == uri
     elif found := re.fullmatch(r"[a-z]+-(.+)-\d+@\d+", env.get("PMIX_NAMESPACE", "")):
-        hosts = [found[1]]  # Version 5 names a job "prterun-HOST-PID@1".
+        hostnames = [found[1]]  # Version 5 names a job "prterun-HOST-PID@1".
         here = env.get("PMIX_HOSTNAME", found[1]) == found[1]
     else:
         return None
     if env.get("OMPI_COMM_WORLD_RANK") == "0" and not here:
         raise no_address(f"rank 0 runs on {socket.gethostname()}, not on mpirun's machine")
-    return _FirstMachine(hosts, "mpirun's machine")
+    return _FirstMachine(hostnames, "mpirun's machine")
 
 
 def _hydra(env: _Variables) -> _Launcher:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from allsum.network import Network
-from allsum.runtime.bootstrap.endpoints import LaneFinder
+from allsum.runtime.bootstrap.endpoints import LaneEndpoints
 from allsum.runtime.discovery.kernel_routes import drops_traffic_from
 from allsum.runtime.discovery.path_table import PathTable
 from allsum.runtime.routing.paths import Paths
@@ -24,29 +24,29 @@ _GRACE_S, _GRACE_TRIPS = 0.15, 4
 _TENTATIVE_S = 3.0  # Linux checks a new IPv6 address for one to two seconds.
 
 
-class Remote:
+class RemoteLanes:
     """`machine_of` gives each rank's machine, as its first rank. `lanes` is by (peer, number)."""
 
     def __init__(self, oob: OutOfBand, settings: Settings, machine_of: Sequence[int]) -> None:
         self._oob, self._settings, self._rank = oob, settings, oob.rank
-        self._machine_of, self._apart = machine_of, len(set(machine_of)) > 1
+        self._machine_of, self._spans_machines = machine_of, len(set(machine_of)) > 1
         self.lanes: dict[tuple[int, int], socket.socket] = {}
-        self.address = oob.own_address() if self._apart else None
+        self.address = oob.own_address() if self._spans_machines else None
 
     async def connect(
         self, network: Network | None, secret: bytes, on_failure: contextlib.ExitStack
     ) -> Paths:
         """Make the lanes that the network calls for. With no `network`, find it first."""
         with self._listen() as server:
-            own = asdict(await self._offer(server.getsockname()[1]))
-            offers = [ListenInfo.read(offer) for offer in await self._oob.gather(own)]
-            offers = await self._without_filtered(offers)
-            grace_s = _GRACE_S + _GRACE_TRIPS * max(offer.round_trip_s for offer in offers)
+            own = asdict(await self._own_info(server.getsockname()[1]))
+            infos = [ListenInfo.read(info) for info in await self._oob.gather(own)]
+            infos = await self._without_filtered(infos)
+            grace_s = _GRACE_S + _GRACE_TRIPS * max(info.round_trip_s for info in infos)
             connector = Connector(self._oob, secret, grace_s, self._settings.keep_bbr)
             async with connector.serving(server):
-                agreed, atlas = await self._explore(connector, network, offers)
+                agreed, table = await self._discover(connector, network, infos)
                 paths = Paths(agreed)
-                lanes = LaneFinder(self._rank, paths, self._machine_of, offers, atlas).lanes()
+                lanes = LaneEndpoints(self._rank, paths, self._machine_of, infos, table).lanes()
                 await connector.establish(dict(lanes.values()), proved=network is None)
                 for lane, (key, _) in lanes.items():
                     self.lanes[lane] = on_failure.enter_context(connector.take(key))
@@ -55,21 +55,21 @@ class Remote:
     def devices(self) -> tuple[Interface, ...]:
         """Return what the lanes to other machines leave by."""
         used = {
-            connection.getsockname()[0].removeprefix("::ffff:")
+            sockets.plain_address(connection.getsockname())
             for (peer, _), connection in self.lanes.items()
             if self._machine_of[peer] != self._machine_of[self._rank]
         }
         return tuple(each for each in list_interfaces() if each.address in used) if used else ()
 
     def _listen(self) -> socket.socket:
-        """Listen as narrowly as will do."""
+        """Listen on loopback, unless the job spans machines."""
         machine = self._machine_of[self._rank]
         needed = self._machine_of.count(machine) + (machine == 0)
-        listen_at = sockets.listen_everywhere if self._apart else _on_loopback
+        listen_at = sockets.listen_everywhere if self._spans_machines else _on_loopback
         return sockets.listen_in_range(listen_at, self._settings.ports, needed)
 
-    async def _offer(self, port: int) -> ListenInfo:
-        if not self._apart:
+    async def _own_info(self, port: int) -> ListenInfo:
+        if not self._spans_machines:
             return ListenInfo(port)
         trip_s = self._oob.round_trip_s()
         if self._machine_of[self._rank] != self._rank:
@@ -81,41 +81,38 @@ class Remote:
         aliases = [each.address for each in list_interfaces()]
         return ListenInfo(port, self.address, trip_s, usable, self._settings.advertised, aliases)
 
-    async def _without_filtered(self, offers: list[ListenInfo]) -> list[ListenInfo]:
+    async def _without_filtered(self, infos: list[ListenInfo]) -> list[ListenInfo]:
         """Leave out a machine's second NIC on a subnet, if its kernel drops what arrives there."""
-        if not any(offer.twins for offer in offers):
-            return offers
+        if not any(info.twins for info in infos):
+            return infos
         others = [
-            each
-            for rank, offer in enumerate(offers)
-            if rank != self._rank
-            for each in offer.routable
+            each for rank, info in enumerate(infos) if rank != self._rank for each in info.routable
         ]
         own = [
             twin.address
-            for twin in offers[self._rank].twins
+            for twin in infos[self._rank].twins
             for neighbours in [[each.address for each in others if each.subnet == twin.subnet]]
             if neighbours and drops_traffic_from(twin, neighbours)
         ]
         return [
-            replace(
-                offer, interfaces=[each for each in offer.interfaces if each.address not in bad]
-            )
-            for offer, bad in zip(offers, await self._oob.gather(own), strict=True)
+            replace(info, interfaces=[each for each in info.interfaces if each.address not in bad])
+            for info, bad in zip(infos, await self._oob.gather(own), strict=True)
         ]
 
-    async def _explore(
-        self, connector: Connector, network: Network | None, offers: Sequence[ListenInfo]
+    async def _discover(
+        self, connector: Connector, network: Network | None, infos: Sequence[ListenInfo]
     ) -> tuple[Network, PathTable | None]:
-        """Look for paths if the network is unknown or names interfaces; measure if unknown."""
-        if network and not (self._apart and any(any(link.interfaces) for link in network.links)):
+        """Probe the paths if the network is unknown or names interfaces; measure if unknown."""
+        if network and not (
+            self._spans_machines and any(any(link.interfaces) for link in network.links)
+        ):
             return network, None
         from allsum.runtime.discovery.measure import measure
-        from allsum.runtime.discovery.path_probe import scout
+        from allsum.runtime.discovery.path_probe import PathProbe
 
-        atlas = await scout(connector, self._machine_of, offers)
-        return network or await measure(connector, atlas, self._settings), atlas
+        table = await PathProbe(connector, self._machine_of, infos).run()
+        return network or await measure(connector, table, self._settings), table
 
 
 def _on_loopback(port: int) -> socket.socket:
-    return sockets.listen(socket.AF_INET, ("127.0.0.1", port))
+    return socket.create_server(("127.0.0.1", port), backlog=sockets.BACKLOG)

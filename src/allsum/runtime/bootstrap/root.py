@@ -1,4 +1,4 @@
-"""How rank 0 opens the rendezvous, and how the others find it."""
+"""How rank 0 listens for the other ranks, and how they find it and connect."""
 
 import asyncio
 import contextlib
@@ -31,51 +31,51 @@ _ANNOUNCE_S = 0.2
 Admit = Callable[[Hello, socket.socket], None]
 
 
-class TakenError(InputError):
+class PortInUseError(InputError):
     """Something else listens where rank 0 should."""
 
 
-class Venue:
-    """One launch's meeting place. `trouble` says why the last attempt to enter failed."""
+class BootstrapRoot:
+    """Rank 0's listener. `last_error` says why the last attempt to connect to it failed."""
 
     def __init__(
         self, launch: LaunchInfo, settings: Settings, fail: Callable[[BaseException], None]
     ) -> None:
-        self._launch, self._place, self._settings = launch, launch.place, settings
+        self._launch, self._endpoint, self._settings = launch, launch.endpoint, settings
         self._secret = settings.token or launch.job.encode()
         self._fail = fail
         self._asked_for = ""
-        self.trouble = "it has not answered"
+        self.last_error = "it has not answered"
 
     def __str__(self) -> str:
-        if isinstance(self._place, tuple):
-            return " or ".join(f"{host}:{port}" for host, port in self._place)
-        return "a socket on this machine" if isinstance(self._place, str) else "the job's store"
+        if isinstance(self._endpoint, tuple):
+            return " or ".join(f"{hostname}:{port}" for hostname, port in self._endpoint)
+        return "a socket on this machine" if isinstance(self._endpoint, str) else "the job's store"
 
-    async def host(self, admit: Admit) -> None:
-        """Admit ranks until cancelled."""
-        if not isinstance(self._place, tuple | str):
-            return await self._host_through(self._place, admit)
+    async def listen(self, admit: Admit) -> None:
+        """Pass each authenticated connection to `admit`, until cancelled."""
+        if not isinstance(self._endpoint, tuple | str):
+            return await self._listen_through(self._endpoint, admit)
         try:
-            if isinstance(self._place, str):
-                server = sockets.listen_locally(self._place)
+            if isinstance(self._endpoint, str):
+                server = sockets.listen_locally(self._endpoint)
             else:
-                server = await _listen_at(self._place)
+                server = await _listen_at(self._endpoint)
         except OSError as error:
             system.raise_if_exhausted(error)
-            kind = TakenError if error.errno == errno.EADDRINUSE else InputError
-            raise kind(f"rank 0 cannot listen at {self}: {error.strerror}") from None
+            kind = PortInUseError if error.errno == errno.EADDRINUSE else InputError
+            raise kind(f"rank 0 cannot listen at {self}: {os.strerror(error.errno or 0)}") from None
         await self._admit_at(server, admit)
 
     async def redirect(self) -> None:
-        """Until cancelled, lead the ranks that call at a machine without rank 0 on to rank 0.
+        """Until cancelled, point the ranks to a rank 0 that is not on the first machine.
 
-        A rank on that machine listens there, and answers with the address that rank 0 calls from.
+        A rank on that machine listens there, and answers with the address rank 0 connects from.
         """
-        addresses = self._place
+        addresses = self._endpoint
         assert isinstance(addresses, tuple)
         while self._launch.rank == 0:  # Repeatedly, as the listener may belong to the last init().
-            (await self._keep_trying(lambda: self._dial_any(addresses))).close()
+            (await self._keep_trying(lambda: self._connect_any(addresses))).close()
             await asyncio.sleep(_ANNOUNCE_S)
         address = b""
 
@@ -83,19 +83,19 @@ class Venue:
             nonlocal address
             with connection:
                 if hello.source == 0:
-                    address = connection.getpeername()[0].removeprefix("::ffff:").encode()
+                    address = sockets.plain_address(connection.getpeername()).encode()
                 elif address:
                     connection.send(address.ljust(_ANSWER_BYTES), system.NO_SIGNAL)
 
         with sockets.listen_everywhere(addresses[0][1]) as server:
             await sockets.accept(server, self._secret, self._launch.size, answer, self._fail)
 
-    async def enter(self, patient: bool = True) -> socket.socket:
-        """Return a connection to rank 0, trying until it is there. Else try once."""
-        return await self._keep_trying(self._try_to_enter, patient)
+    async def connect(self, retry: bool = True) -> socket.socket:
+        """Return a connection to rank 0, retrying until it listens if `retry`."""
+        return await self._keep_trying(self._try_once, retry)
 
     async def _keep_trying(
-        self, attempt: Callable[[], Awaitable[socket.socket]], patient: bool = True
+        self, attempt: Callable[[], Awaitable[socket.socket]], retry: bool = True
     ) -> socket.socket:
         began = time.monotonic()
         # Every try of every early rank takes a core that rank 0 may be waiting for.
@@ -109,12 +109,12 @@ class Venue:
                 if overdue and isinstance(error, socket.gaierror):
                     name = f"{self._launch.inferred}, {str(self).rpartition(':')[0]}"
                     raise no_address(f"{name}, does not resolve ({error.strerror})") from None
-                self.trouble = str(error) or "it has not answered"
+                self.last_error = str(error) or "it has not answered"
                 # What a store names may be left from an earlier job, and will be replaced.
-                final = isinstance(error, AuthError) and isinstance(self._place, tuple | str)
-                if final or not patient:
+                final = isinstance(error, AuthError) and isinstance(self._endpoint, tuple | str)
+                if final or not retry:
                     raise InputError(
-                        f"what listens at {self} is not this job's rank 0: {self.trouble}. Use "
+                        f"what listens at {self} is not this job's rank 0: {self.last_error}. Use "
                         "another port, or set the same ALLSUM_TOKEN on every rank"
                     ) from None
             await asyncio.sleep(pause)
@@ -131,65 +131,65 @@ class Venue:
             size = self._launch.size
             await sockets.accept(server, self._secret, size, answer_and_admit, self._fail)
 
-    async def _host_through(self, store: TorchStore, admit: Admit) -> None:
+    async def _listen_through(self, store: TorchStore, admit: Admit) -> None:
         """Listen on this machine only, until a rank says that it cannot reach us there."""
         name = sockets.random_name()
-        notice: dict[str, Any] = {"name": name, "secret": os.urandom(16).hex()}
-        self._secret = self._settings.token + notice["secret"].encode()
+        entry: dict[str, Any] = {"name": name, "secret": os.urandom(16).hex()}
+        self._secret = self._settings.token + entry["secret"].encode()
         server = sockets.listen_locally(name)
-        nearby = asyncio.create_task(self._admit_at(server, admit))
+        local_listener = asyncio.create_task(self._admit_at(server, admit))
         try:
-            store.set(_KEY, json.dumps(notice).encode())
+            store.set(_KEY, json.dumps(entry).encode())
             while not store.poll(f"{_KEY}/{name}"):
                 await asyncio.sleep(0.01)
             own = list_interfaces(self._settings.interfaces)
-            hosts = [*self._settings.advertised, *(i.address for i in own if not i.link_local)]
+            hostnames = [*self._settings.advertised, *(i.address for i in own if not i.link_local)]
             with sockets.listen_in_range(sockets.listen_everywhere, self._settings.ports) as server:
-                notice["addresses"] = [(host, server.getsockname()[1]) for host in hosts]
-                store.set(_KEY, json.dumps(notice).encode())
+                entry["addresses"] = [(hostname, server.getsockname()[1]) for hostname in hostnames]
+                store.set(_KEY, json.dumps(entry).encode())
                 await self._admit_at(server, admit)
         finally:
-            await sockets.cancel(nearby)
+            await sockets.cancel(local_listener)
             server.close()
 
-    async def _try_to_enter(self) -> socket.socket:
-        if isinstance(self._place, str):
-            return await self._dial(socket.AF_UNIX, system.local_address(self._place))
-        if isinstance(self._place, tuple):
+    async def _try_once(self) -> socket.socket:
+        if isinstance(self._endpoint, str):
+            return await self._connect(socket.AF_UNIX, system.local_address(self._endpoint))
+        if isinstance(self._endpoint, tuple):
             if self._launch.inferred:
-                return await self._dial_and_follow(self._place)
-            return await self._dial_any(self._place)
-        posted = self._place.poll(_KEY)
+                return await self._connect_and_follow(self._endpoint)
+            return await self._connect_any(self._endpoint)
+        posted = self._endpoint.poll(_KEY)
         if not posted:
             raise ConnectionError("it has not arrived")
-        notice = json.loads(posted)
-        self._secret = self._settings.token + notice["secret"].encode()
+        entry = json.loads(posted)
+        self._secret = self._settings.token + entry["secret"].encode()
         try:
-            return await self._dial(socket.AF_UNIX, system.local_address(notice["name"]))
+            return await self._connect(socket.AF_UNIX, system.local_address(entry["name"]))
         except (ConnectionRefusedError, FileNotFoundError):
-            if self._asked_for != notice["name"]:
-                self._asked_for = notice["name"]
-                self._place.set(f"{_KEY}/{notice['name']}", b"remote")
-        return await self._dial_any(notice.get("addresses", ()))
+            if self._asked_for != entry["name"]:
+                self._asked_for = entry["name"]
+                self._endpoint.set(f"{_KEY}/{entry['name']}", b"remote")
+        return await self._connect_any(entry.get("addresses", ()))
 
-    async def _dial_and_follow(self, addresses: tuple[Address, ...]) -> socket.socket:
+    async def _connect_and_follow(self, addresses: tuple[Address, ...]) -> socket.socket:
         with contextlib.ExitStack() as stack:
-            connection = stack.enter_context(await self._dial_any(addresses, _WHERE))
+            connection = stack.enter_context(await self._connect_any(addresses, _WHERE))
             if not (moved := (await sockets.receive_exactly(connection, _ANSWER_BYTES)).strip()):
                 stack.pop_all()
                 return connection
-        return await self._dial_any([(moved.decode(), addresses[0][1])])
+        return await self._connect_any([(moved.decode(), addresses[0][1])])
 
-    async def _dial(self, family: int, address: Any, number: int = 0) -> socket.socket:
-        connection, hello = socket.socket(family), Hello(self._launch.rank, 0, number)
-        return await sockets.dial(connection, address, self._secret, hello, _ATTEMPT_S, _ATTEMPT_S)
+    async def _connect(self, family: int, address: Any, number: int = 0) -> socket.socket:
+        own, hello = socket.socket(family), Hello(self._launch.rank, 0, number)
+        return await sockets.connect(own, address, self._secret, hello, _ATTEMPT_S, _ATTEMPT_S)
 
-    async def _dial_any(self, addresses: Iterable[Address], number: int = 0) -> socket.socket:
+    async def _connect_any(self, addresses: Iterable[Address], number: int = 0) -> socket.socket:
         """Try all at once, so that an address that leads nowhere delays nobody."""
         found = [entry for address in addresses for entry in await _resolve(address)]
         if len(found) == 1:
-            return await self._dial(*found[0], number)
-        attempts = [asyncio.create_task(self._dial(*entry, number)) for entry in found]
+            return await self._connect(*found[0], number)
+        attempts = [asyncio.create_task(self._connect(*each, number)) for each in found]
         failure: Exception = ConnectionError("it has published no address")
         winner = None
         try:
@@ -212,18 +212,20 @@ async def _resolve(address: Address) -> list[tuple[int, Any]]:
     if is_numeric(address[0]):
         return [(socket.AF_INET, tuple(address))]
     found = await asyncio.get_running_loop().getaddrinfo(*address, type=socket.SOCK_STREAM)
-    return [(entry[0], entry[4]) for entry in found]
+    return [(each[0], each[4]) for each in found]
 
 
 async def _listen_at(addresses: tuple[Address, ...]) -> socket.socket:
-    host, port = addresses[0]
+    hostname, port = addresses[0]
     alone = os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE")
     # A name may resolve late, or to loopback here and to a real address elsewhere.
-    numeric = len(addresses) == 1 and (is_numeric(host) or ":" in host)
-    if alone or numeric or host == "localhost":
+    numeric = len(addresses) == 1 and (is_numeric(hostname) or ":" in hostname)
+    if alone or numeric or hostname == "localhost":
         try:
             found = await _resolve(addresses[0])
-            return sockets.listen(*min(found, key=lambda each: each[0] != socket.AF_INET))
+            family, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+            if address[0] != "::":
+                return socket.create_server(address, family=family, backlog=sockets.BACKLOG)
         except OSError as error:
             # An address that is not ours may be translated on its way here.
             if not isinstance(error, socket.gaierror) and error.errno != errno.EADDRNOTAVAIL:

@@ -1,4 +1,4 @@
-"""Brings a job's ranks from the rendezvous to a full set of authenticated connections."""
+"""The steps of start-up: find the local peers, agree on the network, and make every connection."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ import json
 import os
 import socket
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from allsum import errors
 from allsum.network import Network
@@ -16,7 +16,7 @@ from allsum.runtime import system
 from allsum.runtime.bootstrap import rendezvous
 from allsum.runtime.bootstrap.event_loop import run_to_end
 from allsum.runtime.bootstrap.launchers import LaunchInfo
-from allsum.runtime.discovery.to_network import chart
+from allsum.runtime.discovery.to_network import to_network
 from allsum.runtime.fault_messages import name_ranks
 from allsum.runtime.job import Connections
 from allsum.runtime.routing.paths import Paths, fit_to_job
@@ -25,17 +25,29 @@ from allsum.runtime.transport.out_of_band import OutOfBand
 from allsum.settings import Settings
 
 
+class PeerInfo(NamedTuple):
+    """What each rank publishes first. Only rank 0 fills in `network` and `nonce`."""
+
+    socket: str  # The name of its Unix socket.
+    kernel: str
+    reproducible: bool
+    cores: str  # Its affinity mask, in hexadecimal.
+    digest: str | None  # Of the network that it was given.
+    network: dict[str, Any] | None = None
+    nonce: str = ""
+
+
 def connect(
     launch: LaunchInfo, network: Network | None, settings: Settings, timeout: float
 ) -> Connections:
-    """Meet the other ranks, and connect to each neighbour over every path."""
+    """Join the bootstrap, and connect to each neighbour over every path."""
     sockets.make_room_for(launch.size)
-    agenda = functools.partial(convene, network=network, settings=settings)
-    return run_to_end(rendezvous.meet(launch, settings, timeout, agenda))
+    work = functools.partial(connect_ranks, network=network, settings=settings)
+    return run_to_end(rendezvous.run_bootstrap(launch, settings, timeout, work))
 
 
-async def convene(oob: OutOfBand, network: Network | None, settings: Settings) -> Connections:
-    """Connect ranks that can talk already. With no `network` on rank 0, find it."""
+async def connect_ranks(oob: OutOfBand, network: Network | None, settings: Settings) -> Connections:
+    """Make the job's connections. With no `network` on rank 0, find and measure it first."""
     with contextlib.ExitStack() as on_failure:
         connections = await _Startup(oob, settings).run(network, on_failure)
         on_failure.pop_all()
@@ -47,79 +59,74 @@ class _Startup:
         self._oob, self._settings, self._rank = oob, settings, oob.rank
 
     async def run(self, given: Network | None, on_failure: contextlib.ExitStack) -> Connections:
-        nearby = local_peers.LocalPeers(self._rank, self._oob.size, self._oob.fail)
-        with contextlib.closing(nearby):
-            self._cards = await self._oob.gather(self._card(given, nearby.name))
+        local = local_peers.LocalPeers(self._rank, self._oob.size, self._oob.fail)
+        with contextlib.closing(local):
+            own = self._own_info(given, local.name)
+            self._peers = [PeerInfo(*each) for each in await self._oob.gather(own)]
             self._agree_on_mode()
-            secret = hmac.digest(self._settings.token, self._cards[0]["nonce"].encode(), "sha256")
-            self._machine_of = await self._oob.gather(await self._find_machine(nearby, secret))
+            secret = hmac.digest(self._settings.token, self._peers[0].nonce.encode(), "sha256")
+            self._machine_of = await self._oob.gather(await self._find_machine(local, secret))
             network = self._agree_on_network(given)
-            mates = await nearby.take(self._mates(network))
-        for connection in mates.values():
+            local_lanes = await local.take(self._ranks_of_our_host(network))
+        for connection in local_lanes.values():
             on_failure.enter_context(connection)
-        memory = await self._share_memory(mates, on_failure)
+        memory = await self._share_memory(local_lanes, on_failure)
         found = await self._connect(network, secret, on_failure)
         await self._oob.gather(None, last=True)
         return replace(
             found,
-            lanes=found.lanes | {(peer, 0): connection for peer, connection in mates.items()},
+            lanes=found.lanes | {(peer, 0): connection for peer, connection in local_lanes.items()},
             machine_memory=memory,
             crowded=self._crowded(),
             secret=secret,
         )
 
-    def _card(self, given: Network | None, socket_name: str) -> dict[str, Any]:
+    def _own_info(self, given: Network | None, socket_name: str) -> PeerInfo:
         document = given.to_dict() if given else None
-        card = {
-            "socket": socket_name,
-            "kernel": system.kernel_id(),
-            "reproducible": self._settings.reproducible,
-            "cores": f"{sum(1 << core for core in system.usable_cores()):x}",
-            "digest": document and hashlib.sha256(json.dumps(document).encode()).hexdigest(),
-        }
-        return card if self._rank else card | {"network": document, "nonce": os.urandom(32).hex()}
+        digest = hashlib.sha256(json.dumps(document).encode()).hexdigest() if given else None
+        cores = f"{sum(1 << core for core in system.usable_cores()):x}"
+        info = PeerInfo(socket_name, system.kernel_id(), self._settings.reproducible, cores, digest)
+        return info if self._rank else info._replace(network=document, nonce=os.urandom(32).hex())
 
-    async def _find_machine(self, nearby: local_peers.LocalPeers, secret: bytes) -> int:
-        kernel, lower = self._cards[self._rank]["kernel"], enumerate(self._cards[: self._rank])
-        names = {rank: card["socket"] for rank, card in lower if card["kernel"] == kernel}
-        return await nearby.visit(secret, names)
+    async def _find_machine(self, local: local_peers.LocalPeers, secret: bytes) -> int:
+        kernel, lower = self._peers[self._rank].kernel, enumerate(self._peers[: self._rank])
+        names = {rank: peer.socket for rank, peer in lower if peer.kernel == kernel}
+        return await local.connect(secret, names)
 
-    def _mates(self, network: Network | None) -> list[int]:
-        """Return the other ranks of our host. A network may put a machine's ranks apart."""
+    def _ranks_of_our_host(self, network: Network | None) -> list[int]:
+        """Return the other ranks of our host. A network may split a machine into hosts."""
         host_of = network.hosts if network else self._machine_of
         others = (rank for rank in range(self._oob.size) if rank != self._rank)
         return [rank for rank in others if host_of[rank] == host_of[self._rank]]
 
     def _crowded(self) -> bool:
-        kernel = self._cards[self._rank]["kernel"]
-        rivals = [card for card in self._cards if card["kernel"] == kernel]
+        kernel = self._peers[self._rank].kernel
+        same_kernel = [peer for peer in self._peers if peer.kernel == kernel]
         cores = 0
-        for card in rivals:
-            cores |= int(card["cores"], 16)
-        return len(rivals) > min(cores.bit_count(), system.core_quota())
+        for peer in same_kernel:
+            cores |= int(peer.cores, 16)
+        return len(same_kernel) > min(cores.bit_count(), system.core_quota())
 
     def _agree_on_mode(self) -> None:
-        fixed = [rank for rank, card in enumerate(self._cards) if card["reproducible"]]
-        if 0 < len(fixed) < len(self._cards):
+        fixed = [rank for rank, peer in enumerate(self._peers) if peer.reproducible]
+        if 0 < len(fixed) < len(self._peers):
             raise errors.InputError(
                 f"ALLSUM_REPRODUCIBLE is set on {name_ranks(fixed)} only; set it on all or on none"
             )
 
     def _agree_on_network(self, given: Network | None) -> Network | None:
-        """Rank 0's holds. Another rank may give the same one, or none. None is yet to be found."""
-        first = self._cards[0]
-        accepted = (None, first["digest"])
-        if others := [
-            rank for rank, card in enumerate(self._cards) if card["digest"] not in accepted
-        ]:
+        """Return rank 0's network, or None if it must be measured. Others may give the same."""
+        first = self._peers[0]
+        accepted = (None, first.digest)
+        if others := [rank for rank, peer in enumerate(self._peers) if peer.digest not in accepted]:
             raise errors.InputError(
                 f"{name_ranks(others)} and rank 0 were given different networks"
             )
-        if first["network"] is None:
-            return chart(self._machine_of) if len(set(self._machine_of)) == 1 else None
+        if first.network is None:
+            return to_network(self._machine_of) if len(set(self._machine_of)) == 1 else None
         from allsum.network import load_network
 
-        network = fit_to_job(given or load_network(first["network"]), self._oob.size)
+        network = fit_to_job(given or load_network(first.network), self._oob.size)
         for machine in network.machines:
             if len({self._machine_of[rank] for rank in machine.ranks}) > 1:
                 raise errors.InputError(
@@ -129,11 +136,11 @@ class _Startup:
         return network
 
     async def _share_memory(
-        self, mates: dict[int, socket.socket], on_failure: contextlib.ExitStack
+        self, local_lanes: dict[int, socket.socket], on_failure: contextlib.ExitStack
     ) -> int | None:
-        if not mates:
+        if not local_lanes:
             return None
-        memory = await local_peers.share_memory(self._rank, mates)
+        memory = await local_peers.share_memory(self._rank, local_lanes)
         on_failure.callback(os.close, memory)
         return memory
 
@@ -141,12 +148,12 @@ class _Startup:
         self, network: Network | None, secret: bytes, on_failure: contextlib.ExitStack
     ) -> Connections:
         """Return the connections to other hosts."""
-        given = self._cards[0]["network"] is not None
+        given = self._peers[0].network is not None
         if network and len(set(network.hosts[: len(network.ranks)])) == 1:
             return Connections(self._rank, Paths(network), given)
-        from allsum.runtime.bootstrap.remote import Remote
+        from allsum.runtime.bootstrap.remote import RemoteLanes
 
-        remote = Remote(self._oob, self._settings, self._machine_of)
+        remote = RemoteLanes(self._oob, self._settings, self._machine_of)
         paths = await remote.connect(network, secret, on_failure)
         return Connections(
             self._rank,

@@ -1,5 +1,5 @@
 """Finds the paths between a job's machines, and measures them.
 
-`scout` and `pump` use the network, on the first rank of each machine. Rank 0 alone decides, in
-modules that are pure: `segments`, `survey`, `campaign` and `chart`. `measure` joins the two.
+`path_probe` and `traffic` use the network, on the first rank of each machine. Rank 0 alone decides,
+in pure modules: `segments`, `schedule`, `inference` and `to_network`. `measure` joins the two.
 """

@@ -1,4 +1,4 @@
-"""Keeps measurements on disk, named by what was seen. Losing one costs only the time to measure."""
+"""Keeps measurements on disk, keyed by the NICs and paths. A lost entry is measured again."""
 
 import contextlib
 import hashlib
@@ -11,9 +11,9 @@ from typing import Any
 
 from allsum.errors import InputError
 from allsum.network.documents import write_text
-from allsum.runtime.discovery.segments import Node, Reach
+from allsum.runtime.discovery.segments import Node, Reachability
 
-_VERSION = 1
+_VERSION = 2
 _KEPT = 64
 _MAX_BYTES = 64 << 20
 # Round trips that differ by more than this factor and this time belong to another network.
@@ -23,13 +23,13 @@ _log = logging.getLogger("allsum")
 
 
 class Cache:
-    """The entry for one set of ports and paths. `names` say which device each port is."""
+    """The entry for one set of NICs and paths. `names` say which device each NIC is."""
 
-    def __init__(self, folder: Path, names: Sequence[object], reach: Reach) -> None:
+    def __init__(self, folder: Path, names: Sequence[object], reach: Reachability) -> None:
         seen = _digest([_VERSION, names, sorted(reach.trips)])
         self.path = folder / f"network-{seen[:32]}.json"
-        ports = range(len(names))
-        self._trips = [reach.typical_trip([port], ports) for port in ports]
+        nics = range(len(names))
+        self._trips = [reach.typical_trip([nic], nics) for nic in nics]
 
     def load(self) -> list[Node] | None:
         """Return the segments, unless the entry is missing, damaged or at odds with the latency."""

@@ -1,9 +1,10 @@
 """Measures one segment, and returns it as a tree of switches.
 
-Units meet in pairs, all at once. The best that a unit does is the speed of its link. Pairs that do
-much worse than that share something, and show where the racks are. Each rack is then a unit of the
-next level, whose link is its uplink. Sites are known beforehand by their latency, so that few
-rounds pay for a long path's slow start. Noise only slows a flow, so the better samples count.
+A *unit* is a NIC, or a rack of units. Units send to each other in pairs, all at once, and a unit's
+best rate is its link's bandwidth. Pairs that do much worse share a link, which shows the racks.
+Each rack is then a unit of the next level, whose link is its uplink. Sites are found first, by
+latency, so that few rounds wait for a long path's slow start. Noise only slows a flow, so the
+better samples count.
 """
 
 import math
@@ -20,46 +21,50 @@ from allsum.runtime.discovery.rounds import (
     Flow,
     Pair,
     matchings,
-    port_pairs,
+    nic_pairs,
     together,
 )
-from allsum.runtime.discovery.segments import Node, Reach, find_sites
+from allsum.runtime.discovery.segments import Node, Reachability, find_sites
 
 LONG_TRIP_S = 0.02
 
 _MAX_STREAMS = 32
 _LONG_STREAMS = 4
 _WORTH_MORE_STREAMS = 1.2
-_EASY_BANDWIDTH, _EASY_TRIP_S = 5e6, 2e-3
-# Up to this many units, all pairs meet. Among more, a plain switch is recognised early.
+_ONE_STREAM_BANDWIDTH, _ONE_STREAM_TRIP_S = 5e6, 2e-3
+# Up to this many units, all pairs are tried. Among more, a plain switch is recognised early.
 _FEW = 8
 _FIRST_MATCHINGS = 3
 _LOPSIDED, _LOPSIDED_TRIES = 0.7, 5
 _STEADY, _STEADY_SAMPLES = 0.95, 3
 
 
-def survey(ports: Sequence[int], reach: Reach, hurry: Callable[[], bool]) -> Experiment[Node]:
-    """Once `hurry()` is true, rounds that only add detail are left out."""
-    sites = find_sites(reach, ports)
+def infer_topology(
+    nics: Sequence[int], reach: Reachability, out_of_time: Callable[[], bool]
+) -> Experiment[Node]:
+    """Once `out_of_time()` is true, rounds that only add detail are left out."""
+    sites = find_sites(reach, nics)
     nodes = yield from together(
-        [_climb([Node(port) for port in site], reach, hurry) for site in sites]
+        [_build_levels([Node(nic) for nic in site], reach, out_of_time) for site in sites]
     )
-    root = yield from _climb(nodes, reach, hurry)
+    root = yield from _build_levels(nodes, reach, out_of_time)
     for site, node in zip(sites, nodes, strict=True):
         if len(site) > 1:
-            _set_latencies([leaf for leaf in node.walk() if leaf.port is not None], reach)
+            _set_latencies([leaf for leaf in node.walk() if leaf.nic is not None], reach)
     if len(sites) > 1:
         _set_latencies(nodes, reach)
     return root
 
 
-def _climb(units: list[Node], reach: Reach, hurry: Callable[[], bool]) -> Experiment[Node]:
+def _build_levels(
+    units: list[Node], reach: Reachability, out_of_time: Callable[[], bool]
+) -> Experiment[Node]:
     """Return the node that joins these units, with as many levels of racks as they show."""
     if len(units) == 1:
         return units[0]
-    bench, made = _Bench(reach, hurry), []
-    yield from bench.choose_streams(units)
-    while len(racks := (yield from bench.sort_into_racks(units))) > 1:
+    trials, made = _Trials(reach, out_of_time), []
+    yield from trials.choose_streams(units)
+    while len(racks := (yield from trials.sort_into_racks(units))) > 1:
         units = [rack[0] if len(rack) == 1 else Node(children=rack) for rack in racks]
         made += [unit for unit, rack in zip(units, racks, strict=True) if len(rack) > 1]
     root = Node(children=units)
@@ -68,7 +73,7 @@ def _climb(units: list[Node], reach: Reach, hurry: Callable[[], bool]) -> Experi
 
 
 def _drop_idle_uplinks(switch: Node, made: set[Node]) -> None:
-    """A rack whose uplink carried all that either side could send was only noise."""
+    """A rack whose uplink was never the bottleneck is an artefact of noise."""
     for child in made.intersection(switch.children):
         _drop_idle_uplinks(child, made)
     offered = {
@@ -84,43 +89,46 @@ def _drop_idle_uplinks(switch: Node, made: set[Node]) -> None:
     ]
 
 
-def _set_latencies(units: Sequence[Node], reach: Reach) -> None:
-    """Share the round trips out as if the units hung from one point."""
-    ports = {port for unit in units for port in unit.ports}
-    trips = [reach.typical_trip(unit.ports, ports.difference(unit.ports)) for unit in units]
+def _set_latencies(units: Sequence[Node], reach: Reachability) -> None:
+    """Share the round trips out as if the units were on one switch."""
+    nics = {nic for unit in units for nic in unit.nics}
+    trips = [reach.typical_trip(unit.nics, nics.difference(unit.nics)) for unit in units]
     typical = statistics.median(trips)
     for unit, trip in zip(units, trips, strict=True):
         below = [node.latency for node in unit.walk() if node is not unit and not node.children]
         unit.latency = max(trip / 2 - typical / 4 - statistics.median(below or [0.0]), 0.0)
 
 
-class _Bench:
+class _Trials:
     """Runs trials between units, and keeps each unit's `up` and `down` at its best estimate."""
 
-    def __init__(self, reach: Reach, hurry: Callable[[], bool]) -> None:
-        self._reach, self._hurry = reach, hurry
+    def __init__(self, reach: Reachability, out_of_time: Callable[[], bool]) -> None:
+        self._reach, self._out_of_time = reach, out_of_time
         self._streams, self._long = 1, False
         self._sent: dict[Node, list[float]] = defaultdict(list)
         self._received: dict[Node, list[float]] = defaultdict(list)
-        self._met: dict[Pair, float] = {}  # The best rate of each pair in a matching.
+        self._pair_rates: dict[Pair, float] = {}  # The best rate of each pair in a matching.
 
     def choose_streams(self, units: Sequence[Node]) -> Experiment[None]:
         """Add streams for as long as that helps, as it does under a cap or a small window."""
         first = matchings(units, self._reach)[0]
-        trips = [self._reach.typical_trip(a.ports, b.ports) for a, b in first]
+        trips = [self._reach.typical_trip(a.nics, b.nics) for a, b in first]
         self._long = statistics.median(trips) > LONG_TRIP_S
         streams = _LONG_STREAMS if self._long else 1
-        best = yield from self._meet(first, streams)
+        best = yield from self._run_matching(first, streams)
         # Within a site, only a fast path can be too much for a stream.
-        if statistics.median(trips) < _EASY_TRIP_S and max(self._met.values()) < _EASY_BANDWIDTH:
+        if (
+            statistics.median(trips) < _ONE_STREAM_TRIP_S
+            and max(self._pair_rates.values()) < _ONE_STREAM_BANDWIDTH
+        ):
             if len(units) == 2:
-                yield from self._meet(first, streams)
+                yield from self._run_matching(first, streams)
             return
         while streams < _MAX_STREAMS:
             more = min(4 * streams, _MAX_STREAMS)
-            total = yield from self._meet(first, more)
+            total = yield from self._run_matching(first, more)
             if total > _WORTH_MORE_STREAMS * best and not self._long:
-                best = max(best, (yield from self._meet(first, streams)))
+                best = max(best, (yield from self._run_matching(first, streams)))
             if total <= _WORTH_MORE_STREAMS * best:
                 break
             streams, best = more, total
@@ -135,10 +143,10 @@ class _Bench:
                 yield from self._fan_out(units)
                 if self._is_plain(units):
                     return [list(units)]
-            if done >= _FEW and self._hurry() and all(unit.up for unit in units):
+            if done >= _FEW and self._out_of_time() and all(unit.up for unit in units):
                 break
-            if pairs[0] not in self._met:
-                yield from self._meet(pairs, self._streams, PRECISE if done < 2 else ROUGH)
+            if pairs[0] not in self._pair_rates:
+                yield from self._run_matching(pairs, self._streams, PRECISE if done < 2 else ROUGH)
         found = find_racks(len(units), self._affinities(units))
         racks = [[units[index] for index in rack] for rack in found]
         yield from together([self._refine(rack) for rack in racks if len(rack) > 1])
@@ -168,7 +176,7 @@ class _Bench:
         before = {unit: unit.up for unit in units}
         ranked = sorted(units, key=lambda unit: -unit.up)
         untried = [unit for unit in ranked if unit.up >= FULL * ranked[1].up]
-        while untried and not self._hurry():
+        while untried and not self._out_of_time():
             free = list(ranked)
             pairs: list[Pair] = []
             for hub in untried[: len(units) // 2]:
@@ -187,7 +195,7 @@ class _Bench:
             yield from self._trial([(spoke, hub) for spoke in spokes], self._streams)
 
     def _joined(self, a: Node, b: Node) -> bool:
-        return a is not b and bool(port_pairs(a, b, self._reach))
+        return a is not b and bool(nic_pairs(a, b, self._reach))
 
     def _is_plain(self, units: Sequence[Node]) -> bool:
         """Whether all units are alike, and nearly every pair ran at their full speed."""
@@ -198,28 +206,30 @@ class _Bench:
     def _affinities(self, units: Sequence[Node]) -> dict[tuple[int, int], float]:
         place = {unit: index for index, unit in enumerate(units)}
         shares: dict[tuple[int, int], list[float]] = defaultdict(list)
-        for (a, b), rate in self._met.items():
+        for (a, b), rate in self._pair_rates.items():
             if a in place and b in place:
                 pair = min(place[a], place[b]), max(place[a], place[b])
                 shares[pair].append(rate / max(min(a.up, b.down), 1.0))
         return {pair: statistics.fmean(both) for pair, both in shares.items()}
 
-    def _meet(self, pairs: list[Pair], streams: int, packets: int = PRECISE) -> Experiment[float]:
+    def _run_matching(
+        self, pairs: list[Pair], streams: int, packets: int = PRECISE
+    ) -> Experiment[float]:
         rates = yield from self._trial(pairs, streams, packets)
         for pair, rate in zip(pairs, rates, strict=True):
-            self._met[pair] = max(self._met.get(pair, 0.0), rate)
+            self._pair_rates[pair] = max(self._pair_rates.get(pair, 0.0), rate)
         return sum(rates)
 
     def _trial(
         self, pairs: list[Pair], streams: int, packets: int = PRECISE
     ) -> Experiment[list[float]]:
-        """Return each pair's rate. On a long path `streams` are shared by all its ports."""
-        bundles = [port_pairs(a, b, self._reach) for a, b in pairs]
+        """Return each pair's rate. On a long path `streams` are shared by all its NICs."""
+        bundles = [nic_pairs(a, b, self._reach) for a, b in pairs]
         flows = [
-            Flow(*ports, math.ceil(streams / (parts if self._long else 1)), -(-packets // parts))
+            Flow(*nics, math.ceil(streams / (parts if self._long else 1)), -(-packets // parts))
             for bundle in bundles
             for parts in [len(bundle)]
-            for ports in bundle
+            for nics in bundle
         ]
         measured = iter((yield flows))
         rates = [sum(islice(measured, len(bundle))) for bundle in bundles]
@@ -229,9 +239,9 @@ class _Bench:
             sent[a] += rate
             received[b] += rate
         for unit, rate in sent.items():
-            unit.up = _believe(self._sent[unit], rate)
+            unit.up = _estimate(self._sent[unit], rate)
         for unit, rate in received.items():
-            unit.down = _believe(self._received[unit], rate)
+            unit.down = _estimate(self._received[unit], rate)
         return rates
 
 
@@ -239,7 +249,7 @@ def _is_lopsided(unit: Node) -> bool:
     return min(unit.up, unit.down) < _LOPSIDED * max(unit.up, unit.down)
 
 
-def _believe(samples: list[float], sample: float) -> float:
+def _estimate(samples: list[float], sample: float) -> float:
     """Add a sample, and return the middle of those that are near the best."""
     samples.append(sample)
     return statistics.median_high(each for each in samples if each >= 0.88 * max(samples))

@@ -1,4 +1,4 @@
-"""Asks the routing tables which way a packet would leave. Nothing is sent on any network."""
+"""Asks the routing tables by which device a packet would leave. Nothing is sent on any network."""
 
 import socket
 import struct

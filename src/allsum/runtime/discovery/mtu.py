@@ -9,14 +9,14 @@ from collections.abc import Mapping
 
 from allsum.runtime.system import NO_SIGNAL
 from allsum.runtime.transport.connector import Key
-from allsum.runtime.transport.tcp import TcpInfo, acknowledge_at_once, is_unacknowledged
+from allsum.runtime.transport.tcp import acknowledge_at_once, counters, is_unacknowledged
 
 _TICK_S = 0.002
 _LONGER_S = 0.005
 
 
 async def try_full_packets(
-    connections: Mapping[Key, socket.socket], device_of: Mapping[Key, str], patience_s: float
+    connections: Mapping[Key, socket.socket], device_of: Mapping[Key, str], timeout_s: float
 ) -> tuple[dict[Key, int], list[Key]]:
     """Return how many bytes each peer has to throw away, and the connections that lost theirs.
 
@@ -24,7 +24,7 @@ async def try_full_packets(
     """
     sent = dict.fromkeys(connections, 0)
     by_device = defaultdict(list)
-    lengths = {key: TcpInfo.of(each).round_trip_s // _LONGER_S for key, each in connections.items()}
+    lengths = {key: counters(each).round_trip_s // _LONGER_S for key, each in connections.items()}
     # Among equals the highest rank, so that not all choose the same.
     for key in sorted(connections, key=lambda key: (lengths[key], key), reverse=True):
         by_device[device_of[key]].append(key)
@@ -32,11 +32,11 @@ async def try_full_packets(
     async def unanswered(keys: list[Key]) -> list[Key]:
         for key in keys:
             # Just one: virtual devices let a batch of packets through whatever their size.
-            packet = bytes(TcpInfo.of(connections[key]).segment_bytes)
+            packet = bytes(counters(connections[key]).segment_bytes)
             with contextlib.suppress(OSError):
                 sent[key] = connections[key].send(packet, NO_SIGNAL)
                 acknowledge_at_once(connections[key])  # The peer tries next.
-        deadline = time.monotonic() + patience_s
+        deadline = time.monotonic() + timeout_s
         while True:
             late = time.monotonic() > deadline
             keys = [key for key in keys if is_unacknowledged(connections[key])]

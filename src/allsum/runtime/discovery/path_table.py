@@ -1,18 +1,18 @@
-"""The paths that a handshake has proved, and how to dial each again."""
+"""The paths that a handshake has proved, and how to connect over each again."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from allsum.runtime.transport.connector import ConnectRequest, Dial, Key
+from allsum.runtime.transport.connector import AddressPair, ConnectRequest, Key
 from allsum.runtime.transport.listen_info import ListenInfo
 
-Port = tuple[int, str]  # A machine, as its first rank, and one of its devices.
+Nic = tuple[int, str]  # A machine, as its first rank, and one of its devices.
 
 _COPIES = 4096
 
 
-class Trail(NamedTuple):
+class ProbedPath(NamedTuple):
     """A path between two machines. `near` and `source` are the connector's device and address."""
 
     connector: int
@@ -26,7 +26,7 @@ class Trail(NamedTuple):
     round_trip_s: float
 
     @property
-    def ports(self) -> tuple[Port, Port]:
+    def nics(self) -> tuple[Nic, Nic]:
         return (self.connector, self.near), (self.acceptor, self.far)
 
     def other(self, machine: int) -> int:
@@ -34,37 +34,39 @@ class Trail(NamedTuple):
 
 
 class PathTable:
-    """`own` are the trails of this rank's machine. Only rank 0 knows `every` trail."""
+    """`own` are the paths of this rank's machine. Only rank 0 knows `every` path."""
 
     def __init__(
         self,
         rank: int,
         machine_of: Sequence[int],
-        offers: Sequence[ListenInfo],
+        infos: Sequence[ListenInfo],
         own: Sequence[Any],
-        every: Sequence[Trail],
+        every: Sequence[ProbedPath],
     ) -> None:
-        self.machine_of, self.offers, self.every = machine_of, offers, every
-        self.own = [Trail(*each) for each in own]
+        self.machine_of, self.infos, self.every = machine_of, infos, every
+        self.own = [ProbedPath(*each) for each in own]
         self._here = machine_of[rank]
-        self._towards: dict[int, list[Trail]] = defaultdict(list)
-        for trail in self.own:
-            self._towards[trail.other(self._here)].append(trail)
+        self._towards: dict[int, list[ProbedPath]] = defaultdict(list)
+        for path in self.own:
+            self._towards[path.other(self._here)].append(path)
 
-    def find(self, peer: int, near: str, far: str) -> Trail | None:
-        """Return the trail from one of our devices to one of the peer's."""
+    def find(self, peer: int, near: str, far: str) -> ProbedPath | None:
+        """Return the path from one of our devices to one of the peer's."""
         there = self.machine_of[peer]
         wanted = {(self._here, near), (there, far)}
-        return next((trail for trail in self._towards[there] if set(trail.ports) == wanted), None)
+        return next((path for path in self._towards[there] if set(path.nics) == wanted), None)
 
-    def key(self, peer: int, trail: Trail, copy: int) -> Key:
-        """Name one of the connections to a rank over a trail. Both ends name it alike."""
-        return peer, self._towards[self.machine_of[peer]].index(trail) * _COPIES + copy
+    def key(self, peer: int, path: ProbedPath, copy: int) -> Key:
+        """Name one of the connections to a rank over a path. Both ends name it alike."""
+        return peer, self._towards[self.machine_of[peer]].index(path) * _COPIES + copy
 
-    def wish(self, peer: int, trail: Trail) -> ConnectRequest:
-        port = self.offers[peer].port
-        if trail.connector == self._here:
-            return ConnectRequest(Dial(trail.target, port, trail.source, trail.scope), first=True)
+    def request(self, peer: int, path: ProbedPath) -> ConnectRequest:
+        port = self.infos[peer].port
+        if path.connector == self._here:
+            return ConnectRequest(
+                AddressPair(path.target, port, path.source, path.scope), first=True
+            )
         return ConnectRequest(
-            Dial(trail.source, port, device=trail.scope and trail.far), first=False
+            AddressPair(path.source, port, device=path.scope and path.far), first=False
         )

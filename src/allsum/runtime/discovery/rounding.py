@@ -9,7 +9,7 @@ from allsum.runtime.discovery.segments import Node
 _LEAST_BANDWIDTH = 1000.0
 _SAME_BOTH_WAYS = 0.7
 _ROUND_NUMBERS = (1, 2, 2.5, 3, 4, 5, 6, 8, 10)
-# Rates are one if they are within a few times the noise of each other, within these limits.
+# Rates are merged if they are within a few times the noise of each other, within these limits.
 _NOISES, _BAND = 4.0, (0.04, 0.12)
 
 
@@ -43,7 +43,7 @@ def _merge(values: Iterable[float], floor: Callable[[float], float]) -> dict[flo
     while left:
         band = [value for value in left if value >= floor(left[0])]
         middle = statistics.median(band)
-        # An outlier at the top must not cut the crowd below it in two.
+        # An outlier at the top must not split the values below it in two.
         band = [
             value for value in left if value >= min(floor(left[0]), (floor(middle) + middle) / 2)
         ]

@@ -5,7 +5,7 @@ from collections.abc import Generator, Sequence
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-from allsum.runtime.discovery.segments import Node, Reach
+from allsum.runtime.discovery.segments import Node, Reachability
 
 T = TypeVar("T")
 
@@ -14,7 +14,7 @@ PRECISE, ROUGH = 24, 10
 
 
 class Flow(NamedTuple):
-    """Bytes from one port to another, as fast as they go, timed over some `packets` at least."""
+    """Bytes from one NIC to another, as fast as they go, timed over some `packets` at least."""
 
     source: int
     target: int
@@ -44,22 +44,22 @@ def together(experiments: Sequence[Experiment[T]]) -> Experiment[list[T]]:
         answers = {index: list(islice(rates, len(flows))) for index, flows in asked.items()}
 
 
-def matchings(units: Sequence[Node], reach: Reach) -> list[list[Pair]]:
-    """Return a round robin, in a shuffled order: each two units that have a path meet once."""
+def matchings(units: Sequence[Node], reach: Reachability) -> list[list[Pair]]:
+    """Return a round robin, in a shuffled order: it pairs any two joined units once."""
     rng = random.Random(len(units))
-    seats: list[Node | None] = [*rng.sample(units, len(units)), *[None] * (len(units) % 2)]
+    circle: list[Node | None] = [*rng.sample(units, len(units)), *[None] * (len(units) % 2)]
     rounds = []
-    for _ in range(len(seats) - 1):
-        facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
-        pairs = [(a, b) for a, b in facing if a and b and port_pairs(a, b, reach)]
+    for _ in range(len(circle) - 1):
+        facing = zip(circle[: len(circle) // 2], reversed(circle), strict=False)
+        pairs = [(a, b) for a, b in facing if a and b and nic_pairs(a, b, reach)]
         rounds.append([*pairs, *((b, a) for a, b in pairs)])
-        seats.insert(1, seats.pop())
+        circle.insert(1, circle.pop())
     return [pairs for pairs in rng.sample(rounds, len(rounds)) if pairs]
 
 
-def port_pairs(source: Node, target: Node, reach: Reach) -> list[tuple[int, int]]:
-    """Return pairs that keep every port of both units busy."""
-    these, those = source.ports, target.ports
+def nic_pairs(source: Node, target: Node, reach: Reachability) -> list[tuple[int, int]]:
+    """Return pairs that keep every NIC of both units busy."""
+    these, those = source.nics, target.nics
     for shift in range(len(those)):
         turns = range(max(len(these), len(those)))
         pairs = [(these[i % len(these)], those[(i + shift) % len(those)]) for i in turns]

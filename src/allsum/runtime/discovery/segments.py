@@ -1,6 +1,6 @@
-"""Sorts proved paths into segments: sets of ports that all reach each other.
+"""Sorts probed paths into segments: sets of NICs that all reach each other.
 
-Here a port is a number. A segment of two is a cable, for all we can tell; more are on switches.
+Here a NIC is a number. A segment of two is taken for a cable, and a larger one for switches.
 """
 
 import statistics
@@ -10,16 +10,16 @@ from itertools import combinations, pairwise, product
 
 from allsum.network.components import DisjointSets, components
 
-# Ports this many times further apart than others, and than a LAN's round trip, are at other sites.
+# NICs this many times further apart than others, and than a LAN's round trip, are at other sites.
 _SITE_GAP = 4.0
 _LAN_TRIP_S = 0.5e-3
 
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """A port, or a switch with what hangs from it. The figures are of the link to its parent."""
+    """A NIC, or a switch with what is below it. The figures are of the link to its parent."""
 
-    port: int | None = None
+    nic: int | None = None
     children: list["Node"] = field(default_factory=list)
     up: float = 0.0
     down: float = 0.0
@@ -27,8 +27,8 @@ class Node:
     streams: int = 1
 
     @property
-    def ports(self) -> list[int]:
-        return [node.port for node in self.walk() if node.port is not None]
+    def nics(self) -> list[int]:
+        return [node.nic for node in self.walk() if node.nic is not None]
 
     def walk(self) -> Iterator["Node"]:
         """Yield this node, and then all below it."""
@@ -38,8 +38,8 @@ class Node:
 
 
 @dataclass(frozen=True, slots=True)
-class Reach:
-    """Each port's machine, and the round trip of each pair that has a path, lower port first."""
+class Reachability:
+    """Each NIC's machine, and the round trip of each pair that has a path, lower NIC first."""
 
     machine_of: Sequence[int]
     trips: Mapping[tuple[int, int], float]
@@ -52,34 +52,34 @@ class Reach:
         return statistics.median([trip for trip in trips if trip is not None] or [0.0])
 
 
-def find_segments(reach: Reach) -> list[list[int]]:
-    """Cover every path. A port that reaches two which cannot reach each other is in several."""
+def find_segments(reach: Reachability) -> list[list[int]]:
+    """Cover every path. A NIC that reaches two which cannot reach each other is in several."""
     segments = []
     for group in components(range(len(reach.machine_of)), reach.trips):
         uncovered = {pair for pair in combinations(group, 2) if pair in reach.trips}
         while uncovered:
             segment = list(min(uncovered))
-            for port in group:
-                if port not in segment and all(_fits(reach, port, other) for other in segment):
-                    segment.append(port)
+            for nic in group:
+                if nic not in segment and all(_fits(reach, nic, other) for other in segment):
+                    segment.append(nic)
             segments.append(sorted(segment))
             uncovered -= set(combinations(segments[-1], 2))
     return segments
 
 
-def _fits(reach: Reach, a: int, b: int) -> bool:
+def _fits(reach: Reachability, a: int, b: int) -> bool:
     return reach.machine_of[a] == reach.machine_of[b] or reach.trip(a, b) is not None
 
 
-def find_sites(reach: Reach, ports: Sequence[int]) -> list[list[int]]:
+def find_sites(reach: Reachability, nics: Sequence[int]) -> list[list[int]]:
     """Split a segment where round trips jump."""
     pairs = sorted(
-        (reach.trips[pair], pair) for pair in combinations(ports, 2) if pair in reach.trips
+        (reach.trips[pair], pair) for pair in combinations(nics, 2) if pair in reach.trips
     )
     # The trips of a minimum spanning tree: one slow handshake among quick ones changes nothing.
-    sites = DisjointSets(ports)
+    sites = DisjointSets(nics)
     joins = [trip for trip, pair in pairs if sites.join(*pair)]
     gaps = [near for near, far in pairwise(joins) if far >= _SITE_GAP * max(near, _LAN_TRIP_S)]
     if not gaps:
-        return [list(ports)]
-    return components(ports, [pair for trip, pair in pairs if trip <= gaps[-1]])
+        return [list(nics)]
+    return components(nics, [pair for trip, pair in pairs if trip <= gaps[-1]])

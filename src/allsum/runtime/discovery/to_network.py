@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 _End = tuple[int, str]  # A node of the network, and its device.
 
 
-def chart(
-    machine_of: Sequence[int], ports: Sequence[tuple[int, str]] = (), trees: Sequence[Node] = ()
+def to_network(
+    machine_of: Sequence[int], nics: Sequence[tuple[int, str]] = (), trees: Sequence[Node] = ()
 ) -> Network:
-    """`machine_of` gives each rank's machine, and `ports` each port's, as its first rank."""
+    """`machine_of` gives each rank's machine, and `nics` each NIC's, as its first rank."""
     members: dict[int, list[int]] = {}
     for rank, machine in enumerate(machine_of):
         members.setdefault(machine, []).append(rank)
@@ -33,9 +33,9 @@ def chart(
     host = {first: index for index, first in enumerate(shared, len(machine_of) + len(switches))}
 
     def end(node: Node) -> _End:
-        if node.port is None:
+        if node.nic is None:
             return number[node], ""
-        machine, device = ports[node.port]
+        machine, device = nics[node.nic]
         return host.get(machine, machine), device
 
     links: list[Link] = []
@@ -58,6 +58,6 @@ def chart(
 
 def _links(low: _End, high: _End, figures: Node) -> Iterator[Link]:
     duplex = figures.up == figures.down
-    ways = [(low, high, figures.up), (high, low, figures.down)]
-    for (source, near), (target, far), bandwidth in ways[: 1 if duplex else 2]:
+    directions = [(low, high, figures.up), (high, low, figures.down)]
+    for (source, near), (target, far), bandwidth in directions[: 1 if duplex else 2]:
         yield Link(source, target, bandwidth, figures.latency, duplex, figures.streams, (near, far))

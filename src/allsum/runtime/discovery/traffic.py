@@ -13,9 +13,11 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from allsum.runtime.system import NO_SIGNAL
-from allsum.runtime.transport.tcp import TcpInfo, is_unacknowledged
+from allsum.runtime.transport.sockets import plain_address
+from allsum.runtime.transport.tcp import counters, is_unacknowledged
 
 _BATCH_S = 0.012  # The kernel holds one or two such spans of a stream, unsent.
 _BATCH_BYTES = (16 << 10, 4 << 20)
@@ -32,7 +34,15 @@ Bundle = Sequence[socket.socket]  # The streams of one flow.
 _log = logging.getLogger("allsum")
 
 
-class Pump:
+class _Sample(NamedTuple):
+    """What has arrived on the streams of a flow."""
+
+    bytes: int
+    packets: int
+    reordered: bool
+
+
+class TrafficGenerator:
     """Runs on the event loop. What it receives is thrown away in the kernel, uncopied."""
 
     def __init__(self) -> None:
@@ -46,15 +56,15 @@ class Pump:
         self._read_bytes: Counter[socket.socket] = Counter()
 
     def receive(self, connections: Iterable[socket.socket]) -> None:
-        """Empty these too, from now on."""
+        """Read from these too, from now on."""
         for connection in set(connections) - self._sinks:
             self._sinks.add(connection)
-            if TcpInfo.of(connection).packets_in:  # Our own count must not lag.
+            if counters(connection).from_kernel:  # Our own count must not lag.
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _WAKE_BYTES)
             self._loop.add_reader(connection, self._discard, connection)
 
     def send(self, connections: Iterable[socket.socket]) -> None:
-        """Fill these, and no others."""
+        """Write to these, and no others."""
         wanted = set(connections)
         for connection in self._sources.keys() - wanted:
             self._loop.remove_writer(connection)
@@ -62,7 +72,7 @@ class Pump:
             del self._sources[connection]
         for connection in wanted - self._sources.keys():
             self._stopped.discard(connection)
-            self._sources[connection] = time.monotonic(), self._counters(connection).delivered
+            self._sources[connection] = time.monotonic(), self._delivered(connection)
             self._loop.add_writer(connection, self._fill, connection)
 
     async def drain(self, to_the_end: bool = False) -> None:
@@ -90,10 +100,10 @@ class Pump:
             return
         step_s = max(_longest_trip(flows), _WARM_STEP_S)
         best, flat = [0.0] * len(flows), 0
-        then, before = time.monotonic(), [_packets(self._read(flow)) for flow in flows]
+        then, before = time.monotonic(), [self._sample(flow).packets for flow in flows]
         for _ in range(_WARM_STEPS):
             await asyncio.sleep(step_s)
-            now, after = time.monotonic(), [_packets(self._read(flow)) for flow in flows]
+            now, after = time.monotonic(), [self._sample(flow).packets for flow in flows]
             counts = [(b - a) * step_s / (now - then) for a, b in zip(before, after, strict=True)]
             gaining = any(count > 1.2 * top + 2 for count, top in zip(counts, best, strict=True))
             flat = 0 if gaining else flat + 1
@@ -101,18 +111,18 @@ class Pump:
                 return
             best, then, before = list(map(max, counts, best)), now, after
 
-    async def clock(self, flows: Sequence[Bundle], packets: Sequence[int]) -> list[float]:
+    async def measure(self, flows: Sequence[Bundle], packets: Sequence[int]) -> list[float]:
         """Return each incoming flow's bytes per second on the wire, headers included."""
         if not flows:
             return []
         window_s = max(3 * _longest_trip(flows), _WINDOW_S)
         times: list[float] = []
-        series: list[list[list[TcpInfo]]] = [[] for _ in flows]
+        series: list[list[_Sample]] = [[] for _ in flows]
         while True:
             times.append(time.monotonic())
             for flow, own in zip(flows, series, strict=True):
-                own.append(self._read(flow))
-            counted = (_packets(own[-1]) - _packets(own[0]) for own in series)
+                own.append(self._sample(flow))
+            counted = (own[-1].packets - own[0].packets for own in series)
             short = any(count < wanted for count, wanted in zip(counted, packets, strict=True))
             if times[-1] - times[0] >= (max(window_s, _LONGEST_WINDOW_S) if short else window_s):
                 break
@@ -131,33 +141,35 @@ class Pump:
         for connection in self._sinks:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
 
-    def _counters(self, connection: socket.socket) -> TcpInfo:
-        info = TcpInfo.of(connection)
-        if info.segment_bytes and info.packets_in:  # The handshake at least has been counted.
-            return info
-        received = self._read_bytes[connection]
-        return info._replace(
-            segment_bytes=_USUAL_SEGMENT_BYTES,
-            delivered=self.written[connection],
-            received=received,
-            packets_in=received // _USUAL_SEGMENT_BYTES,
-        )
+    def _delivered(self, connection: socket.socket) -> int:
+        counts = counters(connection)
+        return counts.delivered if counts.from_kernel else self.written[connection]
 
-    def _read(self, flow: Bundle) -> list[TcpInfo]:
-        return [self._counters(connection) for connection in flow]
+    def _sample(self, flow: Bundle) -> _Sample:
+        counts = [counters(connection) for connection in flow]
+        if not all(
+            each.from_kernel and each.packets_in for each in counts
+        ):  # Not even a handshake.
+            total = sum(self._read_bytes[connection] for connection in flow)
+            return _Sample(total, total // _USUAL_SEGMENT_BYTES, False)
+        return _Sample(
+            sum(each.received for each in counts),
+            sum(each.packets_in for each in counts),
+            any(each.packets_early for each in counts),
+        )
 
     def _fill(self, connection: socket.socket) -> None:
         since, first = self._sources[connection]
-        info = self._counters(connection)
-        rate = (info.delivered - first) / (time.monotonic() - since + _BATCH_S)
+        rate = (self._delivered(connection) - first) / (time.monotonic() - since + _BATCH_S)
         batch = int(min(max(rate * _BATCH_S, _BATCH_BYTES[0]), _BATCH_BYTES[1]))
-        batch += -batch % info.segment_bytes  # Whole packets, so that counting them is enough.
+        # Whole packets, so that counting them is enough.
+        batch += -batch % (counters(connection).segment_bytes or _USUAL_SEGMENT_BYTES)
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * batch)
             self.written[connection] += connection.send(self._zeros[:batch], NO_SIGNAL)
         except BlockingIOError:
             return
-        except OSError:  # The peer's death is reported at the next meeting.
+        except OSError:  # The peer's death is reported in the next round.
             self._loop.remove_writer(connection)
 
     def _discard(self, connection: socket.socket) -> None:
@@ -176,7 +188,7 @@ def _warn_of(stuck: Iterable[socket.socket]) -> None:
     addresses = set()
     for connection in stuck:
         with contextlib.suppress(OSError):
-            addresses.add(connection.getpeername()[0].removeprefix("::ffff:"))
+            addresses.add(plain_address(connection.getpeername()))
     _log.warning(
         "allsum: data sent to %s to measure the network has not arrived in %g s. A rank may be "
         "stopped, or an MTU too large; ALLSUM_INTERFACES can leave a network out",
@@ -184,23 +196,17 @@ def _warn_of(stuck: Iterable[socket.socket]) -> None:
     )
 
 
-def _packets(infos: Sequence[TcpInfo]) -> int:
-    return sum(info.packets_in for info in infos)
-
-
 def _longest_trip(flows: Sequence[Bundle]) -> float:
-    return max(min(TcpInfo.of(each).round_trip_s for each in flow) for flow in flows)
+    return max(min(counters(each).round_trip_s for each in flow) for flow in flows)
 
 
-def _rate(connection: socket.socket, times: list[float], series: list[list[TcpInfo]]) -> float:
+def _rate(connection: socket.socket, times: list[float], series: list[_Sample]) -> float:
     def slope(counts: Iterable[int]) -> float:
         return max(statistics.linear_regression(times, list(counts)).slope, 0.0)
 
-    packet_rate, last = slope(map(_packets, series)), series[-1]
-    if any(info.packets_early for info in last):
-        # Bytes are counted only in order, so after a loss they come in leaps.
-        payload = packet_rate * sum(info.received for info in last) / _packets(last)
+    packet_rate, last = slope(each.packets for each in series), series[-1]
+    if last.reordered:  # Bytes are counted only in order, so after a loss they jump.
+        payload = packet_rate * last.bytes / last.packets
     else:
-        payload = slope(sum(info.received for info in infos) for infos in series)
-    address = connection.getsockname()[0].removeprefix("::ffff:")
-    return payload + packet_rate * _HEADER_BYTES[":" in address]
+        payload = slope(each.bytes for each in series)
+    return payload + packet_rate * _HEADER_BYTES[":" in plain_address(connection.getsockname())]

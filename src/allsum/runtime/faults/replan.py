@@ -12,7 +12,7 @@ from allsum.runtime.bootstrap.event_loop import run_to_end
 from allsum.runtime.calls import Call
 from allsum.runtime.group import Epoch, Group, make_id
 from allsum.runtime.job import Connections, Job
-from allsum.runtime.log import tell_links
+from allsum.runtime.log import log_links
 from allsum.runtime.transport.out_of_band import Decide, OutOfBand
 
 # A rank that is stuck between rounds gives those who wait for it this long to name the culprit.
@@ -33,7 +33,7 @@ def replan(old: Group) -> Group:
         raise
     job = Job(connections, old.job.settings, old.job.plan)
     job.first_ranks = [old.job.first_ranks[rank] for rank in old.members]
-    tell_links(job)
+    log_links(job)
     epoch = Epoch(make_id(), calls=old.epoch.calls + old.native.completed())
     members, timeout = range(len(old.members)), old.native.timeout
     group = Group(
@@ -63,7 +63,7 @@ class _GroupOutOfBand(OutOfBand):
         try:
             async with self._deadline:
                 in_use = any(await self.gather(self._has_subgroups))
-                return await startup.convene(self, None, settings), in_use
+                return await startup.connect_ranks(self, None, settings), in_use
         except BaseException as error:
             fault = self._native.fault()
             self.fail(error)

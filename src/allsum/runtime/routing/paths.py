@@ -1,9 +1,9 @@
 """The connections that a job's network calls for. Pure: no sockets.
 
-A *host* is a machine, or a rank that has a machine to itself. A *path* joins two hosts with no
-other between: a cable, or a port of each on one connected set of switches. Every two ranks of those
-hosts hold one connection, a *lane*, for each path. A path that takes several streams to fill is
-listed as many times.
+A *host* is the node of the network that holds a rank: a named machine, or the rank itself. A *path*
+joins two hosts with no other host between: a cable, or a link from each to one connected set of
+switches (a *segment*). Every two ranks of those hosts hold one connection, a *lane*, for each path.
+A path that takes several parallel TCP connections (*streams*) to fill is listed as many times.
 """
 
 import math
@@ -21,28 +21,28 @@ from allsum.network.model import MAX_STREAMS
 from allsum.network.shortest_paths import ShortestPaths
 
 CABLE = -1
-_MAX_WAYS = 256
+_MAX_CLASSES = 256
 # What one connection keeps in flight with Linux's usual limit on socket buffers, 4 MiB.
 _STREAM_BYTES = 2 << 20
 
 
 @dataclass(frozen=True, slots=True, order=True)
 class PathClass:
-    """What a plan can tell apart between two hosts. Parallel paths are one way."""
+    """The paths between two hosts that a plan cannot tell apart, such as parallel cables."""
 
     first_switch: int
     last_switch: int
-    backwards: bool  # Against a one-way link, where only a trickle gets through.
+    backwards: bool  # Against a one-way link, which may carry very little.
 
 
 @dataclass(frozen=True, slots=True)
 class Path:
     """A path as seen from one end. `near` and `far` are indices in the network's links.
 
-    `bandwidth` and `latency` take in the links between switches. `streams` lanes share the first.
+    `bandwidth` and `latency` include the links between switches. `streams` lanes share it.
     """
 
-    way: PathClass
+    path_class: PathClass
     near: int
     far: int
     bandwidth: float
@@ -50,16 +50,16 @@ class Path:
     streams: int = 1
 
 
-class _Stretch(NamedTuple):
+class _Chain(NamedTuple):
     """Links in a row."""
 
     latency: float = 0.0
     slowness: float = 0.0  # The inverse of the least bandwidth.
     streams: int = 1
 
-    def then(self, link: Link) -> "_Stretch":
+    def then(self, link: Link) -> "_Chain":
         slowness = max(self.slowness, 1 / link.bandwidth)
-        return _Stretch(self.latency + link.latency, slowness, max(self.streams, link.streams))
+        return _Chain(self.latency + link.latency, slowness, max(self.streams, link.streams))
 
 
 class Paths:
@@ -72,17 +72,18 @@ class Paths:
         for rank, host in enumerate(self.host_of):
             self.ranks_on.setdefault(host, []).append(rank)
         self.cables: dict[tuple[int, int], list[int]] = defaultdict(list)
-        self.ports: dict[int, list[tuple[int, int]]] = defaultdict(list)  # Links and switches.
+        # For each host, its links to switches, as (link, switch).
+        self.switch_links: dict[int, list[tuple[int, int]]] = defaultdict(list)
         self._trunks: dict[int, list[tuple[int, Link]]] = defaultdict(list)
         self._cabled: dict[int, set[int]] = defaultdict(set)
-        self._stretches: dict[int, Mapping[int, _Stretch]] = {}
+        self._chains: dict[int, Mapping[int, _Chain]] = {}
         for index, link in enumerate(network.links):
             a, b = sorted(self.ends(link), key=lambda node: (node not in self.ranks_on, node))
             if a not in self.ranks_on:
                 self._trunks[a].append((b, link))
                 self._trunks[b].append((a, link))
             elif b not in self.ranks_on:
-                self.ports[a].append((index, b))
+                self.switch_links[a].append((index, b))
             elif a != b:
                 self.cables[a, b].append(index)
                 self._cabled[a].add(b)
@@ -91,7 +92,7 @@ class Paths:
         joined = [(a, b) for a, trunks in self._trunks.items() for b, _ in trunks]
         self._segments = representatives(list(self._trunks), joined)
         self._hosts_on: dict[int, set[int]] = defaultdict(set)  # By segment.
-        for host, attached in self.ports.items():
+        for host, attached in self.switch_links.items():
             for _, switch in attached:
                 self._hosts_on[self.segment_of(switch)].add(host)
 
@@ -110,39 +111,41 @@ class Paths:
 
     def neighbours(self, host: int) -> list[int]:
         """Return, in order, a host and those to which it has a path."""
-        switched = (self._hosts_on[self.segment_of(switch)] for _, switch in self.ports[host])
+        switched = (
+            self._hosts_on[self.segment_of(switch)] for _, switch in self.switch_links[host]
+        )
         return sorted({host}.union(self._cabled[host], *switched))
 
     @cached_property
     def can_relay(self) -> bool:
         """Whether any plan could gain by passing bytes through a third host."""
-        one_port_each = all(len(self.ports[host]) == 1 for host in self.ranks_on)
-        return len(self.ranks_on) > 2 and not (one_port_each and not self.cables)
+        one_link_each = all(len(self.switch_links[host]) == 1 for host in self.ranks_on)
+        return len(self.ranks_on) > 2 and not (one_link_each and not self.cables)
 
     def between(self, here: int, there: int) -> list[Path]:
         """Return the paths between two hosts. Both ends list them in the same order."""
         if (here, there) not in self._paths:
             low, high = sorted((here, there))
-            ports = product(self.ports[low], self.ports[high])
+            ends = product(self.switch_links[low], self.switch_links[high])
             pairs = [
                 *(((i, CABLE), (i, CABLE)) for i in self.cables.get((low, high), ())),
-                *((a, b) for a, b in ports if self.segment_of(a[1]) == self.segment_of(b[1])),
+                *((a, b) for a, b in ends if self.segment_of(a[1]) == self.segment_of(b[1])),
             ]
             step = 1 if here < there else -1
             paths = [self._path(here, there, *pair[::step]) for pair in pairs]
             self._paths[here, there] = [path for path in paths for _ in range(path.streams)]
         return self._paths[here, there]
 
-    def hop(self, source: int, target: int, way: PathClass | None) -> int:
-        """Return the core's name for a step between two ranks. Inside a machine, `way` is None."""
-        if way is None:
+    def hop(self, source: int, target: int, path_class: PathClass | None) -> int:
+        """Return the core's name for a step between two ranks. Within a host there is no class."""
+        if path_class is None:
             return target << 8
-        ways = sorted(
-            {path.way for path in self.between(self.host_of[source], self.host_of[target])}
+        classes = sorted(
+            {path.path_class for path in self.between(self.host_of[source], self.host_of[target])}
         )
-        if len(ways) > _MAX_WAYS:
-            raise InputError(f"ranks {source} and {target} have more than {_MAX_WAYS} paths")
-        return target << 8 | ways.index(way)
+        if len(classes) > _MAX_CLASSES:
+            raise InputError(f"ranks {source} and {target} have more than {_MAX_CLASSES} paths")
+        return target << 8 | classes.index(path_class)
 
     def _path(self, here: int, there: int, near: tuple[int, int], far: tuple[int, int]) -> Path:
         out, back = self.network.links[near[0]], self.network.links[far[0]]
@@ -151,24 +154,24 @@ class Paths:
         )
         # Both ends must work out the same figures, to the last bit.
         low, high = sorted((near, far))
-        whole = _Stretch()
+        whole = _Chain()
         if near != far:
             whole = self._across(low[1], high[1]).then(self.network.links[high[0]])
         whole = whole.then(self.network.links[low[0]])
         bandwidth = 1 / whole.slowness
         needed = math.ceil(min(2 * whole.latency * bandwidth / _STREAM_BYTES, MAX_STREAMS))
-        way, streams = PathClass(near[1], far[1], not forwards), max(whole.streams, needed)
-        return Path(way, near[0], far[0], bandwidth, whole.latency, streams)
+        path_class, streams = PathClass(near[1], far[1], not forwards), max(whole.streams, needed)
+        return Path(path_class, near[0], far[0], bandwidth, whole.latency, streams)
 
-    def _across(self, first: int, last: int) -> _Stretch:
+    def _across(self, first: int, last: int) -> _Chain:
         """Return the chain of least latency from one switch to another."""
 
-        def edges(at: int, costs: Mapping[int, _Stretch]) -> Iterator[tuple[int, _Stretch, Link]]:
+        def edges(at: int, costs: Mapping[int, _Chain]) -> Iterator[tuple[int, _Chain, Link]]:
             return ((other, costs[at].then(link), link) for other, link in self._trunks[at])
 
-        if first not in self._stretches:
-            self._stretches[first] = ShortestPaths(first, _Stretch(), edges).costs
-        return self._stretches[first][last]
+        if first not in self._chains:
+            self._chains[first] = ShortestPaths(first, _Chain(), edges).costs
+        return self._chains[first][last]
 
 
 def fit_to_job(network: Network, size: int) -> Network:

@@ -10,7 +10,7 @@ from allsum.network import Machine, Network
 from allsum.network.shortest_paths import ShortestPaths
 from allsum.runtime.routing.paths import CABLE, Path, PathClass, Paths
 
-LaneId = tuple[int, int, int]  # The lower rank, the higher, and the path's place in their list.
+LaneId = tuple[int, int, int]  # The lower rank, the higher, and the path's index in their list.
 Route = tuple[int, ...]  # Hops, as `Paths.hop` names them.
 
 # What a step against a one-way link costs, in hops: for data, and for a few bytes of control.
@@ -69,9 +69,9 @@ class RoutingTable:
                 relays = self.ranks_on[node]
                 to = target if index == len(nodes) else relays[(source + target) % len(relays)]
                 ends = (switches[0], switches[-1]) if switches else (CABLE, CABLE)
-                way = PathClass(*ends, backwards=False)
-                if any(path.way == way for path in self.live_paths(at, to)):
-                    hops.append(self.paths.hop(at, to, way))
+                path_class = PathClass(*ends, backwards=False)
+                if any(path.path_class == path_class for path in self.live_paths(at, to)):
+                    hops.append(self.paths.hop(at, to, path_class))
                 else:
                     hops.extend(self.route(at, to))
                 at, switches = to, []
@@ -85,7 +85,7 @@ class RoutingTable:
         whole = self.paths.network
         if list(members) == list(range(len(whole.ranks))) and not self.lost:
             return whole, whole.hosts
-        # What is left of one-way links may lead nowhere. Then we push against them.
+        # If the remaining one-way links do not join the members, use them in both directions.
         for cut, duplex in ((self._dead_links, False), (self._dead_links, True)):
             try:
                 return self._restrict(members, cut, duplex)
@@ -107,8 +107,10 @@ class RoutingTable:
         paths = self.live_paths(source, target)
         if not paths:
             return None
-        way = min(paths, key=lambda p: (p.way.backwards, -p.bandwidth, p.latency)).way
-        return self.paths.hop(source, target, way), way.backwards
+        path_class = min(
+            paths, key=lambda p: (p.path_class.backwards, -p.bandwidth, p.latency)
+        ).path_class
+        return self.paths.hop(source, target, path_class), path_class.backwards
 
     def _neighbours(self, rank: int) -> list[int]:
         hosts = self.paths.neighbours(self.paths.host_of[rank])

@@ -58,8 +58,8 @@ def _segments(paths: Paths) -> list[list[tuple[int, int]]]:
     """Return the (link, host) ends of each cable and set of switches, in the order of the links."""
     cables = [[(link, a), (link, b)] for (a, b), links in paths.cables.items() for link in links]
     switched = defaultdict(list)
-    for host, ports in paths.ports.items():
-        for link, switch in ports:
+    for host, attached in paths.switch_links.items():
+        for link, switch in attached:
             switched[paths.segment_of(switch)].append((link, host))
     return sorted(sorted(ends) for ends in [*cables, *switched.values()])
 
@@ -67,9 +67,9 @@ def _segments(paths: Paths) -> list[list[tuple[int, int]]]:
 def _shared_subnets(interfaces: Mapping[int, Sequence[Interface]]) -> list[_Subnet]:
     subnets: dict[tuple[int, int, int], _Subnet] = defaultdict(lambda: defaultdict(list))
     for machine, own in interfaces.items():
-        parsed = [(ipaddress.ip_interface((each.address, each.prefix)), each) for each in own]
-        for address, interface in sorted(parsed, key=lambda pair: int(pair[0].ip)):
-            key = address.version, int(address.network.network_address), interface.prefix
+        for interface in sorted(own, key=lambda each: int(ipaddress.ip_address(each.address))):
+            subnet = interface.subnet
+            key = subnet.version, int(subnet.network_address), interface.prefix
             subnets[key][machine].append(interface)
 
     def is_real(subnet: _Subnet) -> bool:

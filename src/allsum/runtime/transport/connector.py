@@ -1,4 +1,4 @@
-"""Makes a rank's connections during start-up, in whichever direction gets through."""
+"""Makes a rank's TCP connections during start-up, in whichever direction the firewalls allow."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from allsum.runtime.transport import sockets, tcp
 from allsum.runtime.transport.handshake import AuthError, Hello
 from allsum.runtime.transport.out_of_band import OutOfBand
 
-PATIENCE_S = 10.0
+CONNECT_TIMEOUT_S = 10.0
 _HANDSHAKE_S = 30.0
 _LISTED_FAILURES = 200
 _PENDING_PER_RANK = 64
@@ -22,7 +22,7 @@ _TURNS = 4
 Key = tuple[int, int]  # The peer, and a number that both ends use for the connection.
 
 
-class Dial(NamedTuple):
+class AddressPair(NamedTuple):
     """Where to connect to and, if it matters, from."""
 
     target: str
@@ -35,14 +35,14 @@ class Dial(NamedTuple):
 
 
 class ConnectRequest(NamedTuple):
-    """One end of a connection to be made. `first` is true at just one of the two."""
+    """One end of a connection to be made. The end with `first` tries before the other."""
 
-    dial: Dial
+    addresses: AddressPair
     first: bool
 
 
-class Failure(NamedTuple):
-    """A dial that failed. `silent` means that nothing came back, not even a refusal."""
+class ConnectFailure(NamedTuple):
+    """An attempt that failed. `silent` means that nothing came back, not even a refusal."""
 
     source: int
     target: int
@@ -67,16 +67,18 @@ class Connector:
 
     @contextlib.asynccontextmanager
     async def serving(self, server: socket.socket) -> AsyncIterator[None]:
-        """Admit peers. At the end, close every connection that has not been taken."""
+        """Accept peers. At the end, close every connection that has not been taken."""
         secret, expected = self._secret_of(self._rank), _PENDING_PER_RANK * self.oob.size
-        door = self.oob.spawn(sockets.accept(server, secret, expected, self._admit, self.oob.fail))
+        listener = self.oob.spawn(
+            sockets.accept(server, secret, expected, self._admit, self.oob.fail)
+        )
         try:
             yield
         finally:
             for connection in self._owned:
                 connection.close()
             self._owned.clear()
-            await sockets.cancel(door)
+            await sockets.cancel(listener)
             for connection in self._arrivals.values():
                 connection.close()
 
@@ -86,20 +88,23 @@ class Connector:
         return self.connections.pop(key)
 
     async def attempt(
-        self, dials: Mapping[Key, Dial], patience_s: float, handshake_s: float = _HANDSHAKE_S
-    ) -> tuple[dict[Key, socket.socket], list[Failure]]:
-        """Dial all at once. The keys must be new: one is never dialled twice."""
-        sockets.make_room_for(len(self._owned) + 2 * len(dials))
+        self,
+        targets: Mapping[Key, AddressPair],
+        timeout_s: float,
+        handshake_s: float = _HANDSHAKE_S,
+    ) -> tuple[dict[Key, socket.socket], list[ConnectFailure]]:
+        """Connect to all at once. A key must not be used twice."""
+        sockets.make_room_for(len(self._owned) + 2 * len(targets))
         work = [
-            asyncio.create_task(self._dial(key, dial, patience_s, handshake_s))
-            for key, dial in dials.items()
+            asyncio.create_task(self._connect(key, pair, timeout_s, handshake_s))
+            for key, pair in targets.items()
         ]
         try:
-            outcomes = dict(zip(dials, await asyncio.gather(*work), strict=True))
+            outcomes = dict(zip(targets, await asyncio.gather(*work), strict=True))
         finally:
             await sockets.cancel(*work)
-        made = {key: each for key, each in outcomes.items() if not isinstance(each, Failure)}
-        return made, [each for each in outcomes.values() if isinstance(each, Failure)]
+        made = {key: each for key, each in outcomes.items() if not isinstance(each, ConnectFailure)}
+        return made, [each for each in outcomes.values() if isinstance(each, ConnectFailure)]
 
     async def collect(self, key: Key) -> socket.socket:
         """Return a connection that the peer says it has made."""
@@ -109,17 +114,19 @@ class Connector:
         return self._keep(self._arrivals.pop(key))
 
     async def establish(
-        self, wishes: Mapping[Key, ConnectRequest], *, proved: bool = False
+        self, requests: Mapping[Key, ConnectRequest], *, proved: bool = False
     ) -> None:
         """Make these connections, unless they exist. Every rank calls it, and all raise alike.
 
-        Each is tried briefly in both directions, then patiently. The brief tries are left out if
+        Each is tried briefly in both directions, then for longer. The brief tries are left out if
         the first direction is `proved` to work.
         """
-        sockets.make_room_for(len(self._owned) + len(wishes))
+        sockets.make_room_for(len(self._owned) + len(requests))
         history = []
         for turn in range(_TURNS // 2 if proved else 0, _TURNS):
-            left = {key: wish for key, wish in wishes.items() if key not in self.connections}
+            left = {
+                key: request for key, request in requests.items() if key not in self.connections
+            }
             history.append(await self._take_turn(left, turn))
             if not history[-1]:
                 return
@@ -128,28 +135,32 @@ class Connector:
         forth = [each for each in forth if (*each[:2], each.number // _TURNS) in broken]
         raise unreachable("some ranks cannot connect", forth + back)
 
-    async def _take_turn(self, wishes: Mapping[Key, ConnectRequest], turn: int) -> list[Failure]:
-        """Return everyone's failures. The claim names the turn, so a late dial does no harm."""
-        claimed = {(peer, _TURNS * number + turn): (peer, number) for peer, number in wishes}
-        dials = {
-            claim: wishes[key].dial
-            for claim, key in claimed.items()
-            if wishes[key].first == (turn % 2 == 0)
+    async def _take_turn(
+        self, requests: Mapping[Key, ConnectRequest], turn: int
+    ) -> list[ConnectFailure]:
+        """Return everyone's failures. The hello names the turn, so a late attempt does no harm."""
+        numbered = {(peer, _TURNS * number + turn): (peer, number) for peer, number in requests}
+        targets = {
+            attempt: requests[key].addresses
+            for attempt, key in numbered.items()
+            if requests[key].first == (turn % 2 == 0)
         }
-        made, own = await self.attempt(dials, self.grace_s if turn < _TURNS // 2 else PATIENCE_S)
-        failures = [Failure(*each) for some in await self.oob.gather(own) for each in some]
+        made, own = await self.attempt(
+            targets, self.grace_s if turn < _TURNS // 2 else CONNECT_TIMEOUT_S
+        )
+        failures = [ConnectFailure(*each) for some in await self.oob.gather(own) for each in some]
         failed = {(each.source, each.number) for each in failures if each.target == self._rank}
-        for claim in claimed.keys() - dials.keys() - failed:
-            made[claim] = await self.collect(claim)
-        self.connections |= {claimed[claim]: connection for claim, connection in made.items()}
+        for attempt in numbered.keys() - targets.keys() - failed:
+            made[attempt] = await self.collect(attempt)
+        self.connections |= {numbered[attempt]: connection for attempt, connection in made.items()}
         return failures
 
     def _secret_of(self, acceptor: int) -> bytes:
         """Each rank's differs, so that reaching another at the same address proves nothing."""
         return hmac.digest(self._secret, b"rank %d" % acceptor, "sha256")
 
-    def _admit(self, claim: Hello, connection: socket.socket) -> None:
-        key = claim.source, claim.lane
+    def _admit(self, hello: Hello, connection: socket.socket) -> None:
+        key = hello.source, hello.lane
         if key in self._arrivals:
             return connection.close()
         tcp.acknowledge_at_once(connection)  # The peer may be about to try a full packet.
@@ -163,44 +174,44 @@ class Connector:
             tcp.avoid_bbr(connection)
         return connection
 
-    async def _dial(
-        self, key: Key, dial: Dial, patience_s: float, handshake_s: float
-    ) -> socket.socket | Failure:
+    async def _connect(
+        self, key: Key, pair: AddressPair, timeout_s: float, handshake_s: float
+    ) -> socket.socket | ConnectFailure:
         peer, number = key
         try:
-            connection, address = _prepare(dial)
-            secret, claim = self._secret_of(peer), Hello(self._rank, peer, number)
-            await sockets.dial(connection, address, secret, claim, patience_s, handshake_s)
+            connection, address = _prepare(pair)
+            secret, hello = self._secret_of(peer), Hello(self._rank, peer, number)
+            await sockets.connect(connection, address, secret, hello, timeout_s, handshake_s)
         except (OSError, EOFError, AuthError) as error:
             system.raise_if_exhausted(error)
-            text = f"{dial}: {getattr(error, 'strerror', None) or str(error) or 'no answer'}"
-            return Failure(self._rank, peer, number, text, isinstance(error, TimeoutError))
+            text = f"{pair}: {getattr(error, 'strerror', None) or str(error) or 'no answer'}"
+            return ConnectFailure(self._rank, peer, number, text, isinstance(error, TimeoutError))
         return self._keep(connection)
 
 
-def _prepare(dial: Dial) -> tuple[socket.socket, tuple[Any, ...]]:
+def _prepare(pair: AddressPair) -> tuple[socket.socket, tuple[Any, ...]]:
     """Return a socket bound to its end of the path, and the address of the other end."""
-    if not dial.target:
-        raise ConnectionError("its machine has shown no address but loopback")
+    if not pair.target:
+        raise ConnectionError("its machine has no address but loopback")
     with contextlib.ExitStack() as on_failure:
-        connection = on_failure.enter_context(socket.socket(sockets.family_of(dial.target)))
-        if dial.device:
-            system.bind_to_device(connection, dial.device)
-        if dial.source:
-            connection.bind(_address(dial.source, 0, dial.device))
-        target = _address(dial.target, dial.port, dial.device)
+        connection = on_failure.enter_context(socket.socket(sockets.family_of(pair.target)))
+        if pair.device:
+            system.bind_to_device(connection, pair.device)
+        if pair.source:
+            connection.bind(_address(pair.source, 0, pair.device))
+        target = _address(pair.target, pair.port, pair.device)
         on_failure.pop_all()
     return connection, target
 
 
-def _address(host: str, port: int, device: str) -> tuple[Any, ...]:
-    if device and host.startswith("fe80:"):
-        return host, port, 0, socket.if_nametoindex(device)
-    return host, port
+def _address(numeric: str, port: int, device: str) -> tuple[Any, ...]:
+    if device and numeric.startswith("fe80:"):
+        return numeric, port, 0, socket.if_nametoindex(device)
+    return numeric, port
 
 
 def unreachable(
-    headline: str, failures: Sequence[Failure], ranks: Sequence[int] = ()
+    headline: str, failures: Sequence[ConnectFailure], ranks: Sequence[int] = ()
 ) -> errors.PeerError:
     """Return the error that lists each pair, address and system error."""
     listed = sorted({(each.source, each.target, each.text) for each in failures})

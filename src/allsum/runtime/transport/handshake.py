@@ -1,8 +1,8 @@
 """How the two ends of a new connection prove that they know the job's secret.
 
-The acceptor sends a challenge. The connector answers with its own, with a claim of who it is, and
-with a keyed hash of all that; only then does the acceptor prove itself. Every message has a fixed
-length, so a stranger can make us hold a few bytes at most. Nothing here does I/O.
+The acceptor sends a challenge. The connector answers with its own, a `Hello` that says who it is,
+and a keyed hash of all that; only then does the acceptor prove itself. Every message has a fixed
+length, so an unauthenticated peer costs a few bytes at most. Nothing here does I/O.
 """
 
 import hmac
@@ -10,15 +10,15 @@ import os
 import struct
 from typing import NamedTuple
 
-WIRE_VERSION = 1
+WIRE_VERSION = 2
 
 _MAGIC = b"allsum"
 _GREETING = struct.Struct("<6sH16s")
-_CLAIM = struct.Struct("<III")
+_HELLO = struct.Struct("<III")
 
 GREETING_BYTES = _GREETING.size
 PROOF_BYTES = 32
-ANSWER_BYTES = GREETING_BYTES + _CLAIM.size + PROOF_BYTES
+ANSWER_BYTES = GREETING_BYTES + _HELLO.size + PROOF_BYTES
 
 
 class AuthError(Exception):
@@ -26,7 +26,7 @@ class AuthError(Exception):
 
 
 class Hello(NamedTuple):
-    """The rank that dials, the rank that it wants, and which of their lanes this is."""
+    """The rank that connects, the rank that it wants, and which of their lanes this is."""
 
     source: int = 0
     target: int = 0
@@ -38,21 +38,21 @@ def greet() -> bytes:
     return _GREETING.pack(_MAGIC, WIRE_VERSION, os.urandom(16))
 
 
-def answer(secret: bytes, greeting: bytes, claim: Hello) -> tuple[bytes, bytes]:
+def answer(secret: bytes, greeting: bytes, hello: Hello) -> tuple[bytes, bytes]:
     """Return the connector's answer to a greeting, and the proof that it must get back."""
     _check_greeting(greeting)
-    body = greet() + _CLAIM.pack(*claim)
+    body = greet() + _HELLO.pack(*hello)
     return body + _prove(secret, b"dial", greeting, body), _prove(secret, b"accept", greeting, body)
 
 
 def admit(secret: bytes, greeting: bytes, reply: bytes) -> tuple[Hello, bytes]:
-    """Check the answer to our greeting. Return the connector's claim, and our proof for it."""
+    """Check the answer to our greeting. Return the connector's hello, and our proof for it."""
     body, proof = reply[:-PROOF_BYTES], reply[-PROOF_BYTES:]
     _check_greeting(body[:GREETING_BYTES])
     if len(reply) != ANSWER_BYTES:
         raise AuthError("its answer has the wrong length")
     check_proof(proof, _prove(secret, b"dial", greeting, body))
-    return Hello(*_CLAIM.unpack(body[GREETING_BYTES:])), _prove(secret, b"accept", greeting, body)
+    return Hello(*_HELLO.unpack(body[GREETING_BYTES:])), _prove(secret, b"accept", greeting, body)
 
 
 def check_proof(proof: bytes, expected: bytes) -> None:

@@ -159,7 +159,7 @@ class LinkMonitor:
         """Return the least that this rank should get, with everyone else at full speed."""
         paths, ranks_here = self._paths, len(self._paths.ranks_on[self._here])
         links = paths.network.links
-        switch = dict(paths.ports[self._here]).get(link)
+        switch = dict(paths.switch_links[self._here]).get(link)
         if switch is None:
             forwards = links[link].duplex or paths.ends(links[link])[0] == self._here
             return links[link].bandwidth / ranks_here if forwards else 0.0

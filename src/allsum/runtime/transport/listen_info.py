@@ -10,10 +10,10 @@ from allsum.runtime.transport.interfaces import Interface
 
 @dataclass(frozen=True)
 class ListenInfo:
-    """Only the first rank of a machine fills in the addresses. `aliases` are never dialled."""
+    """Only the first rank of a machine fills in the addresses. `aliases` only identify it."""
 
     port: int = 0
-    address: str | None = None  # The one by which it came to the rendezvous.
+    address: str | None = None  # The one from which it connected to rank 0.
     round_trip_s: float = 0.0  # To rank 0.
     interfaces: Sequence[Interface] = ()
     advertised: Sequence[str] = ()

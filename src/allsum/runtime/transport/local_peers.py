@@ -1,9 +1,9 @@
 """The connections and the memory that join the ranks of one machine.
 
 Two ranks share a machine if one reaches the other's Unix socket: host names and boot ids can lie.
-A rank connects to all lower ranks that it can, and shows each a ticket. That takes no answer, since
-the socket's name is new and came through the rendezvous; and the next round tells every rank that
-all its visitors are there.
+A rank connects to all lower ranks that it can, and sends each a keyed hash of their two ranks. No
+answer is needed, since the socket's name is new and came from the bootstrap. After the next
+out-of-band round, every rank knows that all its local peers have connected.
 """
 
 import asyncio
@@ -21,10 +21,10 @@ from allsum.runtime import system
 from allsum.runtime.fault_messages import name_ranks
 from allsum.runtime.transport import sockets
 
-_RANK_BYTES, _TICKET_BYTES = 4, 36
-_SPARE_VISITORS = 128
+_RANK_BYTES, _CREDENTIAL_BYTES = 4, 36
+_SPARE_CONNECTIONS = 128
 _BUSY_PAUSE_S = 0.002
-_DEATH_NOTICE_S = 0.5  # In which rank 0 names the dead to all.
+_DEATH_NOTICE_S = 0.5  # Time for rank 0 to report a dead rank, which is the likelier cause.
 
 
 class LocalPeers:
@@ -34,10 +34,11 @@ class LocalPeers:
         self._rank, self._size, self._secret, self._fail = rank, size, b"", fail
         self.name = sockets.random_name()
         self._server = sockets.listen_locally(self.name)
-        self._visitors: deque[socket.socket] = deque()
+        self._server.setblocking(False)
+        self._unverified: deque[socket.socket] = deque()
         self._connections: dict[int, socket.socket] = {}
 
-    async def visit(self, secret: bytes, names: Mapping[int, str]) -> int:
+    async def connect(self, secret: bytes, names: Mapping[int, str]) -> int:
         """Connect to those of these lower ranks that are here. Return the machine's first rank."""
         self._secret = secret
         asyncio.get_running_loop().add_reader(self._server, self._accept_or_fail)
@@ -51,14 +52,14 @@ class LocalPeers:
                 self._connections.pop(peer).close()
                 continue
             with contextlib.suppress(OSError):  # Rank 0 reports deaths.
-                connection.send(self._ticket(self._rank, peer), system.NO_SIGNAL)
+                connection.send(self._credential(self._rank, peer), system.NO_SIGNAL)
         return min(self._connections, default=self._rank)
 
     async def take(self, peers: Sequence[int]) -> dict[int, socket.socket]:
-        """Once every rank has made its visits, hand over the connections to these ranks."""
+        """Once every rank has connected, hand over the connections to these ranks."""
         self._accept()
-        while self._visitors:
-            self._vet(self._visitors.popleft())
+        while self._unverified:
+            self._verify(self._unverified.popleft())
         if missing := [peer for peer in peers if peer not in self._connections]:
             await asyncio.sleep(_DEATH_NOTICE_S)
             raise errors.PeerError(
@@ -70,10 +71,10 @@ class LocalPeers:
     def close(self) -> None:
         if self._server.fileno() >= 0:
             asyncio.get_running_loop().remove_reader(self._server)
-        for each in (self._server, *self._visitors, *self._connections.values()):
+        for each in (self._server, *self._unverified, *self._connections.values()):
             each.close()
 
-    def _ticket(self, source: int, target: int) -> bytes:
+    def _credential(self, source: int, target: int) -> bytes:
         proof = hmac.digest(self._secret, b"local %d %d" % (source, target), "sha256")
         return source.to_bytes(_RANK_BYTES) + proof
 
@@ -85,26 +86,26 @@ class LocalPeers:
             self._fail(error)
 
     def _accept(self) -> None:
-        """Keep the kernel's queue short. Strangers can take only so many descriptors."""
-        for _ in range(socket.SOMAXCONN + self._size):
+        """Keep the kernel's queue short. Unverified connections may hold only so many files."""
+        for _ in range(sockets.BACKLOG + self._size):
             try:
-                self._visitors.append(self._server.accept()[0])
+                self._unverified.append(self._server.accept()[0])
             except ConnectionError:
                 continue
             except BlockingIOError:
                 return
-            if len(self._visitors) > self._size + _SPARE_VISITORS:
-                self._vet(self._visitors.popleft())
+            if len(self._unverified) > self._size + _SPARE_CONNECTIONS:
+                self._verify(self._unverified.popleft())
 
-    def _vet(self, visitor: socket.socket) -> None:
-        visitor.setblocking(False)
+    def _verify(self, incoming: socket.socket) -> None:
+        incoming.setblocking(False)
         with contextlib.suppress(OSError):
-            ticket = visitor.recv(_TICKET_BYTES)
-            source = int.from_bytes(ticket[:_RANK_BYTES])
-            genuine = hmac.compare_digest(ticket, self._ticket(source, self._rank))
-            if genuine and self._connections.setdefault(source, visitor) is visitor:
+            credential = incoming.recv(_CREDENTIAL_BYTES)
+            source = int.from_bytes(credential[:_RANK_BYTES])
+            genuine = hmac.compare_digest(credential, self._credential(source, self._rank))
+            if genuine and self._connections.setdefault(source, incoming) is incoming:
                 return
-        visitor.close()
+        incoming.close()
 
 
 async def share_memory(rank: int, connections: Mapping[int, socket.socket]) -> int:

@@ -1,4 +1,4 @@
-"""How ranks talk while their connections are being made: in rounds, through rank 0."""
+"""Out-of-band collectives through rank 0, for use while the ranks' connections are being made."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable
@@ -16,12 +16,12 @@ class OutOfBand:
     async def gather_scatter(self, item: Any, decide: Decide, *, last: bool = False) -> Any:
         """Rank 0 calls `decide` with everyone's item, for an answer to each. Return our own.
 
-        After the `last` round nobody is watched any more.
+        `last=True` closes the bootstrap connections; later failures are not reported here.
         """
         raise NotImplementedError
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
-        """Start a task whose failure is everyone's."""
+        """Start a task. If it raises, start-up fails on every rank."""
 
         def watch(task: "asyncio.Task[Any]") -> None:
             if not task.cancelled() and (error := task.exception()):
@@ -48,15 +48,15 @@ class OutOfBand:
         items: list[Any] = await self.gather_scatter(item, lambda all: [all] * self.size, last=last)
         return items
 
-    async def deliver(self, letters: Iterable[tuple[int, Any]]) -> list[Any]:
-        """Send (addressee, item) pairs, and return the (sender, item) pairs that are for us."""
+    async def all_to_all(self, items: Iterable[tuple[int, Any]]) -> list[Any]:
+        """Send (target, item) pairs, and return the (source, item) pairs that are for this rank."""
 
-        def sort(bags: list[Any]) -> list[Any]:
-            boxes: list[list[Any]] = [[] for _ in bags]
-            for sender, bag in enumerate(bags):
-                for addressee, item in bag:
-                    boxes[addressee].append((sender, item))
-            return boxes
+        def transpose(sent: list[Any]) -> list[Any]:
+            received: list[list[Any]] = [[] for _ in sent]
+            for source, own in enumerate(sent):
+                for target, item in own:
+                    received[target].append((source, item))
+            return received
 
-        received: list[Any] = await self.gather_scatter(list(letters), sort)
-        return received
+        answer: list[Any] = await self.gather_scatter(list(items), transpose)
+        return answer

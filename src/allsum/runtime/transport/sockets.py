@@ -6,13 +6,15 @@ import errno
 import os
 import resource
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from allsum.errors import InputError
 from allsum.runtime import system
 from allsum.runtime.transport import handshake
 from allsum.runtime.transport.handshake import AuthError, Hello
+
+BACKLOG = socket.SOMAXCONN
 
 _HANDSHAKE_S = 20.0
 _ACCEPT_PAUSE_S = 0.01
@@ -27,39 +29,19 @@ def random_name() -> str:
 
 def listen_locally(name: str) -> socket.socket:
     """Return a listening Unix socket."""
-    server = system.LocalServer()
-    with _made_to_listen(server):
+    with contextlib.ExitStack() as on_failure:
+        server = on_failure.enter_context(system.LocalServer())
         server.bind_to(name)
+        server.listen(BACKLOG)
+        on_failure.pop_all()
     return server
-
-
-def listen(family: int, address: Any) -> socket.socket:
-    """Return a listening TCP socket. An IPv6 wildcard takes IPv4 too."""
-    server = socket.socket(family)
-    with _made_to_listen(server):
-        server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if family == socket.AF_INET6:
-            server.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        server.bind(address)
-    return server
-
-
-@contextlib.contextmanager
-def _made_to_listen(server: socket.socket) -> Iterator[None]:
-    try:
-        yield
-        server.listen(socket.SOMAXCONN)
-        server.setblocking(False)
-    except BaseException:
-        server.close()
-        raise
 
 
 def listen_everywhere(port: int = 0) -> socket.socket:
     """Listen on all interfaces, in both families where the machine has them."""
-    if socket.has_dualstack_ipv6():
-        return listen(socket.AF_INET6, ("::", port))
-    return listen(socket.AF_INET, ("0.0.0.0", port))
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    return socket.create_server(("", port), family=family, backlog=BACKLOG, dualstack_ipv6=both)
 
 
 def listen_in_range(
@@ -73,8 +55,8 @@ def listen_in_range(
             if not ports or error.errno not in (errno.EADDRINUSE, errno.EACCES):
                 raise
     raise InputError(
-        f"ALLSUM_PORTS names {len(ports)} port{'s' * (len(ports) > 1)}, and none is free for this "
-        f"rank. A machine needs one for each of its ranks, and rank 0's one more for the rendezvous"
+        f"no free port in ALLSUM_PORTS, which names {len(ports)}. A machine needs one for each of "
+        "its ranks, and rank 0's machine one more"
         + (f": this one needs {needed}" if needed else "")
     )
 
@@ -90,13 +72,18 @@ def make_room_for(connections: int) -> None:
         )
 
 
-def family_of(host: str) -> int:
+def plain_address(endpoint: tuple[Any, ...]) -> str:
+    """Return the address from `getsockname` or `getpeername`, with IPv4 in its usual form."""
+    return str(endpoint[0]).removeprefix("::ffff:")
+
+
+def family_of(address: str) -> int:
     """Return the family of a numeric address."""
-    return socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
 async def receive_exactly(connection: socket.socket, count: int) -> bytes:
-    """Raise `EOFError` if the stream ends first."""
+    """Raise `EOFError` if the peer closes first."""
     loop, data = asyncio.get_running_loop(), bytearray()
     while len(data) < count:
         chunk = await loop.sock_recv(connection, min(count - len(data), 1 << 20))
@@ -116,23 +103,23 @@ async def readable(connection: socket.socket) -> None:
         loop.remove_reader(connection)
 
 
-async def dial(
+async def connect(
     connection: socket.socket,
     address: Any,
     secret: bytes,
-    claim: Hello,
+    hello: Hello,
     connect_s: float,
     handshake_s: float,
 ) -> socket.socket:
-    """Connect and shake hands. On failure the socket is closed; `AuthError` means refused."""
+    """Connect and authenticate. On failure the socket is closed; `AuthError` means refused."""
     loop = asyncio.get_running_loop()
     with contextlib.ExitStack() as on_failure:
         on_failure.enter_context(connection).setblocking(False)
-        await _connect(connection, address, connect_s)
+        await _open(connection, address, connect_s)
         _no_delay(connection)
         async with asyncio.timeout(handshake_s):
             greeting = await receive_exactly(connection, handshake.GREETING_BYTES)
-            reply, expected = handshake.answer(secret, greeting, claim)
+            reply, expected = handshake.answer(secret, greeting, hello)
             await loop.sock_sendall(connection, reply)
             proof = await receive_exactly(connection, handshake.PROOF_BYTES)
         handshake.check_proof(proof, expected)
@@ -140,12 +127,12 @@ async def dial(
     return connection
 
 
-async def _connect(connection: socket.socket, address: Any, patience_s: float) -> None:
-    """The kernel has the last word: a busy core may be late to see that it has connected."""
+async def _open(connection: socket.socket, address: Any, timeout_s: float) -> None:
+    """Ask the kernel even after the time-out, since a busy core may notice a success late."""
     if (number := connection.connect_ex(address)) == errno.EINPROGRESS:
         loop, ready = asyncio.get_running_loop(), asyncio.Event()
         loop.add_writer(connection, ready.set)
-        timer = loop.call_later(patience_s, ready.set)
+        timer = loop.call_later(timeout_s, ready.set)
         try:
             await ready.wait()
         finally:
@@ -157,8 +144,8 @@ async def _connect(connection: socket.socket, address: Any, patience_s: float) -
     try:
         peer = connection.getpeername()
     except OSError:
-        raise TimeoutError(f"no answer in {patience_s:.2g} s") from None
-    # TCP lets a socket that dials an idle local port be given that port, and reach itself.
+        raise TimeoutError(f"no answer in {timeout_s:.2g} s") from None
+    # TCP lets a socket that connects to an idle local port be given that port, and reach itself.
     if connection.getsockname() == peer:
         raise ConnectionRefusedError("nobody is listening")
 
@@ -170,23 +157,24 @@ async def accept(
     admitted: Callable[[Hello, socket.socket], None],
     fail: Callable[[BaseException], None],
 ) -> None:
-    """Pass on each connection that proves the secret, until cancelled. Strangers delay nobody.
+    """Pass on each connection that proves the secret, until cancelled. Handshakes overlap.
 
     Our own errors go to `fail`, and the listener stays open so that late ranks can be told of them.
     """
     pending: dict[asyncio.Task[None], socket.socket] = {}
 
-    async def vet(connection: socket.socket) -> None:
+    async def authenticate(connection: socket.socket) -> None:
         with contextlib.suppress(OSError, EOFError, AuthError):
             async with asyncio.timeout(_HANDSHAKE_S):
-                claim = await _challenge(connection, secret)
-            admitted(claim, socket.socket(fileno=connection.detach()))
+                hello = await _challenge(connection, secret)
+            admitted(hello, socket.socket(fileno=connection.detach()))
 
     def finish(task: "asyncio.Task[None]") -> None:
         pending.pop(task).close()
         if not task.cancelled() and (error := task.exception()):
             fail(error)
 
+    server.setblocking(False)
     try:
         while True:
             await readable(server)
@@ -198,7 +186,7 @@ async def accept(
                 fail(error)
                 await asyncio.sleep(_ACCEPT_PAUSE_S)
                 continue
-            task = asyncio.create_task(vet(connection))
+            task = asyncio.create_task(authenticate(connection))
             pending[task] = connection
             task.add_done_callback(finish)
             if len(pending) > expected + _SPARE_HANDSHAKES:
@@ -222,13 +210,13 @@ async def _challenge(connection: socket.socket, secret: bytes) -> Hello:
     await loop.sock_sendall(connection, greeting)
     reply = await receive_exactly(connection, handshake.ANSWER_BYTES)
     try:
-        claim, proof = handshake.admit(secret, greeting, reply)
+        hello, proof = handshake.admit(secret, greeting, reply)
     except AuthError:
         # Lets a rank with the wrong token tell a refusal from a death.
         connection.send(bytes(handshake.PROOF_BYTES), system.NO_SIGNAL)
         raise
     await loop.sock_sendall(connection, proof)
-    return claim
+    return hello
 
 
 def _no_delay(connection: socket.socket) -> None:

@@ -8,8 +8,8 @@ import pytest
 
 import allsum
 from allsum.runtime.discovery.schedule import measure_all, still_hold
-from allsum.runtime.discovery.segments import Reach
-from allsum.runtime.discovery.to_network import chart
+from allsum.runtime.discovery.segments import Reachability
+from allsum.runtime.discovery.to_network import to_network
 
 MBIT = 125_000
 
@@ -20,26 +20,26 @@ class World:
     def __init__(self, links, noise=0.0, seed=0, flow_cap=None, shared=(), blocked=()):
         self.links, self.noise, self.rng = links, noise, random.Random(seed)
         self.flow_cap, self.shared, self.rounds = flow_cap, dict(shared), 0
-        self.graph, self.ports = nx.Graph(), []
+        self.graph, self.nics = nx.Graph(), []
         for index, (*ends, rate, latency) in enumerate((*link, 1e-5)[:4] for link in links):
             ends = [(end, f"eth{index}") if isinstance(end, int) else end for end in ends]
-            self.ports += [end for end in ends if isinstance(end, tuple)]
+            self.nics += [end for end in ends if isinstance(end, tuple)]
             self.graph.add_edge(*ends, index=index, rate=rate, latency=latency)
         trips = {
             (a, b): 2 * nx.shortest_path_length(self.graph, near, far, "latency")
-            for (a, near), (b, far) in itertools.combinations(enumerate(self.ports), 2)
+            for (a, near), (b, far) in itertools.combinations(enumerate(self.nics), 2)
             if near[0] != far[0]
             and {near[0], far[0]} not in blocked
             and nx.has_path(self.graph, near, far)
         }
-        self.reach = Reach([machine for machine, _ in self.ports], trips)
+        self.reach = Reachability([machine for machine, _ in self.nics], trips)
         self.size = max(self.reach.machine_of) + 1
 
     def rates(self, flows):
         room, crossed = {}, []
         for number, flow in enumerate(flows):
             assert self.reach.trip(flow.source, flow.target) is not None
-            route = nx.shortest_path(self.graph, self.ports[flow.source], self.ports[flow.target])
+            route = nx.shortest_path(self.graph, self.nics[flow.source], self.nics[flow.target])
             crossed.append([("cap", number)])
             room["cap", number] = flow.streams * (self.flow_cap or 1e9)
             for a, b in itertools.pairwise(route):
@@ -77,7 +77,7 @@ class World:
 
     def measure(self):
         self.trees = self.run(measure_all(self.reach, lambda: False))
-        return chart(range(self.size), self.ports, self.trees)
+        return to_network(range(self.size), self.nics, self.trees)
 
     def truth(self):
         ends = {str(end) for link in self.links for end in link[:2]}
@@ -96,10 +96,10 @@ def star(count, rate, switch="s"):
 
 def racks(count, each, uplink, latency=1e-5):
     """Ranks are dealt out to the racks in turn."""
-    ports = [(rank, f"s{rank % count}", 200) for rank in range(count * each)]
+    nics = [(rank, f"s{rank % count}", 200) for rank in range(count * each)]
     if count == 2:
-        return [*ports, ("s0", "s1", uplink, latency)]
-    return [*ports, *((f"s{rack}", "core", uplink, latency) for rack in range(count))]
+        return [*nics, ("s0", "s1", uplink, latency)]
+    return [*nics, *((f"s{rack}", "core", uplink, latency) for rack in range(count))]
 
 
 NETWORKS = {
@@ -110,9 +110,9 @@ NETWORKS = {
     "switch": star(8, 100),
     "big switch": star(33, 100),
     "rails": star(4, 100) + star(4, 300, "t"),
-    "two ports on a switch": star(3, 100) * 2,
+    "two nics on a switch": star(3, 100) * 2,
     "one fast port": [*star(4, 100), (4, "s", 300)],
-    "slow ports": [*star(10, 100), (10, "s", 20), (11, "s", 50)],
+    "slow nics": [*star(10, 100), (10, "s", 20), (11, "s", 50)],
     "switch and cables": [*star(6, 20), (0, 1, 200), (2, 3, 200), (1, 4, 400)],
     "two racks": racks(2, 3, 20),
     "two pairs": racks(2, 2, 100),

@@ -4,7 +4,7 @@ import os
 import shutil
 import time
 
-from launchers.hosts import FIRST, RSH, SECOND
+from runtime.bootstrap.hosts import FIRST, RSH, SECOND
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "srun", "sbatch", "salloc", "sinfo")
 

@@ -139,7 +139,7 @@ def loses_large_packets(rank, lossy):
     if rank in lossy:
         shell("tc qdisc replace dev link1 root tbf rate 20mbit burst 2kb limit 100kb")
     os.environ["ALLSUM_INTERFACES"] = "link*"
-    path_probe._RETRY_S = path_probe.PATIENCE_S = 0.3
+    path_probe._RETRY_S = path_probe.CONNECT_TIMEOUT_S = 0.3
     warnings = heard(logging.WARNING)
     with allsum.init(timeout=60) as comm:
         assert devices(comm.network) == CABLES[:1]
@@ -169,7 +169,7 @@ def is_firewalled(rank):
     from allsum.runtime.discovery import path_probe
     from allsum.runtime.transport import connector
 
-    connector.PATIENCE_S = path_probe.PATIENCE_S = 0.3
+    connector.CONNECT_TIMEOUT_S = path_probe.CONNECT_TIMEOUT_S = 0.3
     os.environ["ALLSUM_PORTS"] = str(30000 + rank)
     for network in (None, "line:2"):
         error = caught(allsum.init, network, timeout=60)

@@ -4,7 +4,7 @@ import os
 import sys
 
 import pytest
-from launchers.hosts import FIRST
+from runtime.bootstrap.hosts import FIRST
 
 from allsum import InputError
 from allsum.runtime.bootstrap.launchers import JOB_PORTS, find_launch_info
@@ -71,19 +71,19 @@ def invite(monkeypatch):
 def test_the_innermost_launcher_is_believed(invite, variables, rank, hosts, ports):
     launch = invite(variables)
     assert (launch.rank, launch.size) == (rank, 4)
-    assert [host for host, _ in launch.place] == hosts
-    assert all(port in ports for _, port in launch.place)
+    assert [host for host, _ in launch.endpoint] == hosts
+    assert all(port in ports for _, port in launch.endpoint)
 
 
 def test_arguments_win(invite):
     launch = invite(TORCHRUN | OPEN_MPI_4 | SRUN, 5, 6, "[::1]:7")
-    assert (launch.rank, launch.size, launch.place) == (5, 6, (("::1", 7),))
+    assert (launch.rank, launch.size, launch.endpoint) == (5, 6, (("::1", 7),))
 
 
 def test_a_job_inside_a_task_keeps_its_own_ranks(invite):
     parent = {"SLURM_TASK_PID": str(os.getppid()), "SLURM_STEP_NUM_NODES": "1"}
     launch = invite(SRUN | parent | TORCH | {"RANK": "0"})
-    assert (launch.rank, launch.place) == (0, (("head", 1234),))
+    assert (launch.rank, launch.endpoint) == (0, (("head", 1234),))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import tempfile
 
 import pytest
 from lab.support import why_no_namespaces
-from launchers.hosts import two_hosts
+from runtime.bootstrap.hosts import two_hosts
 
 
 @pytest.fixture(scope="module")

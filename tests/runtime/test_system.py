@@ -2,7 +2,6 @@
 
 import os
 import socket
-import struct
 
 import pytest
 from lab.support import why_no_namespaces
@@ -12,7 +11,6 @@ from runtime.ranks import Processes, run_emulated
 import allsum
 from allsum.runtime import system
 from allsum.runtime.transport import sockets
-from allsum.runtime.transport.tcp import TcpInfo
 
 
 def leave_linux(folder):
@@ -62,12 +60,3 @@ def test_a_cable_is_found_without_netlink(tmp_path_factory):
         pytest.skip(reason)
     folder, options = str(tmp_path_factory.mktemp("s")), ["--hide-network"]
     run_emulated(discovers, "line:2@50Mbit/s", folder, options=options, joined=False)
-
-
-def test_the_counters_are_read_from_their_places():
-    raw = bytearray(112)  # The offsets of struct tcp_connection_info in XNU's netinet/tcp.h.
-    for offset, value in {16: 1448, 32: 7, 44: 2, 64: 9000, 72: 1000, 80: 5, 88: 6000}.items():
-        struct.pack_into("=I", raw, offset, value)
-    info = TcpInfo._parse_darwin(bytes(raw))
-    assert (info.segment_bytes, info.unsent, info.round_trip_s) == (1448, 7, 0.002)
-    assert (info.delivered, info.packets_in, info.received) == (8000, 5, 6000)

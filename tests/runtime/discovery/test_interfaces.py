@@ -1,15 +1,17 @@
 """A job starts on machines that are set up in ordinary but awkward ways."""
 
+import json
 import os
-import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
-from discovery.test_live import devices, hidden, namespaces, near, shell  # noqa: F401
 from runtime.checks import EVERY, check
+from runtime.discovery.test_measure import devices, hidden, namespaces, near, shell  # noqa: F401
 
 import allsum
+from allsum import _core
 
 
 def starts(network=None, **options):
@@ -54,7 +56,7 @@ def test_a_labelled_address():
 def two_cables(tmp_path):
     cable = {"between": ["a", "b"], "bandwidth": "50 Mbit/s"}
     path = tmp_path / "two.json"
-    path.write_text(str({"ranks": ["a", "b"], "links": [cable, cable]}).replace("'", '"'))
+    path.write_text(json.dumps({"ranks": ["a", "b"], "links": [cable, cable]}))
     return path
 
 
@@ -86,14 +88,8 @@ def test_a_given_network_uses_the_subnet_on_which_the_ranks_met(tmp_path):
 
 
 def counts_nothing(rank):
-    from allsum.runtime.discovery import traffic
-
-    def zeros(connection, level, option, *size, real=socket.socket.getsockopt):
-        hidden = (level, option) == (socket.IPPROTO_TCP, socket.TCP_INFO)
-        return bytes(*size) if hidden else real(connection, level, option, *size)
-
-    socket.socket.getsockopt = zeros
-    traffic.is_unacknowledged = lambda _: False
+    names = [name for name in dir(_core.ConnectionCounters) if not name.startswith("_")]
+    _core.tcp_counters = lambda _: SimpleNamespace(**dict.fromkeys(names, 0))
     assert all(near(link, 20) for link in starts().links)
 
 

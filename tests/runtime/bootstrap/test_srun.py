@@ -5,8 +5,8 @@ import shlex
 import sys
 
 import pytest
-from launchers.hosts import FIRST, JOB, SECOND, Ended, open_mpi, why_no_open_mpi
-from launchers.slurm import missing_programs, start_slurm
+from runtime.bootstrap.hosts import FIRST, JOB, SECOND, Ended, open_mpi, why_no_open_mpi
+from runtime.bootstrap.slurm import missing_programs, start_slurm
 
 pytestmark = [
     pytest.mark.skipif(bool(missing_programs()), reason=f"no {', '.join(missing_programs())}"),

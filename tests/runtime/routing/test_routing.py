@@ -11,14 +11,14 @@ from allsum.runtime.transport.addresses import match_links
 from allsum.runtime.transport.interfaces import Interface
 
 
-def fabric_of(network, size):
+def routing_of(network, size):
     return RoutingTable(Paths(fit_to_job(allsum.load_network(network), size)), range(size))
 
 
 @pytest.mark.parametrize(("network", "size"), [("star:2", 4), ("line:2", 6), ("star:4", 12)])
 @pytest.mark.parametrize("collective", COLLECTIVES)
 def test_no_route_needs_a_relay_where_closing_ranks_do_not_stay(network, size, collective):
-    routing = fabric_of(network, size)
+    routing = routing_of(network, size)
     assert not routing.can_relay
     for members in (list(range(size)), [size - 1, 0, 1]):
         planned_on, meaning = routing.network_for(members)
@@ -51,7 +51,7 @@ def test_the_pattern_counts_every_rank_once_everywhere(machines):
 def test_links_match_the_tightest_subnet_and_never_a_container_bridge():
     links = [{"between": [rank, "s"], "bandwidth": "1 Gbit/s"} for rank in "abc"]
     links.append({"between": ["a", "b"], "bandwidth": "1 Gbit/s"})
-    paths = fabric_of({"ranks": list("abc"), "switches": ["s"], "links": links}, 3).paths
+    paths = routing_of({"ranks": list("abc"), "switches": ["s"], "links": links}, 3).paths
     interfaces = {
         m: [Interface("docker0", "192.0.2.1", 24), Interface("eno1", f"198.51.100.{m + 1}", 24)]
         for m in range(3)

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 
 import pytest
-from launchers.hosts import FIRST, JOB, SECOND, open_mpi, why_no_open_mpi
+from runtime.bootstrap.hosts import FIRST, JOB, SECOND, open_mpi, why_no_open_mpi
 
 needs_open_mpi = pytest.mark.skipif(bool(why_no_open_mpi()), reason=str(why_no_open_mpi()))
 needs_mpich = pytest.mark.skipif(not shutil.which("mpiexec.hydra"), reason="no mpiexec.hydra")

@@ -142,7 +142,7 @@ def test_strangers_at_the_rendezvous_do_no_harm():
     with Processes() as job, contextlib.ExitStack() as strangers:
         job.start(joins, 0, 2, address, variables=token)
         newer = (
-            handshake.greet().replace(b"allsum\x01", b"allsum\x02").ljust(handshake.ANSWER_BYTES)
+            handshake.greet().replace(b"allsum\x02", b"allsum\x03").ljust(handshake.ANSWER_BYTES)
         )
         for words in [b""] * 200 + [b"GET / HTTP/1.1\r\n\r\n", os.urandom(5000), newer]:
             strangers.enter_context(connect_when_open(address)).sendall(words)
@@ -160,21 +160,21 @@ def listening(pid):
 
 
 def visited_by_strangers(rank, address):
-    explore, strangers = remote.Remote._explore, []
+    discover, strangers = remote.RemoteLanes._discover, []
 
-    async def explore_among_strangers(*arguments):
-        (door,) = listening(os.getpid()) if rank else set(listening(os.getpid())) - {address}
-        assert door.ip == "127.0.0.1"
+    async def discover_among_strangers(*arguments):
+        (listener,) = listening(os.getpid()) if rank else set(listening(os.getpid())) - {address}
+        assert listener.ip == "127.0.0.1"
         for words in (
             b"",
             os.urandom(1000),
             handshake.answer(b"", handshake.greet(), handshake.Hello(1))[0],
         ):
-            strangers.append(socket.create_connection(door))
+            strangers.append(socket.create_connection(listener))
             strangers[-1].sendall(words)
-        return await explore(*arguments)
+        return await discover(*arguments)
 
-    remote.Remote._explore = explore_among_strangers
+    remote.RemoteLanes._discover = discover_among_strangers
     comm = allsum.init("line:2", 15, rank=rank, size=2, address=address)
     check(comm, EVERY, (50_000,))
     return listening(os.getpid())
@@ -258,13 +258,13 @@ def test_bad_settings_are_named(variables, values, options, cause):
     ("nodes", "first"),
     [("n1,n2", "n1"), ("gpu[07-09,12]-ib,cpu1", "gpu07-ib"), ("r[1-2]n[3,4]", "r1n3")],
 )
-def test_slurms_first_node_is_the_meeting_place(variables, nodes, first):
+def test_slurms_first_node_is_the_endpoint(variables, nodes, first):
     variables({"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NODELIST": nodes})
     variables({"SLURM_JOB_ID": "17", "SLURM_STEP_ID": "0"})
     launch = find_launch_info()
-    assert (launch.rank, launch.size, launch.place[0][0]) == (3, 4, first)
+    assert (launch.rank, launch.size, launch.endpoint[0][0]) == (3, 4, first)
     variables({"SLURM_STEP_ID": "1"})
-    assert find_launch_info().place != launch.place
+    assert find_launch_info().endpoint != launch.endpoint
 
 
 def fails_then_starts(rank, address):

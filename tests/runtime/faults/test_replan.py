@@ -11,7 +11,7 @@ from allsum.runtime.bootstrap import startup
 
 def gets_stuck(comm, late):
     if comm.rank == late:
-        startup.convene = lambda *_: asyncio.sleep(60)
+        startup.connect_ranks = lambda *_: asyncio.sleep(60)
     comm.barrier()
     comm.timeout = 1
     return caught(comm.replan)
