@@ -393,6 +393,11 @@ void Executor::frame_picked(std::uint32_t index) {
   try_send(index);
 }
 
+void Executor::frame_written(std::uint32_t, const Header& header) {
+  remaining_ -= header.length;
+  if (done() && on_written) on_written();
+}
+
 bool Executor::copy_locally() {
   if (to_copy_.empty()) return false;
   Slice& slice = slices_[to_copy_.back()];

@@ -13,6 +13,7 @@
 // and then holds their bytes. It needs the credit of the first of them.
 #pragma once
 
+#include <functional>
 #include <list>
 #include <map>
 
@@ -38,6 +39,8 @@ class Executor final : Client {
 
   bool copy_locally();  // Does some of the copying that needs no peer; false if there is none left.
   bool done() const { return remaining_ == 0; }
+
+  std::function<void()> on_written;  // Optional. Called when writing a frame has made it done.
 
  private:
   struct Inflow {
@@ -81,7 +84,7 @@ class Executor final : Client {
   };
 
   void frame_picked(std::uint32_t outflow) override;
-  void frame_written(std::uint32_t, const Header& header) override { remaining_ -= header.length; }
+  void frame_written(std::uint32_t, const Header& header) override;
 
   void add(const Program::Node& node);
   void open_streams();

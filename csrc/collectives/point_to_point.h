@@ -1,11 +1,12 @@
-// A group's messages between two members.
+// A group's sends and receives.
 //
 // Each message is announced by an envelope. Envelopes are matched to receives by sender and tag,
-// in the order sent. A small message is its envelope's payload. Any other puts its length there,
-// and waits for its receive.
+// in the order sent. A small message is its envelope's payload. For any other, the envelope holds
+// the length, and the data waits for the receive. No operation scans all pending messages.
 #pragma once
 
-#include <list>
+#include <map>
+#include <tuple>
 
 #include "collectives/executor.h"
 
@@ -27,12 +28,18 @@ class PointToPoint {
 
   const std::optional<Fault>& mismatch() const { return mismatch_; }
   bool idle() const { return transfers_.empty() && posted_.empty(); }
-  bool sending() const;
-  std::vector<Call*> pending() const;
+  bool sending() const {
+    return !transfers_.empty() && std::get<0>(transfers_.begin()->first) == Collective::kSend;
+  }
   std::uint64_t sent_to(std::uint32_t member) const;
 
-  // Whether the call can never finish, given how many messages each member that left has sent us.
-  bool stranded(const Call& call, const std::map<std::uint32_t, std::uint64_t>& left) const;
+  // A message's time-out runs from its first wait. `timed` lists the pending ones that had one.
+  void start_timeout(Call& call);
+  const std::vector<Call*>& timed() const { return timed_; }
+
+  // A call that can never finish, or null. `left` has how many messages each member that has left
+  // sent to this one.
+  const Call* stranded(const std::map<std::uint32_t, std::uint64_t>& left) const;
 
   void fail(const std::shared_ptr<const Fault>& fault);
 
@@ -42,35 +49,55 @@ class PointToPoint {
     std::uint64_t bytes;  // Of the message.
     Frame frame;
   };
+  using TransferKey = std::tuple<Collective, std::uint32_t, std::uint64_t>;  // Peer, then number.
+  using MatchKey = std::tuple<std::uint64_t, std::uint32_t, std::uint64_t>;  // Tag, member, order.
+  using Posted = std::map<MatchKey, std::shared_ptr<Call>>;
+  using Unmatched = std::map<MatchKey, Envelope>;
+
+  // A message whose bytes are being sent or received.
   struct Transfer final : Client {
+    Transfer(PointToPoint& owner, std::shared_ptr<Call> call)
+        : owner(owner), call(std::move(call)) {}
+    void run(const Program& program);
+    void envelope_passed();  // It has been written, or read.
+    void check_done();
+    void frame_written(std::uint32_t, const Header&) override { envelope_passed(); }
+
+    PointToPoint& owner;
     std::shared_ptr<Call> call;
     Program direct;
-    std::optional<Executor> forest;
-    bool passed = false;  // Its envelope has been written, or read.
-    void frame_written(std::uint32_t, const Header&) override { passed = true; }
+    std::optional<Executor> executor;
+    bool passed = false, done = false;
+    Transfer* next_done = nullptr;
   };
-  struct Correspondent {
+  struct Peer {
     std::uint64_t sent = 0, received = 0;
+    std::size_t posted = 0;                   // Unmatched receives that name it.
     std::map<std::uint64_t, Envelope> early;  // Envelopes that overtook others on another lane.
   };
 
-  static bool matches(const Call& call, std::uint32_t member, const Header& header);
-  static bool agrees(const Call& call, const Header& header, std::uint64_t bytes);
-  std::list<Envelope>::iterator unmatched_for(const Call& call);
-  std::list<std::shared_ptr<Call>>::iterator posted_for(std::uint32_t member, const Header& header);
+  Unmatched::iterator unmatched_for(const Call& call);
+  Posted::iterator posted_for(std::uint32_t member, const Header& header);
+  void post(std::shared_ptr<Call> call);
+  void unpost(Posted::iterator entry);
   Header stamp(const Call& call) const;
+  Transfer& add_transfer(std::shared_ptr<Call> call);
   Transfer* transfer_for(std::uint32_t member, const Header& header);
   Placement place_envelope(std::uint32_t member, const Header& header);
-  void sort(Envelope envelope);
-  void open(std::shared_ptr<Call> call, Envelope envelope);
+  void match(Envelope envelope);
+  void open(const std::shared_ptr<Call>& call, Envelope envelope);
+  void finish(Call& call);
 
   Context& context_;
   std::uint64_t group_;
   std::span<const Rank> ranks_;
-  std::unordered_map<std::uint32_t, Correspondent> correspondents_;
-  std::list<Transfer> transfers_;
-  std::list<std::shared_ptr<Call>> posted_;
-  std::list<Envelope> unmatched_;
+  std::unordered_map<std::uint32_t, Peer> peers_;  // Also has kAnyMember, for its `posted`.
+  std::map<TransferKey, Transfer> transfers_;      // Sends sort first.
+  Transfer* done_ = nullptr;                       // The list of those that `advance` is to finish.
+  Posted posted_;
+  Unmatched unmatched_;
+  std::uint64_t order_ = 0;
+  std::vector<Call*> timed_;
   std::optional<Fault> mismatch_;
 };
 

@@ -86,11 +86,12 @@ struct Call {
   std::uint64_t balance = 0;  // Sums to zero over the members if their parts' lengths agree.
 
   // Guarded by the engine's lock.
-  enum class Patience { kWaiting, kAskedToWarn, kWarned, kAskedToFail };
+  enum class Timer { kWaiting, kAskedToWarn, kWarned, kAskedToFail };
   std::uint64_t number = 0;
-  bool matched = false;       // A message whose bytes may flow.
-  std::optional<Time> since;  // When its time-out began to run.
-  Patience patience = Patience::kWaiting;
+  bool matched = false;         // A message whose bytes may flow.
+  std::optional<Time> since;    // When its time-out began to run.
+  std::size_t timed_index = 0;  // Of a message, in PointToPoint::timed().
+  Timer timer = Timer::kWaiting;
   Time asked{};
   std::optional<Fault> warning;
   std::vector<std::byte> snapshot;

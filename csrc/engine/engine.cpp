@@ -64,8 +64,7 @@ std::optional<Fault> Engine::wait(Group& group, const std::shared_ptr<Call>& cal
     group.submit(call);
     core_.enlist(group);
   }
-  // A receive may be posted long before its message is due, so its time runs from the first wait.
-  if (call->is_message() && !call->since) call->since = Clock::now();
+  group.start_timeout(*call);
   if (driving_) {
     rouse();
     const Time until = Clock::now() + limit;

@@ -29,6 +29,11 @@ class Group {
   bool needs_own_plan(const Call& call) const;
 
   void submit(std::shared_ptr<Call> call);
+  // Call it when a thread waits for the call. A receive may be posted long before its message is
+  // due, so a message's time-out starts only then.
+  void start_timeout(Call& call) {
+    if (call.is_message()) messages_->start_timeout(call);
+  }
   bool claim_program(std::uint32_t key) { return programs_.claimed.insert(key).second; }
   bool has_claimed(std::uint32_t key) const { return programs_.claimed.contains(key); }
   void hand_out(std::uint32_t member, std::uint32_t key, Bytes program);

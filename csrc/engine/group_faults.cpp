@@ -8,7 +8,7 @@ namespace {
 
 using namespace std::chrono_literals;
 using Cause = Fault::Cause;
-using Patience = Call::Patience;
+using Timer = Call::Timer;
 
 constexpr Duration kTimeToStateSides = 800ms;
 constexpr Duration kTimeToAnswer = 700ms;
@@ -94,10 +94,9 @@ void Group::check_departures() {
       return raise({.cause = Cause::kLeft, .ranks = {spec_.members[member]}}, current());
     }
   }
-  for (const Call* call : messages_->pending()) {
-    if (!messages_->stranded(*call, left_messages_)) continue;
+  if (const Call* call = messages_->stranded(left_messages_)) {
     auto ranks = call->peer == kAnyMember ? departed() : std::vector{spec_.members[call->peer]};
-    return raise({.cause = Cause::kLeft, .ranks = ranks}, call);
+    raise({.cause = Cause::kLeft, .ranks = ranks}, call);
   }
 }
 
@@ -150,8 +149,7 @@ GroupStatus Group::status_of(const Call& call) const {
 GroupStatus Group::status() const {
   GroupStatus status = running_ ? status_of(*current()) : GroupStatus{spec_.id, made_};
   std::set<Rank> peers;
-  for (const Call* call : messages_->pending()) {
-    if (!call->since) continue;
+  for (const Call* call : messages_->timed()) {
     for (Rank peer : status_of(*call).peers) peers.insert(peer);
   }
   status.peers.assign(peers.begin(), peers.end());
@@ -175,36 +173,36 @@ void Group::tick(Time now) {
     if (!current()->since) current()->since = now;
     watch_time(*current(), now);
   }
-  for (Call* call : messages_->pending()) {
-    if (fault_) return;
-    if (call->since) watch_time(*call, now);
+  // By index, since a time-out empties the list.
+  for (std::size_t i = 0; !fault_ && i < messages_->timed().size(); ++i) {
+    watch_time(*messages_->timed()[i], now);
   }
 }
 
 void Group::watch_time(Call& call, Time now) {
   const Duration waited = now - *call.since;
-  auto ask = [&](Patience next) {
-    call.patience = next;
+  auto ask = [&](Timer next) {
+    call.timer = next;
     call.asked = now;
     detector_.inquire();
   };
-  if (call.patience != Patience::kAskedToFail && waited >= call.timeout) {
-    return ask(Patience::kAskedToFail);
+  if (call.timer != Timer::kAskedToFail && waited >= call.timeout) {
+    return ask(Timer::kAskedToFail);
   }
-  if (call.patience == Patience::kWaiting) {
-    if (waited >= std::min(call.timeout / 2, kLatestWarning)) ask(Patience::kAskedToWarn);
+  if (call.timer == Timer::kWaiting) {
+    if (waited >= std::min(call.timeout / 2, kLatestWarning)) ask(Timer::kAskedToWarn);
     return;
   }
-  if (call.patience == Patience::kWarned) return;
+  if (call.timer == Timer::kWarned) return;
   if (!detector_.answered(call.asked) && now < call.asked + kTimeToAnswer) return;
 
   Fault fault = detector_.blame(status_of(call), spec_.needed, call.asked);
   fault.during = name(call);
-  const bool final = call.patience == Patience::kAskedToFail;
+  const bool final = call.timer == Timer::kAskedToFail;
   const Duration shown = final ? call.timeout : waited;
   fault.seconds = std::chrono::duration<double>(shown).count();
   if (final) return raise(std::move(fault), &call);
-  call.patience = Patience::kWarned;
+  call.timer = Timer::kWarned;
   if (fault.ranks.empty()) return;  // All members are in the call: it is just large.
   call.warning = std::move(fault);
   context_.changed.notify_all();
