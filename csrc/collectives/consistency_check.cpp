@@ -25,7 +25,7 @@ void ConsistencyCheck::start(const Call& call, InlineMode mode) {
   bytes_ = inline_bytes(call, group_.size(), mode);
   message_ = group_.context.pool.take(sizeof(Signature) + bytes_);
   balance_ = call.balance;
-  step_ = 0;
+  step_ = scale_ = 0;
   mismatched_ = false;
 
   const bool gathered = mode == InlineMode::kGathered;
@@ -66,7 +66,7 @@ void ConsistencyCheck::send_step() {
   if (step_ == steps().size()) return;
   Header header = stamp_;
   header.kind = Kind::kVerdict;
-  header.stream = stream_;
+  header.stream = ScaledStream{stream_, scale_}.pack();
   header.offset = balance_;
   header.length = sizeof(Signature) + bytes_;
   for (const Route& route : steps()[step_].sends) {
@@ -77,7 +77,8 @@ void ConsistencyCheck::send_step() {
 }
 
 bool ConsistencyCheck::receive(Frame& frame) {
-  if (frame.header.kind != Kind::kVerdict || frame.header.stream != stream_) return false;
+  if (frame.header.kind != Kind::kVerdict) return false;
+  if (ScaledStream::unpack(frame.header.stream).stream != stream_) return false;
   Signature theirs;
   const bool fits = frame.header.length == sizeof(Signature) + bytes_;
   if (fits) std::memcpy(&theirs, frame.payload, sizeof(Signature));
@@ -93,12 +94,14 @@ void ConsistencyCheck::run_steps() {
     const CheckSchedule::Step& step = steps()[step_];
     std::uint64_t balance = 0;
     operands_.clear();
+    scales_.clear();
     for (Rank operand : step.operands) {
       auto found = received_.find(operand);
       const bool own = operand == group_.context.rank;
       if (!own && found == received_.end()) return;
       balance += own ? balance_ : found->second.header.offset;
       operands_.push_back(own ? value() : found->second.payload + sizeof(Signature));
+      scales_.push_back(own ? scale_ : ScaledStream::unpack(found->second.header.stream).scale);
     }
     if (!operands_.empty()) balance_ = balance;
     mismatched_ = step.completes && balance_ != 0;
@@ -132,8 +135,9 @@ std::byte* ConsistencyCheck::writable_value() {
 void ConsistencyCheck::reduce(std::byte* result, bool completes) {
   const bool by_op = call_->kernel && mode_ == InlineMode::kReduced;
   Kernel kernel = by_op ? call_->kernel : find_kernel(DType::kUInt8, Op::kBor);
+  scale_ = 0;
   kernel({operands_.data(), operands_.size(), result, nullptr, bytes_,
-          by_op && completes ? call_->divisor : 1});
+          by_op && completes ? call_->divisor : 1, scales_.data(), completes ? nullptr : &scale_});
 }
 
 void ConsistencyCheck::write_outputs() {

@@ -74,7 +74,7 @@ void Executor::add(const Program::Node& node) {
   slice.first_child = inflows_.size();
   slice.children = node.reduce_children.size();
   slice.input_position = node.input_position;
-  slice.divisor = node.reduce_parent && !node.completes ? 1 : call_.divisor;
+  slice.completes = !node.reduce_parent || node.completes;
   for (Rank child : node.reduce_children) receive(child, true);
   if (node.bcast_parent) receive(*node.bcast_parent, false);
 
@@ -153,8 +153,9 @@ void Executor::slide_windows(const Slice& slice, std::size_t consumed) {
 }
 
 Executor::Inflow* Executor::inflow_for(const Header& header) {
-  if (header.check != stamp_.check || header.stream >= inflows_.size()) return nullptr;
-  Inflow& in = inflows_[header.stream];
+  const std::uint32_t stream = ScaledStream::unpack(header.stream).stream;
+  if (header.check != stamp_.check || stream >= inflows_.size()) return nullptr;
+  Inflow& in = inflows_[stream];
   return in.source == header.source ? &in : nullptr;
 }
 
@@ -187,7 +188,7 @@ void Executor::receive(Frame frame) {
   if (header.kind == Kind::kCredit) return receive_credit(header);
   Inflow* in = inflow_for(header);
   if (header.kind != Kind::kWant || !in || in->granted > 0) return;
-  grant(header.stream, slices_[in->slice].end);
+  grant(in - inflows_.data(), slices_[in->slice].end);
 }
 
 void Executor::receive_data(Frame frame) {
@@ -197,7 +198,8 @@ void Executor::receive_data(Frame frame) {
   Slice& slice = slices_[in->slice];
   remaining_ -= header.length;
   if (in->partial) {
-    in->held.emplace(header.offset, std::move(frame.block));
+    const std::uint8_t scale = ScaledStream::unpack(header.stream).scale;
+    in->held.emplace(header.offset, PartialSum{std::move(frame.block), scale});
     return reduce(slice);
   }
   if (frame.payload) slice.output->write(header.offset, header.length, frame.payload);
@@ -252,13 +254,19 @@ void Executor::reduce(Slice& slice) {
     const std::size_t offset = slice.reduced, bytes = std::min(chunk_, slice.end - offset);
     Block packed = slice.input->direct(0) ? Block() : context_.pool.take(bytes);
     operands_.clear();
-    for (Inflow& child : children) operands_.push_back(child.held.begin()->second.get());
+    scales_.clear();
+    for (Inflow& child : children) {
+      operands_.push_back(child.held.begin()->second.block.get());
+      scales_.push_back(child.held.begin()->second.scale);
+    }
     operands_.insert(operands_.begin() + slice.input_position,
                      slice.input->contiguous(offset, bytes, packed.get()));
-    Block sum = std::move(children[0].held.begin()->second);
+    scales_.insert(scales_.begin() + slice.input_position, 0);
+    PartialSum sum{std::move(children[0].held.begin()->second.block), 0};
     std::byte* direct = slice.parent ? nullptr : slice.output->direct(offset);
-    call_.kernel({operands_.data(), operands_.size(), direct ? direct : sum.get(), nullptr, bytes,
-                  slice.divisor});
+    call_.kernel({operands_.data(), operands_.size(), direct ? direct : sum.block.get(), nullptr,
+                  bytes, slice.completes ? call_.divisor : 1, scales_.data(),
+                  slice.completes ? nullptr : &sum.scale});
     for (Inflow& child : children) child.held.erase(child.held.begin());
     slice.reduced += bytes;
     if (slice.parent) {
@@ -267,7 +275,7 @@ void Executor::reduce(Slice& slice) {
       up.ready = slice.reduced;
       try_send(*slice.parent);
     } else {
-      if (!direct) slice.output->write(offset, bytes, sum.get());
+      if (!direct) slice.output->write(offset, bytes, sum.block.get());
       slide_windows(slice, slice.reduced);
       publish(slice, slice.reduced);
     }
@@ -331,7 +339,8 @@ void Executor::try_send(std::uint32_t index) {
 
   header.due = double(out.next - slice.begin) / double(slice.end - slice.begin) * 0x1p31;
   if (!out.view) {
-    frame.hold(std::move(out.partials.front()));
+    header.stream = ScaledStream{out.edge->index, out.partials.front().scale}.pack();
+    frame.hold(std::move(out.partials.front().block));
     out.partials.pop_front();
   } else {
     frame.lend(context_.pool, *out.view, out.next, bytes);
@@ -362,11 +371,12 @@ void Executor::send_batch(Batch& batch) {
   for (std::uint32_t index : std::exchange(batch.outflows, {})) {
     Outflow& out = outflows_[index];
     const std::size_t bytes = out.ready - out.next;
-    std::memcpy(streams, &out.edge->index, sizeof kCoalesced);
+    const ScaledStream stream{out.edge->index, out.view ? 0u : out.partials.front().scale};
+    std::memcpy(streams, &stream, sizeof kCoalesced);
     if (out.view) {
       out.view->read(out.next, bytes, data);
     } else {
-      std::memcpy(data, out.partials.front().get(), bytes);
+      std::memcpy(data, out.partials.front().block.get(), bytes);
       out.partials.clear();
     }
     out.next = out.ready;

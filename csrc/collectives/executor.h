@@ -43,13 +43,17 @@ class Executor final : Client {
   std::function<void()> on_written;  // Optional. Called when writing a frame has made it done.
 
  private:
+  struct PartialSum {
+    Block block;
+    std::uint8_t scale;
+  };
   struct Inflow {
     Rank source;
     std::uint32_t slice;
     bool partial;         // From a child, to be added.
     std::size_t arrived;  // For results: everything before this offset is here...
     std::map<std::size_t, std::size_t> ahead{};  // ...and so are these ranges.
-    std::map<std::size_t, Block> held{};         // For partial sums: chunks by offset.
+    std::map<std::size_t, PartialSum> held{};    // For partial sums: chunks by offset.
     std::size_t granted = 0, window = 0;
   };
   struct Outflow {
@@ -58,7 +62,7 @@ class Executor final : Client {
     const View* view;  // Null if it sends `partials`.
     std::size_t next, ready;
     bool paced;  // It sends an input.
-    std::list<Block> partials{};
+    std::list<PartialSum> partials{};
     std::size_t credit = 0;
     bool queued = false;             // Only one frame at a time waits in the router.
     std::uint32_t queued_eager = 0;  // Its length, if it is on the eager allowance.
@@ -74,7 +78,7 @@ class Executor final : Client {
     std::size_t begin, end;
     std::size_t reduced;  // Or copied, at a root with no children.
     std::uint32_t first_child, children, input_position;
-    std::uint32_t divisor;
+    bool completes;  // The sum is complete here.
     std::optional<std::uint32_t> parent;
     std::uint32_t first_bcast, bcast_children;
 
@@ -122,6 +126,7 @@ class Executor final : Client {
   std::multimap<std::pair<Rank, std::uint32_t>, std::uint32_t> outflows_by_stream_;
   std::vector<std::uint32_t> to_copy_;
   std::vector<const std::byte*> operands_;
+  std::vector<std::uint8_t> scales_;  // Of the operands.
 };
 
 }  // namespace allsum

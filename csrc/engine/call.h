@@ -115,6 +115,15 @@ struct Call {
   std::string describe() const;  // Without its label.
 };
 
+// Frames carry the scale of a partial sum (see Reduction) in the top bits of their stream number.
+struct ScaledStream {
+  std::uint32_t stream : 32 - kScaleBits;
+  std::uint32_t scale : kScaleBits;
+
+  static ScaledStream unpack(std::uint32_t word) { return std::bit_cast<ScaledStream>(word); }
+  std::uint32_t pack() const { return std::bit_cast<std::uint32_t>(*this); }
+};
+
 std::string describe_elements(DType dtype, std::uint64_t bytes, const std::string& type_name);
 
 }  // namespace allsum

@@ -76,12 +76,11 @@ void combine(const byte* a, const byte* b, byte* out, byte* second, size_t count
   }
 }
 
-template <class T>
-void divide(const byte* in, byte* out, size_t count, uint32_t divisor) {
-  if constexpr (std::is_floating_point_v<T>) {
-    ALLSUM_INDEPENDENT
-    for (size_t i = 0; i < count; ++i) store(out, i, load<T>(in, i) / T(divisor));
-  }
+template <class T, class Function>
+const byte* transform(const byte* in, byte* out, size_t count, Function function) {
+  ALLSUM_INDEPENDENT
+  for (size_t i = 0; i < count; ++i) store(out, i, function(load<T>(in, i)));
+  return out;
 }
 
 void deliver(const Reduction& job, const byte* result, size_t at, size_t bytes) {
@@ -94,7 +93,7 @@ void deliver(const Reduction& job, const byte* result, size_t at, size_t bytes) 
 template <class T, class F>
 void reduce(const Reduction& job) {
   const size_t last = job.input_count - 1;
-  if (last == 1 && job.divisor == 1) {
+  if (last == 1) {
     return combine<T, F>(job.inputs[0], job.inputs[1], job.output, job.second_output,
                          job.bytes / sizeof(T));
   }
@@ -107,10 +106,6 @@ void reduce(const Reduction& job) {
       combine<T, F>(so_far, job.inputs[k] + at, out, nullptr, bytes / sizeof(T));
       so_far = out;
     }
-    if (job.divisor != 1) {
-      divide<T>(so_far, job.output + at, bytes / sizeof(T), job.divisor);
-      so_far = job.output + at;
-    }
     deliver(job, so_far, at, bytes);
   }
 }
@@ -118,21 +113,40 @@ void reduce(const Reduction& job) {
 uint32_t bits_of(float value) { return __builtin_bit_cast(uint32_t, value); }
 float float_of(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 
+// A format is combined as `Wide`. `widen` and `narrow` return where the converted values are.
+// Values from kOverflow up round to infinity.
+template <class T>
+struct Plain {
+  using Wide = T;
+  static constexpr size_t kBytes = sizeof(T);
+  static constexpr T kOverflow = T(__builtin_inf());
+  static const byte* widen(const byte* in, byte*, size_t) { return in; }
+  static const byte* narrow(const byte* in, byte*, size_t) { return in; }
+};
+
 // Both 16-bit formats round to nearest, ties to even, and keep a NaN a NaN.
 struct BFloat16 {
-  static void widen(const byte* in, byte* out, size_t count) {
+  using Wide = float;
+  static constexpr size_t kBytes = 2;
+  static constexpr float kLargest = 0x1.fep127f, kOverflow = 0x1.ffp127f;
+  static const byte* widen(const byte* in, byte* out, size_t count) {
     for (size_t i = 0; i < count; ++i) store(out, i, uint32_t{load<uint16_t>(in, i)} << 16);
+    return out;
   }
-  static void narrow(const byte* in, byte* out, size_t count) {
+  static const byte* narrow(const byte* in, byte* out, size_t count) {
     for (size_t i = 0; i < count; ++i) {
       uint32_t bits = load<uint32_t>(in, i);
       bool nan = (bits & 0x7fffffff) > 0x7f800000;
       store(out, i, uint16_t((nan ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16));
     }
+    return out;
   }
 };
 
 struct Float16 {
+  using Wide = float;
+  static constexpr size_t kBytes = 2;
+  static constexpr float kLargest = 65504, kOverflow = 65520;
   static float widen(uint16_t half) {
     uint32_t sign = uint32_t{half & 0x8000u} << 16, magnitude = half & 0x7fffu;
     if (magnitude < 0x400) return float_of(sign | bits_of(float(magnitude) * 0x1p-24f));
@@ -142,21 +156,22 @@ struct Float16 {
   static uint16_t narrow(float value) {
     uint32_t sign = bits_of(value) >> 16 & 0x8000, magnitude = bits_of(value) & 0x7fffffff;
     if (magnitude > 0x7f800000) return uint16_t(sign | 0x7e00 | (magnitude >> 13 & 0x3ff));
-    if (magnitude >= bits_of(65520.0f)) return uint16_t(sign | 0x7c00);
+    if (magnitude >= bits_of(kOverflow)) return uint16_t(sign | 0x7c00);
     if (magnitude < bits_of(0x1p-14f)) {
       // Floats near one half are 2^-24 apart, as subnormal halves are: the addition rounds.
       return uint16_t(sign | (bits_of(float_of(magnitude) + 0.5f) - bits_of(0.5f)));
     }
     return uint16_t(sign | (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13);
   }
-  static void widen(const byte* in, byte* out, size_t count) {
+  static const byte* widen(const byte* in, byte* out, size_t count) {
     size_t i = 0;
 #ifdef __AVX2__
     for (; i + 8 <= count; i += 8) store(out, i / 8, _mm256_cvtph_ps(load<__m128i>(in, i / 8)));
 #endif
     for (; i < count; ++i) store(out, i, widen(load<uint16_t>(in, i)));
+    return out;
   }
-  static void narrow(const byte* in, byte* out, size_t count) {
+  static const byte* narrow(const byte* in, byte* out, size_t count) {
     size_t i = 0;
 #ifdef __AVX2__
     for (; i + 8 <= count; i += 8) {
@@ -164,23 +179,137 @@ struct Float16 {
     }
 #endif
     for (; i < count; ++i) store(out, i, narrow(load<float>(in, i)));
+    return out;
   }
 };
+
+template <class T>
+T power_of_two(int exponent) {
+  return T(__builtin_ldexp(1.0, exponent));
+}
+
+template <class T>
+const byte* times_power_of_two(const byte* in, byte* out, size_t count, int exponent) {
+  const T factor = power_of_two<T>(exponent);
+  return transform<T>(in, out, count, [=](T value) { return value * factor; });
+}
+
+template <class T>
+bool is_below(T value, T limit) {  // False for a NaN.
+  return (value < limit) & (value > -limit);
+}
+
+template <class T>
+bool all_below(const byte* values, size_t count, T limit) {
+  std::conditional_t<sizeof(T) == 4, uint32_t, std::uint64_t> below = 0;
+  for (size_t i = 0; i < count; ++i) below += is_below(load<T>(values, i), limit);
+  return below == count;
+}
+
+// A tile of the inputs, combined in the wide type and divided by 2^scale. `total` may hold it.
+template <class Format, class F>
+const byte* fold(const Reduction& job, size_t at, size_t count, int scale, byte* total) {
+  using T = typename Format::Wide;
+  alignas(64) byte next[kTileBytes];
+  const byte* so_far = nullptr;
+  for (size_t k = 0; k < job.input_count; ++k) {
+    byte* scratch = k ? next : total;
+    const byte* operand = Format::widen(job.inputs[k] + at, scratch, count);
+    const int exponent = (job.input_scales ? job.input_scales[k] : 0) - scale;
+    if (exponent) operand = times_power_of_two<T>(operand, scratch, count, exponent);
+    if (k) combine<T, F>(so_far, operand, total, nullptr, count);
+    so_far = k ? total : operand;
+  }
+  return so_far;
+}
+
+template <class Format>
+size_t tile_count(size_t bytes_left) {
+  constexpr size_t kMost = kTileBytes / sizeof(typename Format::Wide);
+  return bytes_left / Format::kBytes < kMost ? bytes_left / Format::kBytes : kMost;
+}
 
 // All inputs are combined in 32 bits, and the result is rounded once.
 template <class Format, class F>
 void reduce_16(const Reduction& job) {
-  alignas(64) byte total[kTileBytes], next[kTileBytes];
-  for (size_t at = 0; at < job.bytes; at += kTileBytes / 2) {
-    const size_t count = (job.bytes - at < kTileBytes / 2 ? job.bytes - at : kTileBytes / 2) / 2;
-    Format::widen(job.inputs[0] + at, total, count);
-    for (size_t k = 1; k < job.input_count; ++k) {
-      Format::widen(job.inputs[k] + at, next, count);
-      combine<float, F>(total, next, total, nullptr, count);
-    }
-    if (job.divisor != 1) divide<float>(total, total, count, job.divisor);
-    Format::narrow(total, job.output + at, count);
+  alignas(64) byte total[kTileBytes];
+  for (size_t at = 0, count; (count = tile_count<Format>(job.bytes - at)); at += count * 2) {
+    Format::narrow(fold<Format, F>(job, at, count, 0, total), job.output + at, count);
     deliver(job, job.output + at, at, count * 2);
+  }
+}
+
+// No sum overflows once it is divided by 2^kMargin.
+constexpr int kMargin = 40;
+
+// Raises the output's scale until the finite values of `safe` fit, and divides the `done` bytes of
+// output that have the old scale. `safe` is divided by 2^kMargin. Returns whether it changed.
+template <class Format>
+bool raise_scale(const Reduction& job, const byte* safe, size_t count, size_t done) {
+  using T = typename Format::Wide;
+  T largest = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const T value = load<T>(safe, i);
+    if (is_below(value, T(__builtin_inf()))) largest = Max::of(largest, Max::of(value, -value));
+  }
+  const int before = *job.output_scale;
+  int scale = before;
+  while (scale + 1 < 1 << kScaleBits &&
+         largest * power_of_two<T>(kMargin - scale) >= Format::kOverflow)
+    ++scale;
+  if (scale == before) return false;
+  *job.output_scale = std::uint8_t(scale);
+  alignas(64) byte tile[kTileBytes];
+  for (size_t at = 0, n; (n = tile_count<Format>(done - at)); at += n * Format::kBytes) {
+    times_power_of_two<T>(Format::widen(job.output + at, tile, n), tile, n, before - scale);
+    deliver(job, Format::narrow(tile, job.output + at, n), at, n * Format::kBytes);
+  }
+  return true;
+}
+
+// Computes a tile in which something is out of range into `total`. Only the elements that overflow
+// the wide type are taken from a scaled sum, so that small ones keep their accuracy.
+template <class Format>
+void add_large(const Reduction& job, size_t at, size_t count, const byte* sums, byte* total) {
+  using T = typename Format::Wide;
+  constexpr T kInfinity = T(__builtin_inf());
+  alignas(64) byte scratch[kTileBytes];
+  const byte* safe = fold<Format, Add>(job, at, count, kMargin, scratch);
+  if (job.output_scale && raise_scale<Format>(job, safe, count, at)) {
+    sums = fold<Format, Add>(job, at, count, *job.output_scale, total);
+  }
+  const T factor = power_of_two<T>(kMargin - (job.output_scale ? *job.output_scale : 0));
+  for (size_t i = 0; i < count; ++i) {
+    const T sum = load<T>(sums, i), scaled = load<T>(safe, i), divisor = T(job.divisor);
+    T value = is_below(sum, kInfinity) ? sum / divisor : scaled / divisor * factor;
+    if constexpr (Format::kBytes == 2) {  // Only rounding can take an average out of range.
+      if (job.divisor > 1 && is_below(scaled, kInfinity)) {
+        value = Max::of(Min::of(value, Format::kLargest), -Format::kLargest);
+      }
+    }
+    store(total, i, value);
+  }
+}
+
+// A sum or an average that is finite whenever it fits the type: see Reduction::output_scale.
+template <class Format>
+void add_in_range(const Reduction& job) {
+  using T = typename Format::Wide;
+  const T divisor = T(job.divisor);
+  const bool in_range = std::is_same_v<Format, Float16> && !job.input_scales && !job.output_scale;
+  alignas(64) byte total[kTileBytes];
+  for (size_t at = 0, count; (count = tile_count<Format>(job.bytes - at));
+       at += count * Format::kBytes) {
+    const int scale = job.output_scale ? *job.output_scale : 0;
+    const byte* result = fold<Format, Add>(job, at, count, scale, total);
+    if (!in_range && !all_below(result, count, Format::kOverflow * divisor)) {
+      add_large<Format>(job, at, count, result, total);
+      result = total;
+    } else if (job.divisor != 1) {
+      byte* out = Format::kBytes == sizeof(T) ? job.output + at : total;
+      result = transform<T>(result, out, count, [=](T sum) { return sum / divisor; });
+    }
+    deliver(job, Format::narrow(result, job.output + at, count), at, count * Format::kBytes);
   }
 }
 
@@ -203,21 +332,24 @@ Kernel for_bool(Op op) {
 
 template <class T>
 Kernel for_float(Op op) {
-  constexpr Kernel row[kOps] = {reduce<T, Add>, reduce<T, Add>, reduce<T, Multiply>, reduce<T, Min>,
-                                reduce<T, Max>};
+  constexpr Kernel row[kOps] = {reduce<T, Add>, add_in_range<Plain<T>>, reduce<T, Multiply>,
+                                reduce<T, Min>, reduce<T, Max>};
   return row[static_cast<int>(op)];
 }
 
 template <class T>
 Kernel for_16(Op op) {
-  constexpr Kernel row[kOps] = {reduce_16<T, Add>, reduce_16<T, Add>, reduce_16<T, Multiply>,
-                                reduce_16<T, Min>, reduce_16<T, Max>};
+  // bfloat16 has the range of float32, and its sums overflow where those do.
+  constexpr Kernel sum = std::is_same_v<T, Float16> ? add_in_range<T> : reduce_16<T, Add>;
+  constexpr Kernel row[kOps] = {sum, add_in_range<T>, reduce_16<T, Multiply>, reduce_16<T, Min>,
+                                reduce_16<T, Max>};
   return row[static_cast<int>(op)];
 }
 
 template <class T>
 Kernel for_complex(Op op) {
-  constexpr Kernel row[kOps] = {reduce<T, Add>, reduce<T, Add>, reduce<Complex<T>, Multiply>};
+  constexpr Kernel row[kOps] = {reduce<T, Add>, add_in_range<Plain<T>>,
+                                reduce<Complex<T>, Multiply>};
   return row[static_cast<int>(op)];
 }
 

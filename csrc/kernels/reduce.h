@@ -40,7 +40,14 @@ struct Reduction {
   std::byte* second_output;  // Gets a copy, unless null.
   std::size_t bytes;
   std::uint32_t divisor;  // What `avg` divides by; 1 for a partial sum.
+
+  // A partial sum may exceed its type although the result fits. The kernels for `avg`, and for
+  // `sum` of float16, then store it divided by 2^scale, with the smallest scale that fits.
+  const std::uint8_t* input_scales = nullptr;  // Null if all are zero.
+  std::uint8_t* output_scale = nullptr;        // Null for a final result. Must point at zero.
 };
+
+inline constexpr int kScaleBits = 5;
 
 using Kernel = void (*)(const Reduction&);
 
