@@ -52,6 +52,8 @@ def parse(signature):
 def bound(scope):
     found = {}
     for name, each in vars(scope).items():
+        if name == "__new__":  # It is declared as __init__.
+            continue
         if hasattr(each, "__nb_signature__"):
             found[name] = [outline(parse(text)) for text, *_ in each.__nb_signature__]
         elif isinstance(each, type) and not name.startswith("_"):

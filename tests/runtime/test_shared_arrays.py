@@ -28,7 +28,9 @@ def every_size(comm):
         check(comm, EVERY, (count,), seed=seed, root=seed % comm.size, hold=in_shared_memory(comm))
     for dtype, op in [("f2", "avg"), ("f8", "avg"), ("c16", "prod"), ("u1", "max"), ("?", "sum")]:
         check(comm, REDUCING, (9_001,), dtype, op=op, hold=in_shared_memory(comm))
-    return heaps_mapped() - before
+    mapped = heaps_mapped() - before
+    comm.barrier()  # A peer's heap is unmapped as soon as that peer exits.
+    return mapped
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5])

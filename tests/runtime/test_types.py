@@ -3,12 +3,11 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from runtime.checks import FOLDS, MOVING, REDUCING, Calls, check, same
 from runtime.ranks import caught, run
 
 import allsum
-from allsum.runtime.arrays import TYPES
 
 HALVES = [np.float16, ml_dtypes.bfloat16]
 FLOATS = [*HALVES, np.float32, np.float64, np.longdouble]
@@ -86,7 +85,7 @@ def every_half(comm):
                 wide = a.astype("f4"), b.astype("f4")
                 results = {
                     "sum": np.add(*wide),
-                    "avg": np.add(*wide) / 2,
+                    "avg": (np.add(*wide, dtype="f8") / 2).astype("f4"),
                     "prod": np.multiply(*wide),
                 }
                 for op, expected in results.items():
@@ -113,6 +112,52 @@ def test_the_documented_error_bound(network, roundings):
     run(rounding, (8, network), roundings)
 
 
-def test_threads_that_meet_a_new_type_together_get_one_name_for_it():
-    dtype = np.dtype([("first", "f4"), ("second", "u1")])
-    assert TYPES.__missing__(dtype) is TYPES.__missing__(dtype)
+def near_the_limit(comm):
+    """Each column is one case. The large ones begin midway, after values have been written."""
+    rng, size = np.random.default_rng(2), comm.size
+    for dtype, count in itertools.product(FLOATS[:4], (6, 3000, 60_000)):
+        info = ml_dtypes.finfo(dtype)
+        largest, unit = float(info.max), float(info.eps) / 2
+        data = rng.uniform(4, 8, (size, count)) * float(info.smallest_normal)
+        data[:, count // 2 :: 2] = rng.uniform(0.3, 1, (size, 1)) * largest
+        data[:, -3], data[:, -2], data[:, -1] = -largest, largest, np.inf
+        data = data.astype(dtype)
+        exact = np.clip((data.astype("f8") / 8).sum(0) / size, -largest / 8, largest / 8) * 8
+        exact[-1] = np.inf
+        own = data[comm.rank]
+        results = [
+            comm.all_reduce(own.copy(), "avg"),
+            comm.reduce_scatter(np.tile(own, (size, 1)), "avg"),
+            comm.broadcast(comm.reduce(own.copy(), 1, "avg"), 1),
+        ]
+        for result in results:
+            assert_allclose(result.astype("f8"), exact, rtol=2 * size * unit)
+        assert len({row.tobytes() for row in comm.all_gather(results[0])}) == 1
+
+
+def cancelling(comm):
+    for count in (4, 60_000):
+        signs = np.tile(np.where(np.arange(comm.size) % 2, -1, 1)[:, None], count)
+        data = np.random.default_rng(3).permuted(signs, axis=0) * 49152
+        data[:, 0] = 49152  # This sum does not fit.
+        expected = np.where(np.arange(count), data.sum(0), np.inf)
+        assert_array_equal(comm.all_reduce(data[comm.rank].astype("f2")), expected)
+
+
+def in_range(comm):
+    near_the_limit(comm)
+    cancelling(comm)
+
+
+@pytest.mark.parametrize(
+    ("place", "variables"),
+    [
+        ((3, None), {}),
+        ((5, "ring:5"), {}),
+        ((4, "star:2"), PORTABLE),
+        ((4, "ring:4"), {"ALLSUM_ALGORITHM": "ring"}),
+        ((4, "line:4"), {"ALLSUM_REPRODUCIBLE": "1"}),
+    ],
+)
+def test_a_result_that_fits_is_finite_and_its_small_neighbours_are_accurate(place, variables):
+    run(in_range, place, variables=variables)
