@@ -230,6 +230,9 @@ def lazy_views(call):
 
 def beyond_gloo(call):
     every = call.inputs(call.size, 8)
+    out = torch.zeros(call.size * call.is_last, 8)
+    call.group.gather_single(out, every[call.rank, 0], call.size - 1).wait()  # New in torch 2.14.
+    same(out, every[: len(out), 0])
     call(dist.all_reduce, x := every[call.rank].clone(), Op.PREMUL_SUM(0.25))
     same(x, every.sum(0) / 4)
     mine = every[call.rank].clone()

@@ -156,6 +156,12 @@ class AllsumProcessGroup(compat.PythonProcessGroup):
         parts = self._parts("gather", outputs) if opts.rootRank == self._rank else None
         return self.submitter.call("gather", input, parts, parts or [], opts, root=opts.rootRank)
 
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        opts = options_of(opts, root=0)
+        root = opts.rootRank
+        parts = cut_evenly("gather", output, input, self._size) if root == self._rank else None
+        return self.submitter.call("gather", input, parts, [output], opts, root=root)
+
     def scatter(
         self, outputs: Any, inputs: Any, opts: Any = None, timeout: Timeout = None, *, root: int = 0
     ) -> Work:
