@@ -124,7 +124,7 @@ def future_of(result: Callable[[], Any], devices: list[torch.device]) -> tuple[F
 
 
 def is_async(opts: Any) -> bool:
-    """Older versions' options may have no `asyncOp`. torch then waits for the `Work` itself."""
+    """In 2.7 most options have no `asyncOp` (pytorch#150398), and torch itself waits."""
     return getattr(opts, "asyncOp", True)
 
 
@@ -163,7 +163,7 @@ def is_zero_tensor(tensor: Tensor) -> bool:
 
 
 def store_keys(store: Any) -> list[str]:
-    """Return a store's keys, or none in the older versions that have no `list_keys`."""
+    """Return a store's keys, or none in versions from before pytorch#167883 (November 2025)."""
     return list(store.list_keys()) if hasattr(store, "list_keys") else []
 
 

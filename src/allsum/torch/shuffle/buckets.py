@@ -1,4 +1,4 @@
-"""Parameters that travel in one message. By itself, a bucket does plain parameter averaging."""
+"""Parameters that are averaged in one call. By itself, a bucket does plain parameter averaging."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
@@ -75,7 +75,7 @@ class Bucket:
         self._message.copy_(self._on_host)
         self.after_average()
         for parameter, mean, idle in zip(self.parameters, self._values, self.idle, strict=True):
-            if idle:  # One that no rank trains must not wander by rounding.
+            if idle:  # Rounding must not change one that no rank trains.
                 own = parameter.to(mean.dtype)
                 rounding = _ROUNDINGS * torch.finfo(mean.dtype).eps
                 mean.copy_(torch.where(mean.isclose(own, rounding, 0.0), own, mean))
@@ -86,4 +86,4 @@ class Bucket:
         self.idle = [parameter.grad is None for parameter in self.parameters]
 
     def after_average(self) -> None:
-        """Learn from the message, which now holds the group's means."""
+        """Update any state from the message, which now holds the group's means."""

@@ -16,7 +16,7 @@ from allsum.torch.backend import world_communicator
 from allsum.torch.errors import InputError, translated_errors
 from allsum.torch.shuffle import guards, replica
 from allsum.torch.shuffle.buckets import Bucket, batches, working_type
-from allsum.torch.shuffle.rules import DRIFT, RESIDUAL, Corrected, find_rule
+from allsum.torch.shuffle.rules import DRIFT, RESIDUAL, CorrectedBucket, find_rule
 
 if TYPE_CHECKING:
     Optimizer = object
@@ -79,10 +79,10 @@ class ShuffleExchange(Optimizer):
             self._trained = self._trainable()
             size_bytes = min(sum(each.nbytes for each in self._trained), self._bucket_bytes)
             self._cycle = GroupCycle(comm, group_size, schedule, seed, size_bytes, self._describe())
-            replica.copy_first(self._cycle, self._tensors())
+            replica.broadcast(self._cycle, self._tensors())
         self._mixing_steps = mixing_steps(comm.size, group_size)
         self._known = set(self._tensors())
-        self._steps, self._borrowed_state = 0, False
+        self._steps, self._has_foreign_state = 0, False
         self._guard, self._scaler_checked = guards.StepGuard(optimizer), False
         self._guard.watch(self._trained)
         self._buckets: list[Bucket] = []
@@ -141,12 +141,12 @@ class ShuffleExchange(Optimizer):
         Parameters and floating-point buffers become their mean, and other buffers rank 0's.
         """
         with _torch_call():
-            self._meet("synchronize()")
+            self._check_in_step("synchronize()")
             self._average(self._trained)
             buffers = self._buffers()
             counts = {b: None for b in buffers if not (b.is_floating_point() or b.is_complex())}
             replica.average(self._cycle, (each for each in buffers if each not in counts))
-            replica.copy_first(self._cycle, counts)
+            replica.broadcast(self._cycle, counts)
 
     def distance(self) -> float:
         """Return how far replicas are from their mean, relative to its length. All must call it.
@@ -154,7 +154,7 @@ class ShuffleExchange(Optimizer):
         It is a root mean square over the ranks, of the trained parameters, and changes nothing.
         """
         with _torch_call():
-            self._meet("distance()")
+            self._check_in_step("distance()")
             return replica.distance(self._cycle, self._trained)
 
     def state_dict(self) -> dict[str, Any]:
@@ -193,7 +193,7 @@ class ShuffleExchange(Optimizer):
         self._trained = [parameters[index] for index in own["parameters"]]
         self._known.update(self._trained)
         self._steps = own["steps"]
-        self._borrowed_state = own["rank"] != [self._cycle.comm.rank, self._cycle.comm.size]
+        self._has_foreign_state = own["rank"] != [self._cycle.comm.rank, self._cycle.comm.size]
 
     def _match(self, own: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:
         """Pair our tensors with the saved ones, or refuse before anything has changed."""
@@ -248,22 +248,22 @@ class ShuffleExchange(Optimizer):
             guards.check_not_wrapped(self._trained)
             self._refresh()
             note = _SKIPPED.format(self._guard.skipped) if self._guard.skipped else ""
-            flights = []
+            pending = []
             for bucket in self._buckets:
-                if isinstance(bucket, Corrected):
-                    bucket.turn = self._steps
-                flights.append(self._cycle.start_average(bucket.pack(), self._steps, note))
-            for bucket, calls in zip(self._buckets, flights, strict=True):
+                if isinstance(bucket, CorrectedBucket):
+                    bucket.step_count = self._steps
+                pending.append(self._cycle.start_average(bucket.pack(), self._steps, note))
+            for bucket, calls in zip(self._buckets, pending, strict=True):
                 self._cycle.wait(calls)
                 bucket.unpack()
         self._steps += 1
 
-    def _meet(self, call: str) -> None:
+    def _check_in_step(self, call: str) -> None:
         self._refresh()
         self._cycle.agree(f"{call} after {self._steps} steps, for {self._describe()}")
 
     def _refresh(self) -> None:
-        """Follow a change of what is trained, or of its state. All ranks must have made it."""
+        """Rebuild the buckets if the trained parameters or their state changed, as on all ranks."""
         layout = [
             (number, id(each), id(each.dtype), id(self.state[each]) if self._rule else 0)
             for number, group in enumerate(self.param_groups)
@@ -275,15 +275,15 @@ class ShuffleExchange(Optimizer):
         self._check_model()
         label = f"a start after {self._steps} steps, for {self._describe()}"
         # Drifts must sum to zero, and copies of one rank's do not.
-        if self._cycle.agree(label, self._borrowed_state):
+        if self._cycle.agree(label, self._has_foreign_state):
             for state in self.state.values():
                 state.pop(DRIFT, None)
         trainable = self._trainable()
         staying = set(trainable)
         self._average([each for each in self._trained if each not in staying])
-        replica.copy_first(self._cycle, (p for p in self._parameters() if p not in self._known))
+        replica.broadcast(self._cycle, (p for p in self._parameters() if p not in self._known))
         self._known.update(self._parameters())
-        self._trained, self._layout, self._borrowed_state = trainable, layout, False
+        self._trained, self._layout, self._has_foreign_state = trainable, layout, False
         self._guard.watch(trainable)
         self._buckets = [
             self._rule(batch, self.optimizer, self._cycle.comm.size, self._mixing_steps)

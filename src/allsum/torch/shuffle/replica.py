@@ -1,4 +1,4 @@
-"""One rank's copy of the model, and what all the ranks do to theirs together."""
+"""Finds this rank's copy of the model, and broadcasts, averages or compares the ranks' copies."""
 
 import gc
 import hashlib
@@ -40,7 +40,7 @@ def find_models(parameters: Sequence[Tensor]) -> list[nn.Module]:
 
 
 def describe(tensors: Sequence[Tensor], *details: object) -> str:
-    """Return words that differ if the tensors' forms or the details do."""
+    """Return a text that differs if the tensors' shapes, types or the details do."""
     forms = [(each.shape, each.dtype, each.device.type, each.requires_grad) for each in tensors]
     digest = hashlib.blake2b(repr((forms, details)).encode(), digest_size=4).hexdigest()
     numbers = sum(each.numel() for each in tensors)
@@ -48,12 +48,12 @@ def describe(tensors: Sequence[Tensor], *details: object) -> str:
 
 
 def assign(tensor: Tensor, value: Tensor) -> None:
-    """Copy a value in. An expanded view, which torch will not write, is written where it lies."""
+    """Copy a value in. An expanded view, which torch will not write, is written once."""
     once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
     tensor[once].copy_(value[once])
 
 
-def copy_first(cycle: GroupCycle, tensors: Iterable[Tensor]) -> None:
+def broadcast(cycle: GroupCycle, tensors: Iterable[Tensor]) -> None:
     """Give every rank the values of rank 0."""
     for batch in batches(tensors, _BATCH_BYTES, lambda tensor: tensor.dtype):
         flat = torch.cat([tensor.reshape(-1) for tensor in batch]).cpu()
@@ -81,7 +81,7 @@ def distance(cycle: GroupCycle, tensors: Iterable[Tensor]) -> float:
 def _means(
     cycle: GroupCycle, tensors: Iterable[Tensor]
 ) -> Iterator[tuple[list[Tensor], Tensor, Tensor]]:
-    """Yield batches, their flat values, and the means. In 64 bits, equal floats stay put."""
+    """Yield batches, their flat values, and the means. In 64 bits, equal floats are unchanged."""
 
     def wide(tensor: Tensor) -> torch.dtype:
         return torch.promote_types(tensor.dtype, torch.float64)

@@ -4,7 +4,7 @@ A rank steps from x to y with its own gradient, and its group's mean of y is the
 y - x, times D / lr, is in the units of a gradient, where D is what the rule divides by. It shows
 how this rank's gradients have differed from the others', and feeds two corrections:
 
-- the momentum moves towards the group's, so that noise pushes a replica away once, not ten times;
+- the momentum moves towards the group's, so that one rank's noise is not applied again and again;
 - the *drift*, which is added to each gradient, learns a lasting difference, as of a skewed shard.
 
 The state lives in the wrapped optimiser, under torch's names, as views of a bucket's flat tensors.
@@ -24,7 +24,7 @@ from allsum.torch.shuffle.buckets import Bucket, working_type
 
 DRIFT = "shuffle_drift"
 RESIDUAL = "shuffle_residual"  # What rounding to 16 bits took from the parameter.
-_PATCHY = "shuffle_patchy"  # In some step, only some ranks had a gradient for the parameter.
+_PARTLY_USED = "shuffle_patchy"  # In some step, only some ranks had a gradient for it.
 _MOMENTUM_SQ = "shuffle_exp_avg_avg_sq"
 _PEAK_LR = "shuffle_peak_lr"
 
@@ -36,22 +36,22 @@ _DRIFT_KEPT = 0.99
 _STRIDE = 17
 
 
-class _Run(NamedTuple):
-    """Neighbours in a bucket that have the same options and have taken as many steps."""
+class _Segment(NamedTuple):
+    """Adjacent parameters that have the same options and have taken as many steps."""
 
     span: slice
     options: dict[str, Any]
     step: int
 
 
-class Corrected(Bucket):
+class CorrectedBucket(Bucket):
     """A bucket that takes the optimiser's step itself. It sends two flags for each parameter."""
 
     def __init__(
         self, parameters: list[Tensor], optimizer: Optimizer, ranks: int, mixing_steps: int
     ) -> None:
         super().__init__(parameters)
-        self.turn = 0  # The wrapper's count of steps.
+        self.step_count = 0  # The wrapper sets it before each step.
         self._optimizer, self._ranks, self._mixing_steps = optimizer, ranks, mixing_steps
         numbers = {
             parameter: number
@@ -83,19 +83,21 @@ class Corrected(Bucket):
                 state[name] = view
         return self._fields[name]
 
-    def descend(self, x: Tensor, gradient: Tensor, run: _Run) -> None:
-        """Move `x` by a step. `gradient` is the run's part of `work`, and may be overwritten."""
+    def descend(self, x: Tensor, gradient: Tensor, segment: _Segment) -> None:
+        """Move `x` by a step. `gradient` is a part of `work`, and may be overwritten."""
         raise NotImplementedError
 
-    def learn(self, gap: Tensor, run: _Run, momentum_gain: float, drift_gain: float) -> None:
+    def learn(
+        self, gap: Tensor, segment: _Segment, momentum_gain: float, drift_gain: float
+    ) -> None:
         """Correct the momentum and the drift by a gap."""
         raise NotImplementedError
 
     def before_average(self) -> None:
         used = [parameter.grad is not None for parameter in self.parameters]
-        patchy = [state.get(_PATCHY, False) for state in self._states]
-        self._flags.copy_(torch.tensor([used, patchy]))
-        self.idle = [not (a or b) for a, b in zip(used, patchy, strict=True)]
+        partly_used = [state.get(_PARTLY_USED, False) for state in self._states]
+        self._flags.copy_(torch.tensor([used, partly_used]))
+        self.idle = [not (a or b) for a, b in zip(used, partly_used, strict=True)]
         for parameter, view in zip(self.parameters, self._work_views, strict=True):
             if parameter.grad is None:
                 view.zero_()
@@ -107,30 +109,34 @@ class Corrected(Bucket):
             state["step"].add_(not idle)
         for options in self._optimizer.param_groups:
             options[_PEAK_LR] = max(options.get(_PEAK_LR, 0.0), float(options["lr"]))
-        for run in self._find_runs():
-            x, gradient, options = self.values[run.span], self.work[run.span], run.options
+        for segment in self._segments():
+            x, gradient, options = (
+                self.values[segment.span],
+                self.work[segment.span],
+                segment.options,
+            )
             if options["maximize"]:
                 gradient.neg_()
-            gradient.add_(self.field(DRIFT)[run.span])
+            gradient.add_(self.field(DRIFT)[segment.span])
             if decay := float(options["weight_decay"]):
                 if options.get("decoupled_weight_decay"):
                     x.mul_(1 - float(options["lr"]) * decay)
                 else:
                     gradient.add_(x, alpha=decay)
-            self.descend(x, gradient, run)
+            self.descend(x, gradient, segment)
         self._own.copy_(self.values)
 
     def after_average(self) -> None:
         # Drifts cancel only if all ranks apply theirs, so a missing gradient must count as zero.
-        for index, (used, patchy) in enumerate(zip(*self._flags.tolist(), strict=True)):
-            if patchy or 0 < used < 1:
-                self._states[index][_PATCHY], self.idle[index] = True, False
+        for index, (used, partly_used) in enumerate(zip(*self._flags.tolist(), strict=True)):
+            if partly_used or 0 < used < 1:
+                self._states[index][_PARTLY_USED], self.idle[index] = True, False
         gap = self._own.sub_(self.values)
-        for run in self._find_runs():
+        for segment in self._segments():
             # The peak rate, since rounding would swamp a gap that is divided by a rate near zero.
-            if scale := run.options[_PEAK_LR] * self._mixing_steps:
-                self.field(DRIFT)[run.span].mul_(_DRIFT_KEPT)
-                self.learn(gap[run.span], run, _MOMENTUM_GAIN / scale, _DRIFT_GAIN / scale)
+            if scale := segment.options[_PEAK_LR] * self._mixing_steps:
+                self.field(DRIFT)[segment.span].mul_(_DRIFT_KEPT)
+                self.learn(gap[segment.span], segment, _MOMENTUM_GAIN / scale, _DRIFT_GAIN / scale)
 
     def unpack(self) -> None:
         super().unpack()
@@ -138,39 +144,41 @@ class Corrected(Bucket):
             torch._foreach_copy_(self._work_views, self.parameters)
             torch.sub(self.values, self.work, out=self.field(RESIDUAL))
 
-    def _find_runs(self) -> list[_Run]:
+    def _segments(self) -> list[_Segment]:
         keys = [
             None if idle else (number, int(state["step"]))
             for idle, number, state in zip(self.idle, self._numbers, self._states, strict=True)
         ]
-        runs, first = [], 0
+        segments, first = [], 0
         for key, alike in groupby(keys):
             end = first + len(list(alike))
             if key:
                 span = slice(self.starts[first], self.starts[end])
-                runs.append(_Run(span, self._optimizer.param_groups[key[0]], key[1]))
+                segments.append(_Segment(span, self._optimizer.param_groups[key[0]], key[1]))
             first = end
-        return runs
+        return segments
 
 
-class CorrectedSGD(Corrected):
+class CorrectedSGD(CorrectedBucket):
     """Its step is linear, so the mean of the replicas moves as SGD would on their gradients."""
 
-    def descend(self, x: Tensor, gradient: Tensor, run: _Run) -> None:
-        options = run.options
+    def descend(self, x: Tensor, gradient: Tensor, segment: _Segment) -> None:
+        options = segment.options
         if kept := options["momentum"]:
-            momentum = self.field("momentum_buffer")[run.span].mul_(kept)
-            momentum.add_(gradient, alpha=1 - options["dampening"] if run.step > 1 else 1)
+            momentum = self.field("momentum_buffer")[segment.span].mul_(kept)
+            momentum.add_(gradient, alpha=1 - options["dampening"] if segment.step > 1 else 1)
             gradient = gradient.add_(momentum, alpha=kept) if options["nesterov"] else momentum
         x.sub_(gradient, alpha=float(options["lr"]))
 
-    def learn(self, gap: Tensor, run: _Run, momentum_gain: float, drift_gain: float) -> None:
-        if kept := run.options["momentum"]:
-            self.field("momentum_buffer")[run.span].add_(gap, alpha=momentum_gain)
-        self.field(DRIFT)[run.span].add_(gap, alpha=drift_gain * (1 - kept))
+    def learn(
+        self, gap: Tensor, segment: _Segment, momentum_gain: float, drift_gain: float
+    ) -> None:
+        if kept := segment.options["momentum"]:
+            self.field("momentum_buffer")[segment.span].add_(gap, alpha=momentum_gain)
+        self.field(DRIFT)[segment.span].add_(gap, alpha=drift_gain * (1 - kept))
 
 
-class CorrectedAdam(Corrected):
+class CorrectedAdam(CorrectedBucket):
     """Adam should divide by the size of the mean gradient, and a rank sees only its own.
 
     Averaging divides noise's power by the number of ranks, and leaves the signal's alone. So each
@@ -183,10 +191,10 @@ class CorrectedAdam(Corrected):
     def extra_size(self) -> int:
         return 2 * math.ceil(self.size / _STRIDE) + super().extra_size
 
-    def descend(self, x: Tensor, gradient: Tensor, run: _Run) -> None:
-        options, span = run.options, run.span
+    def descend(self, x: Tensor, gradient: Tensor, segment: _Segment) -> None:
+        options, span = segment.options, segment.span
         beta1, beta2 = map(float, options["betas"])
-        unbias1, unbias2 = 1 / (1 - beta1**run.step), 1 / (1 - beta2**run.step)
+        unbias1, unbias2 = 1 / (1 - beta1**segment.step), 1 / (1 - beta2**segment.step)
         momentum = self.field("exp_avg")[span].lerp_(gradient, 1 - beta1)
         second = self.field("exp_avg_sq")[span].mul_(beta2)
         second.addcmul_(gradient, gradient, value=1 - beta2)
@@ -200,11 +208,13 @@ class CorrectedAdam(Corrected):
         divisor = power.mul_(unbias2).sqrt_().add_(options["eps"])  # It stays in `work`.
         x.addcdiv_(momentum, divisor, value=-float(options["lr"]) * unbias1)
 
-    def learn(self, gap: Tensor, run: _Run, momentum_gain: float, drift_gain: float) -> None:
-        gap.mul_(self.work[run.span])
-        bias = 1 - float(run.options["betas"][0]) ** run.step
-        self.field("exp_avg")[run.span].add_(gap, alpha=momentum_gain * bias)
-        self.field(DRIFT)[run.span].add_(gap, alpha=drift_gain)
+    def learn(
+        self, gap: Tensor, segment: _Segment, momentum_gain: float, drift_gain: float
+    ) -> None:
+        gap.mul_(self.work[segment.span])
+        bias = 1 - float(segment.options["betas"][0]) ** segment.step
+        self.field("exp_avg")[segment.span].add_(gap, alpha=momentum_gain * bias)
+        self.field(DRIFT)[segment.span].add_(gap, alpha=drift_gain)
 
     def before_average(self) -> None:
         self.field("exp_avg")  # torch expects all of a state or none, even of an idle parameter.
@@ -220,11 +230,11 @@ class CorrectedAdam(Corrected):
     def _shared(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the moments whose turn it is, each with its place in the message."""
         for index, name in enumerate(("exp_avg_sq", _MOMENTUM_SQ)):
-            moments = self.field(name)[self.turn % _STRIDE :: _STRIDE]
+            moments = self.field(name)[self.step_count % _STRIDE :: _STRIDE]
             yield moments, self.extra[index * len(moments) :][: len(moments)]
 
 
-def find_rule(optimizer: Optimizer) -> type[Corrected] | None:
+def find_rule(optimizer: Optimizer) -> type[CorrectedBucket] | None:
     """Return the corrected form of an optimiser, unless it has a step of its own."""
     step = inspect.unwrap(type(optimizer).step)
     rules = {inspect.unwrap(SGD.step): CorrectedSGD, inspect.unwrap(Adam.step): CorrectedAdam}
