@@ -50,6 +50,11 @@ Moved outcome(ssize_t result) {
   return {.ended = true, .error = errno};
 }
 
+Moved stream_outcome(ssize_t result) {
+  if (result < 0 && (errno == ENOMEM || errno == ENOBUFS)) checked(-1, "using a socket");
+  return outcome(result);
+}
+
 msghdr message_of(std::span<const iovec> parts) {
   msghdr message{};
   message.msg_iov = const_cast<iovec*>(parts.data());
@@ -110,16 +115,17 @@ Mapping::~Mapping() {
 // For one part, recv and send are quicker: the kernel has no list to fetch.
 Moved socket_read(int fd, std::span<const iovec> parts) {
   if (parts.size() == 1)
-    return outcome(::recv(fd, parts[0].iov_base, parts[0].iov_len, MSG_DONTWAIT));
+    return stream_outcome(::recv(fd, parts[0].iov_base, parts[0].iov_len, MSG_DONTWAIT));
   msghdr message = message_of(parts);
-  return outcome(::recvmsg(fd, &message, MSG_DONTWAIT));
+  return stream_outcome(::recvmsg(fd, &message, MSG_DONTWAIT));
 }
 
 Moved socket_write(int fd, std::span<const iovec> parts) {
   const int flags = MSG_DONTWAIT | MSG_NOSIGNAL | platform::kEndOfBatch;
-  if (parts.size() == 1) return outcome(::send(fd, parts[0].iov_base, parts[0].iov_len, flags));
+  if (parts.size() == 1)
+    return stream_outcome(::send(fd, parts[0].iov_base, parts[0].iov_len, flags));
   msghdr message = message_of(parts);
-  return outcome(::sendmsg(fd, &message, flags));
+  return stream_outcome(::sendmsg(fd, &message, flags));
 }
 
 Moved send_word(int fd, std::uint64_t word, int attached) {
@@ -162,6 +168,7 @@ void prepare_background_thread() {
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, nullptr);
   platform::name_thread("allsum");
+  prepare_for_exceptions();
 }
 
 }  // namespace allsum

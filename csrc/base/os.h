@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <span>
 #include <string>
 #include <utility>
@@ -79,6 +80,7 @@ class Poller {
 
   Poller();
   int fd() const { return fd_.get(); }
+  void close() { fd_ = {}; }
   void add(int fd, void* tag);  // For reading.
   void change(int fd, void* tag, bool read, bool write);
   void remove(int fd);
@@ -93,6 +95,7 @@ class Waker {
  public:
   Waker();
   int fd() const { return fd_.get(); }
+  void close() { fd_ = {}; }
   void wake();
   void clear();
 
@@ -107,12 +110,19 @@ struct Moved {
   int error = 0;  // With `ended`: the errno, or zero for an orderly end.
 };
 
+// These two throw std::system_error if the kernel is out of memory: that is not the link's fault.
 Moved socket_read(int fd, std::span<const iovec> parts);
 Moved socket_write(int fd, std::span<const iovec> parts);
 
 // One word over a non-blocking Unix socket, with a descriptor unless `attached` is negative.
 Moved send_word(int fd, std::uint64_t word, int attached);
 Moved receive_word(int fd, std::uint64_t& word, Fd& attached);
+
+// A thread's first exception allocates, and the C library aborts the process if that fails. This
+// makes the allocation while there is still memory.
+inline void prepare_for_exceptions() {
+  [[maybe_unused]] volatile int count = std::uncaught_exceptions();
+}
 
 // Leaves every signal to the program's own threads.
 void prepare_background_thread();

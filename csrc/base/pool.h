@@ -8,7 +8,7 @@
 #include <memory>
 #include <new>
 #include <span>
-#include <vector>
+#include <utility>
 
 namespace allsum {
 
@@ -32,14 +32,10 @@ class Pool {
 
   Block take(std::size_t bytes) {
     int order = std::bit_width(std::max<std::size_t>(bytes, 64) - 1);
-    auto& idle = idle_[order];
-    if (idle.empty()) {
+    if (!idle_[order]) {
       return {static_cast<std::byte*>(::operator new(size_of(order), kAlignment)), {this, order}};
     }
-    Block block(idle.back(), {this, order});
-    idle.pop_back();
-    idle_bytes_ -= size_of(order);
-    return block;
+    return {pop(order), {this, order}};
   }
 
   Block copy(std::span<const std::byte> bytes) {
@@ -56,27 +52,37 @@ class Pool {
   }
   void repay_credit(std::size_t bytes) { lendable_ += bytes; }
 
+  // Frees the idle blocks and the reserve, which leaves room to report that memory has run out.
   void trim() {
-    for (auto& idle : idle_) {
-      for (std::byte* data : idle) ::operator delete(data, kAlignment);
-      idle.clear();
+    for (int order = 0; order < std::ssize(idle_); ++order) {
+      while (idle_[order]) ::operator delete(pop(order), kAlignment);
     }
-    idle_bytes_ = 0;
+    reserve_.reset();
   }
 
  private:
   friend Recycler;
+  // Idle blocks are linked through themselves, so that freeing one never allocates.
+  struct IdleBlock {
+    IdleBlock* next;
+  };
   static constexpr std::align_val_t kAlignment{64};
-  static constexpr std::size_t kMaxIdleBytes = 8 << 20;
+  static constexpr std::size_t kMaxIdleBytes = 8 << 20, kReserveBytes = 4 << 20;
   static std::size_t size_of(int order) { return std::size_t{1} << order; }
 
   void give_back(std::byte* data, int order) {
     if (idle_bytes_ + size_of(order) > kMaxIdleBytes) return ::operator delete(data, kAlignment);
-    idle_[order].push_back(data);
+    idle_[order] = new (data) IdleBlock{idle_[order]};
     idle_bytes_ += size_of(order);
   }
 
-  std::array<std::vector<std::byte*>, 64> idle_;
+  std::byte* pop(int order) {
+    idle_bytes_ -= size_of(order);
+    return reinterpret_cast<std::byte*>(std::exchange(idle_[order], idle_[order]->next));
+  }
+
+  std::unique_ptr<std::byte[]> reserve_{new std::byte[kReserveBytes]};  // Never touched.
+  std::array<IdleBlock*, 64> idle_{};
   std::size_t idle_bytes_ = 0;
   std::size_t lendable_;
 };

@@ -19,6 +19,11 @@ Context::Context(Rank rank, Rank size, std::size_t credit_bytes, Router::Listene
       owed_(size) {}
 
 void Context::finish(Call& call, std::shared_ptr<const Fault> fault) {
+  if (fault && fault->cause == Fault::Cause::kLinkLost) {
+    reported_losses = SIZE_MAX;  // The link's other lanes will follow. Recovery resets this.
+  } else if (fault && fault->cause != Fault::Cause::kClosed) {
+    reported_losses = std::max(reported_losses, losses.size());
+  }
   call.fault = std::move(fault);
   call.snapshot = std::vector<std::byte>();
   call.done.store(true, std::memory_order_release);

@@ -21,10 +21,15 @@ class Context {
   PeerMappings peer_mappings;
   std::vector<Route> routes;  // For control frames, by rank.
 
-  std::condition_variable changed;  // A call has finished, or other news has come.
+  std::condition_variable changed;  // A call has finished, or a fault or a proposal has come.
   // A completion queue. When a subscribed call finishes, its token moves to `completions`.
   std::unordered_multimap<const Call*, std::uint64_t> subscribed;
   std::vector<std::uint64_t> completions;
+
+  // Lost lanes that may have lost data of ours. A call's error has told the user of the first
+  // `reported_losses`; closing raises for the others.
+  std::vector<Fault> losses;
+  std::size_t reported_losses = 0;
 
   void tell(Rank peer, const Header& header, Bytes payload = {}) {
     router.send(routes[peer], make_frame(pool, header, payload));

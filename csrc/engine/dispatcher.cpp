@@ -11,12 +11,39 @@ constexpr std::size_t kRemembered = 4096;
 }  // namespace
 
 Dispatcher::Dispatcher(Rank rank, Rank size, std::size_t credit_bytes)
-    : context(rank, size, credit_bytes, *this), detector(context, *this) {}
+    : context(rank, size, credit_bytes, *this), detector(context, *this), groups_left_(size) {}
+
+// Returns whether `work` ran to its end.
+template <class Work>
+bool Dispatcher::guarded(Work work) {
+  try {
+    work();
+    return true;
+  } catch (const std::exception& error) {
+    leave_job(error);
+    return false;
+  }
+}
+
+void Dispatcher::leave_job(const std::exception& error) noexcept {
+  context.pool.trim();
+  context.router.discard_input();
+  try {
+    const Fault fault = fault_from(context.rank, error);
+    detector.report_death(fault, true);
+    context.router.say_bye();
+    for (auto& [id, group] : groups_) group->abort(fault);
+  } catch (const std::exception&) {
+    // Another thread has used up the reserve. The calls that are left end at their time-outs.
+  }
+}
 
 void Dispatcher::set_routes(std::vector<Route> routes, bool relaying) {
   if (routes.size() != context.size) throw BadCall("there must be one route for each rank");
   context.routes = std::move(routes);
   detector.relaying |= relaying;
+  context.reported_losses = context.losses.size();  // The new routes allow for them.
+  timed_out_.clear();
 }
 
 bool Dispatcher::settled() const { return std::ranges::all_of(busy_, &Group::settled); }
@@ -40,8 +67,7 @@ std::shared_ptr<Group> Dispatcher::open(GroupSpec spec) {
     }
   }
   if (const Fault* fault = detector.failure_of(id)) group->fail(*fault);
-  for (Rank rank : detector.dead())
-    group->consider({.cause = Fault::Cause::kDied, .ranks = {rank}});
+  for (const Fault& death : detector.deaths()) group->consider(death);
   for (const auto& [lane, fault] : detector.lost()) {
     if (!group->spec().avoided.contains(lane)) group->consider(fault);
   }
@@ -51,44 +77,81 @@ std::shared_ptr<Group> Dispatcher::open(GroupSpec spec) {
 void Dispatcher::close(Group& group) {
   const std::uint64_t id = group.spec().id;
   if (find(id) != &group) return;
-  group.leave();
-  closed_.insert(id);
-  closed_order_.push_back(id);
+  // Destructors call this, so it must not throw.
+  const auto leave = [&] {
+    group.leave();
+    for (Rank member : group.spec().members) ++groups_left_[member];
+    closed_.insert(id);
+    closed_order_.push_back(id);
+  };
+  if (!guarded(leave)) guarded(leave);
   if (closed_order_.size() > kRemembered) {
     closed_.erase(closed_order_.front());
     closed_order_.pop_front();
   }
-  std::erase(busy_, &group);
+  if (std::exchange(group.listed, false)) std::erase(busy_, &group);
   groups_.erase(id);
-}
-
-void Dispatcher::close_all() {
-  while (!groups_.empty()) close(*groups_.begin()->second);
-  backlogs_.clear();
+  context.changed.notify_all();
 }
 
 void Dispatcher::announce_closing() {
-  close_all();
-  detector.report_closing(closed_);
+  for (Group* group : std::exchange(busy_, {})) group->listed = false;
+  while (!groups_.empty()) close(*groups_.begin()->second);
+  if (detector.closing().contains(context.rank)) return;
+  guarded([&] {
+    for (Rank rank = 0; rank < context.size; ++rank) {
+      if (rank != context.rank)
+        context.tell(rank, {.kind = Kind::kLeft, .call = groups_left_[rank]});
+    }
+    detector.report_closing();
+  });
+}
+
+void Dispatcher::shut_down() {
+  announce_closing();
+  backlogs_.clear();
+  context.router.close();
+  context.peer_mappings.clear();
+  context.pool.trim();
+  shut_down_ = true;
+  context.changed.notify_all();
 }
 
 void Dispatcher::enlist(Group& group) {
-  if (!group.idle() && !std::exchange(group.listed, true)) busy_.push_back(&group);
+  if (group.listed || group.idle()) return;
+  busy_.push_back(&group);
+  group.listed = true;
 }
 
-bool Dispatcher::advance() {
-  bool worked = context.router.poll_buffered();
-  for (Group* group : busy_) worked |= group->advance();
-  std::erase_if(busy_, [](Group* group) { return !(group->listed = !group->idle()); });
-  return context.router.flush() || worked;
+bool Dispatcher::advance(bool poll) {
+  bool worked = false;
+  guarded([&] {
+    worked = poll && context.router.poll();
+    worked |= context.router.poll_buffered();
+    for (Group* group : busy_) worked |= group->advance();
+    std::erase_if(busy_, [](Group* group) { return !(group->listed = !group->idle()); });
+    worked |= context.router.flush();
+  });
+  return worked;
 }
 
 void Dispatcher::tick(Time now) {
-  for (Group* group : busy_) group->tick(now);
-  detector.tick(now);
-  if (now < next_lane_check_) return;
-  next_lane_check_ = now + std::chrono::milliseconds(500);
-  context.router.check_health();
+  guarded([&] {
+    for (Group* group : busy_) group->tick(now);
+    detector.tick(now);
+    if (now < next_lane_check_) return;
+    next_lane_check_ = now + std::chrono::milliseconds(500);
+    context.router.check_health();
+  });
+}
+
+std::vector<Rank> Dispatcher::undelivered(std::span<const Rank> peers, bool all_bytes) {
+  const std::set<Rank> lacking = context.router.undelivered(all_bytes);
+  std::vector<Rank> awaited;
+  std::ranges::copy_if(peers, std::back_inserter(awaited), [&](Rank peer) {
+    return lacking.contains(peer) && !detector.gone(peer) && !timed_out_.contains(peer);
+  });
+  return awaited;
 }
 
 void Dispatcher::set_groups_asleep(bool asleep) {
@@ -105,6 +168,8 @@ void Dispatcher::receive(Frame frame) {
   const Header& header = frame.header;
   if (header.kind >= Kind::kDead) return detector.receive(frame);
   if (header.kind == Kind::kRefund) return context.regain_allowance(header.source, header.offset);
+  if (header.kind == Kind::kLeft) detector.count_departure(header);
+  if (header.group == 0) return;
   if (Group* group = find(header.group)) return group->receive(std::move(frame));
   if (closed_.contains(header.group)) return context.refund(header);
   backlogs_[header.group].frames.push_back(std::move(frame));
@@ -118,26 +183,49 @@ void Dispatcher::receive_memory(std::uint64_t name, Fd memory) {
 }
 
 void Dispatcher::lane_ended(const Lane& lane) {
-  context.peer_mappings.forget(lane.peer());
-  lane.said_bye ? detector.note_closed(lane.peer()) : detector.report_death(lane.peer());
+  const Rank peer = lane.peer();
+  context.peer_mappings.forget(peer);
+  const bool expected = lane.said_bye || detector.gone(peer);
+  if (!expected && !lane.delivered(lane.writer.messages_end()).value_or(true)) {
+    context.losses.push_back({.cause = Fault::Cause::kLinkLost,
+                              .ranks = {context.rank, peer},
+                              .reason = "its connection ended with messages unacknowledged"});
+  }
+  detector.report_ended(lane);
 }
 
 void Dispatcher::lane_lost(const Lane& lane, const std::string& reason) {
-  const Rank peer = lane.peer(), rank = context.rank;
-  detector.report_lost({std::min(peer, rank), std::max(peer, rank), lane.spec.number}, reason);
+  detector.report_lost(lane, reason);
 }
 
-void Dispatcher::job_fault(const Fault& fault) {
-  for (auto& [id, group] : groups_) group->consider(fault);
+// With relays, our data may have been on any lane, on its way to any rank that is still there.
+bool Dispatcher::may_have_lost_data(const Fault& lost_lane) const {
+  const Rank a = lost_lane.ranks[0], b = lost_lane.ranks[1], self = context.rank;
+  if (!detector.relaying) return (a == self || b == self) && !detector.gone(a == self ? b : a);
+  for (Rank rank = 0; rank < context.size; ++rank) {
+    if (rank != self && !detector.gone(rank)) return true;
+  }
+  return false;
+}
+
+void Dispatcher::job_fault(const Fault& fault, Time noticed) {
+  const bool lost_lane = fault.cause == Fault::Cause::kLinkLost && fault.ranks.size() == 2;
+  if (lost_lane && may_have_lost_data(fault)) context.losses.push_back(fault);
+  for (auto& [id, group] : groups_) group->consider(fault, noticed);
 }
 
 void Dispatcher::group_fault(std::uint64_t id, const Fault& fault) {
+  if (fault.cause == Fault::Cause::kTimeout)
+    timed_out_.insert(fault.ranks.begin(), fault.ranks.end());
   if (Group* group = find(id)) group->fail(fault);
 }
 
-Status Dispatcher::status() const {
+Status Dispatcher::status(const std::set<std::uint64_t>& asked) const {
   Status status;
-  for (const auto& [id, group] : groups_) status.push_back(group->status());
+  for (const Group* group : busy_) {
+    if (!asked.contains(group->spec().id)) status.push_back(group->status());
+  }
+  for (std::uint64_t id : asked) status.push_back(find(id) ? find(id)->status() : GroupStatus{id});
   return status;
 }
 

@@ -1,5 +1,8 @@
-// Passes what arrives to the group or the watch that it is for, and advances the busy groups.
+// Passes what arrives to its group or to the failure detector, and advances the busy groups.
 // It has no thread and no lock of its own: the engine supplies both.
+//
+// An exception in this work, such as running out of memory, may have lost frames of any group. So
+// the rank then leaves the job: it tells the others why, and all its calls end with that fault.
 #pragma once
 
 #include "engine/group.h"
@@ -16,15 +19,20 @@ class Dispatcher final : Router::Listener, FailureDetector::Listener {
   void set_routes(std::vector<Route> routes, bool relaying);
   std::shared_ptr<Group> open(GroupSpec spec);
   void close(Group& group);
-  void close_all();
-  void announce_closing();
+  void announce_closing();    // Closes every group, and tells the other ranks.
+  void shut_down();           // Frees the lanes and the memory.
   void enlist(Group& group);  // After anything that may have given it work.
 
-  bool advance();  // Everything that needs no poll of the descriptors; returns whether it worked.
+  bool advance(bool poll);  // Makes a system call only if `poll`. Returns whether it did any work.
   void tick(Time now);
   void set_groups_asleep(bool asleep);
   bool settled() const;  // Only receives are pending.
   bool busy() const { return !busy_.empty(); }
+  std::size_t open_groups() const { return groups_.size(); }
+  bool is_shut_down() const { return shut_down_; }
+
+  // Those of `peers` that are still worth waiting for, and lack what we sent. See Router.
+  std::vector<Rank> undelivered(std::span<const Rank> peers, bool all_bytes);
 
  private:
   // What came for a group before this rank made it.
@@ -38,17 +46,24 @@ class Dispatcher final : Router::Listener, FailureDetector::Listener {
   void receive_memory(std::uint64_t name, Fd memory) override;
   void lane_ended(const Lane& lane) override;
   void lane_lost(const Lane& lane, const std::string& reason) override;
-  void job_fault(const Fault& fault) override;
+  void job_fault(const Fault& fault, Time noticed) override;
   void group_fault(std::uint64_t group, const Fault& fault) override;
-  Status status() const override;
+  Status status(const std::set<std::uint64_t>& asked) const override;
 
   Group* find(std::uint64_t id) const;
+  bool may_have_lost_data(const Fault& lost_lane) const;
+  template <class Work>
+  bool guarded(Work work);
+  void leave_job(const std::exception& error) noexcept;
 
   std::unordered_map<std::uint64_t, std::shared_ptr<Group>> groups_;
   std::vector<Group*> busy_;
   std::unordered_map<std::uint64_t, Backlog> backlogs_;
   std::set<std::uint64_t> closed_;  // The most recent: frames for them may still come.
   std::deque<std::uint64_t> closed_order_;
+  std::vector<std::uint64_t> groups_left_;  // By rank: how many of its groups we have closed.
+  std::set<Rank> timed_out_;  // Ranks that a time-out has named since the last recovery.
+  bool shut_down_ = false;
   Time next_lane_check_;
 };
 

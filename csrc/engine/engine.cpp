@@ -19,14 +19,19 @@ Engine::Engine(const Options& options)
   outer_.add(stopper_.fd(), nullptr);
 }
 
-Engine::~Engine() { close(false); }
+Engine::~Engine() { close(); }
 
 void Engine::start() {
-  thread_ = std::thread([this] { serve(); });
+  try {
+    thread_ = std::thread([this] { serve(); });
+  } catch (const std::system_error&) {  // At a limit on memory or on threads, it says EAGAIN.
+    throw std::system_error(ENOMEM, std::generic_category(), "starting a thread");
+  }
 }
 
 // A mutex is not fair, and a driver frees it only for an instant: say that we are waiting.
 Engine::Lock Engine::enter() {
+  prepare_for_exceptions();
   Lock lock(mutex_, std::try_to_lock);
   if (lock) return lock;
   contenders_.fetch_add(1, std::memory_order_relaxed);
@@ -43,17 +48,18 @@ void Engine::let_others_in(Lock& lock) {
 }
 
 void Engine::rouse() {
+  if (stopping_) return;
   if (!driving_) unpark();
   if (dozing_) core_.context.router.interrupt();
 }
 
 void Engine::submit(Group& group, std::shared_ptr<Call> call) {
   Lock lock = enter();
-  const bool quiet = !driving_ && !core_.busy() && !group.spec().pattern;
+  const bool quiet = !driving_ && !core_.busy() && !group.spans_machines();
   group.submit(std::move(call));
   core_.enlist(group);
   // On one machine, the last rank to make a short call can finish it without waking its thread.
-  if (quiet) core_.advance();
+  if (quiet) core_.advance(false);
   if (!quiet || core_.busy() || core_.context.router.has_unwritten()) rouse();
 }
 
@@ -74,7 +80,7 @@ std::optional<Fault> Engine::wait(Group& group, const std::shared_ptr<Call>& cal
   if (!driving_ && !stopping_) {
     driving_ = true;
     try {
-      drive(lock, *call, group.spec().pattern || call->is_message(), limit);
+      drive(lock, *call, group.spans_machines() || call->is_message(), limit);
     } catch (...) {
       if (!lock) lock = enter();
       hand_back();
@@ -85,12 +91,7 @@ std::optional<Fault> Engine::wait(Group& group, const std::shared_ptr<Call>& cal
   return std::exchange(call->warning, {});
 }
 
-bool Engine::work(bool poll) {
-  const bool worked = poll && core_.context.router.poll();
-  return core_.advance() || worked;
-}
-
-// Passes an idle moment without sleeping, unless there have been too many.
+// Returns false once the thread has been idle for so long that it should sleep.
 bool Engine::linger(Lock& lock, Duration idle) {
   if (idle >= options_.spin + options_.yield) return false;
   if (idle < options_.spin) {
@@ -108,7 +109,7 @@ void Engine::doze(Lock& lock, Poller& poller, Duration limit) {
   core_.context.router.set_asleep(true);
   core_.set_groups_asleep(true);
   store_load_fence();
-  if (!core_.advance()) {
+  if (!core_.advance(false)) {
     std::array<Poller::Event, 1> ignored;
     ++dozing_;
     lock.unlock();
@@ -152,8 +153,8 @@ void Engine::tick(Time now) {
 }
 
 void Engine::drive(Lock& lock, const Call& call, bool needs_descriptors, Duration limit) {
-  // What there is to send goes out before anything else is seen to.
-  bool worked = work(false);
+  // Send first, before polling or reading the clock.
+  bool worked = core_.advance(false);
   if (!call.done) {
     if (needs_descriptors) park();
     Time now = Clock::now(), active = now;
@@ -166,7 +167,7 @@ void Engine::drive(Lock& lock, const Call& call, bool needs_descriptors, Duratio
         doze(lock, core_.context.router.poller(), std::min(until, next_tick_) - now);
       }
       if (stopping_) break;
-      worked = work(parked_);
+      worked = core_.advance(parked_);
       if (call.done) break;
       now = Clock::now();
       tick(now);
@@ -187,7 +188,6 @@ void Engine::stand_by(Lock& lock, bool watchful) {
   watchful_ = false;
 }
 
-// The background thread.
 void Engine::serve() {
   prepare_background_thread();
   Lock lock = enter();
@@ -198,7 +198,7 @@ void Engine::serve() {
       stand_by(lock, in_use);
       continue;
     }
-    const bool worked = work(true);
+    const bool worked = core_.advance(true);
     const Time now = Clock::now();
     tick(now);
     if (in_use && !core_.busy() && !core_.context.router.has_unwritten()) {
@@ -216,16 +216,15 @@ void Engine::serve() {
   }
 }
 
-void Engine::close(bool say_bye) {
+void Engine::close() {
   Lock lock = enter();
   if (std::exchange(closing_, true)) return;
   Router& router = core_.context.router;
-  core_.close_all();
-  if (say_bye) router.say_bye();
+  core_.announce_closing();
   rouse();
   // Closing a socket with bytes unread would reset it, and lose what the peer has yet to get.
   const Time until = Clock::now() + kTimeToSayBye;
-  while (thread_.joinable() && (say_bye ? router.connected() : !router.drained()) &&
+  while (thread_.joinable() && (router.leaving() ? router.connected() : !router.drained()) &&
          Clock::now() < until) {
     sleep(lock, until);
   }
@@ -236,10 +235,9 @@ void Engine::close(bool say_bye) {
   lock.unlock();
   if (thread_.joinable()) thread_.join();
   lock.lock();
-  core_.close_all();
-  router.close();
-  core_.context.peer_mappings.clear();
-  core_.context.pool.trim();
+  core_.shut_down();
+  outer_.close();
+  stopper_.close();
 }
 
 }  // namespace allsum

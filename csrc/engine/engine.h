@@ -5,7 +5,8 @@
 // The background thread sleeps on an outer poller that watches the router's own. To take the
 // descriptors over, a driver "parks" it by switching that watch off. A quick call on one machine
 // touches no descriptor, and so makes no system call. While calls follow each other closely, and no
-// peer needs us as a relay, the thread stays parked between them and only looks in now and then.
+// peer needs us as a relay, the thread stays parked between them and only checks for work every few
+// milliseconds.
 #pragma once
 
 #include <mutex>
@@ -21,7 +22,7 @@ class Engine {
     Rank rank, size;
     std::size_t credit_bytes;
     Duration spin;   // How long an idle thread keeps its core...
-    Duration yield;  // ...and how long it then offers it to others, before it sleeps.
+    Duration yield;  // ...and how long it then yields it, before it sleeps.
   };
 
   explicit Engine(const Options& options);
@@ -30,7 +31,7 @@ class Engine {
   bool inherited() const { return generation_ != fork_generation(); }  // If so, touch nothing.
   void start();
 
-  // Runs `action(switchboard)` under the lock, and has someone see to whatever it queued.
+  // Runs `action(dispatcher)` under the lock, and wakes a thread to do whatever work it queued.
   template <class Action>
   auto act(Action action) {
     Lock lock = enter();
@@ -51,7 +52,7 @@ class Engine {
   std::optional<Fault> wait(Group& group, const std::shared_ptr<Call>& call, bool fresh,
                             Duration limit);
 
-  // Sleeps, without driving, until `ready(switchboard)` or for `limit`; returns whether it is
+  // Sleeps, without driving, until `ready(dispatcher)` or for `limit`; returns whether it is
   // ready.
   template <class Ready>
   bool await(Duration limit, Ready ready) {
@@ -64,8 +65,9 @@ class Engine {
     return true;
   }
 
-  // Closes every group and lane. Without a bye, the peers take it for a death.
-  void close(bool say_bye);
+  // Closes every group and lane, and frees the thread and the descriptors. Unless the router has
+  // said bye, peers that still need this rank as a relay get an error.
+  void close();
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -75,7 +77,6 @@ class Engine {
   void rouse();
   void drive(Lock& lock, const Call& call, bool needs_descriptors, Duration limit);
   void serve();
-  bool work(bool poll);
   bool linger(Lock& lock, Duration idle);
   void let_others_in(Lock& lock);
   void doze(Lock& lock, Poller& poller, Duration limit);
@@ -94,8 +95,8 @@ class Engine {
   Waker stopper_;
   std::thread thread_;
   bool driving_ = false, parked_ = false, closing_ = false, stopping_ = false;
-  bool just_used_ = false;  // A driver has had the descriptors since the thread last looked.
-  bool watchful_ = false;   // The parked thread will look again very soon.
+  bool just_used_ = false;   // A driver has had the descriptors since the thread last looked.
+  bool watchful_ = false;  // The parked thread will look again very soon.
   int dozing_ = 0;
   Time next_tick_;
 };

@@ -164,7 +164,7 @@ void Group::tick(Time now) {
   conclude_mismatch(now);
   for (Rank rank : detector_.closing()) {
     auto found = member_of_.find(rank);
-    if (found == member_of_.end() || !detector_.closed_without(rank, spec_.id)) continue;
+    if (found == member_of_.end() || !detector_.has_left_all_groups(rank)) continue;
     left_after_.try_emplace(found->second, 0);
     left_messages_.try_emplace(found->second, 0);
   }

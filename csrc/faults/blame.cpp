@@ -3,30 +3,6 @@
 #include <algorithm>
 
 namespace allsum {
-namespace {
-
-using Statuses = std::span<const Status* const>;
-
-void add_awaited(const GroupStatus& waiter, Statuses statuses, std::set<Rank>& awaited) {
-  awaited.insert(waiter.peers.begin(), waiter.peers.end());
-  for (Rank member : waiter.members) {
-    auto has_called = [&](const GroupStatus& group) {
-      return group.id == waiter.id && group.made >= waiter.awaited;
-    };
-    if (!statuses[member] || std::ranges::none_of(*statuses[member], has_called)) {
-      awaited.insert(member);
-    }
-  }
-}
-
-// A rank behind a stopped relay cannot be heard either, but is not to blame.
-Rank first_silent_on(const Route& route, Rank last, Statuses statuses) {
-  auto found = std::ranges::find_if(route, [&](Hop hop) { return !statuses[rank_of(hop)]; });
-  return found == route.end() ? last : rank_of(*found);
-}
-
-}  // namespace
-
 void write_status(Writer& out, const Status& status) {
   out.word(status.size());
   for (const GroupStatus& group : status) {
@@ -43,28 +19,60 @@ Status read_status(Reader& in, Rank size) {
   return status;
 }
 
-Fault blame(const GroupStatus& waiter, Statuses statuses, std::span<const Rank> relays,
-            std::span<const Route> routes) {
+WaitGraph::WaitGraph(std::span<const Status* const> statuses, const std::set<Rank>& closed)
+    : answered_(statuses.size()), closed_(closed), awaited_by_(statuses.size()) {
+  for (Rank rank = 0; rank < statuses.size(); ++rank) {
+    answered_[rank] = statuses[rank] || closed.contains(rank);
+    if (!statuses[rank]) continue;
+    for (const GroupStatus& group : *statuses[rank]) made_[{rank, group.id}] = group.made;
+  }
+  for (Rank rank = 0; rank < statuses.size(); ++rank) {
+    if (!statuses[rank]) continue;
+    for (const auto& group : *statuses[rank]) complete_ &= add_awaited(group, awaited_by_[rank]);
+  }
+}
+
+// Returns false if a member has not reported on the group yet. That member is not blamed.
+bool WaitGraph::add_awaited(const GroupStatus& waiter, std::set<Rank>& awaited) const {
+  bool complete = true;
+  awaited.insert(waiter.peers.begin(), waiter.peers.end());
+  for (Rank member : waiter.members) {
+    if (closed_.contains(member)) continue;
+    auto made = made_.find({member, waiter.id});
+    if (answered_[member] && made == made_.end()) {
+      complete = false;
+    } else if (!answered_[member] || made->second < waiter.awaited) {
+      awaited.insert(member);
+    }
+  }
+  return complete;
+}
+
+Fault WaitGraph::blame(const GroupStatus& waiter, std::span<const Rank> relays,
+                       std::span<const Route> routes) const {
+  // A rank behind a stopped relay cannot be heard either, but is not to blame.
+  auto first_silent_towards = [&](Rank rank) {
+    auto hop = std::ranges::find_if(routes[rank], [&](Hop h) { return !answered_[rank_of(h)]; });
+    return hop == routes[rank].end() ? rank : rank_of(*hop);
+  };
   std::set<Rank> direct, silent, absent;
-  add_awaited(waiter, statuses, direct);
+  add_awaited(waiter, direct);
   std::set<Rank> seen = direct;
   for (std::vector<Rank> open(direct.begin(), direct.end()); !open.empty();) {
     const Rank rank = open.back();
     open.pop_back();
-    if (!statuses[rank]) {
-      silent.insert(first_silent_on(routes[rank], rank, statuses));
-      continue;
+    if (!answered_[rank]) {
+      silent.insert(first_silent_towards(rank));
+    } else if (awaited_by_[rank].empty()) {
+      absent.insert(rank);
     }
-    std::set<Rank> awaited;
-    for (const GroupStatus& group : *statuses[rank]) add_awaited(group, statuses, awaited);
-    if (awaited.empty()) absent.insert(rank);
-    for (Rank next : awaited) {
+    for (Rank next : awaited_by_[rank]) {
       if (seen.insert(next).second) open.push_back(next);
     }
   }
   if (silent.empty() && absent.empty()) {
     for (Rank relay : relays) {
-      if (!statuses[relay]) silent.insert(first_silent_on(routes[relay], relay, statuses));
+      if (!answered_[relay]) silent.insert(first_silent_towards(relay));
     }
   }
   Fault fault{.cause = Fault::Cause::kTimeout};

@@ -3,176 +3,226 @@
 #include <algorithm>
 
 namespace allsum {
-
 namespace {
 
 // A gap between ticks this long means that the process was suspended.
 constexpr Duration kSuspension = std::chrono::seconds(2);
 
+// These complete sentences that start with the rank, or the link.
+constexpr const char* kUnproved =
+    "died or was cut off: its connection ended without warning, as after a crash or a firewall's "
+    "reset";
+constexpr const char* kReset =
+    "its connection was reset while both ranks were alive. Look for a firewall, NAT or proxy "
+    "between them";
+
+Fault died(Rank rank, const char* reason) {
+  return {.cause = Fault::Cause::kDied, .ranks = {rank}, .reason = reason};
+}
+
+Header lane_header(Kind kind, LaneId lane) {
+  auto [low, high, number] = lane;
+  return {.kind = kind, .stream = low, .call = number, .offset = high};
+}
+
 }  // namespace
 
 FailureDetector::FailureDetector(Context& context, Listener& listener)
-    : context_(context), listener_(listener), queries_(context.size), answers_(context.size) {}
+    : context_(context), listener_(listener), peers_(context.size) {}
 
 void FailureDetector::announce(Header header, Bytes payload) {
   header.source = context_.rank;
   if (payload.size() <= kMaxPayload) context_.router.send_on_all_lanes(header, payload);
 }
 
-// Where every rank has a lane to the source, passing routine news on would only multiply it.
-void FailureDetector::pass_on(const Frame& frame) {
-  if (relaying || !lost_.empty()) context_.router.send_on_all_lanes(frame.header, frame.bytes());
+// Where every rank has a lane to every other, only faults are forwarded.
+bool FailureDetector::must_forward() const { return relaying || !lost_.empty(); }
+
+bool FailureDetector::forward_if_new(const Frame& frame, std::uint64_t& newest) {
+  if (frame.header.call <= newest || frame.header.source == context_.rank) return false;
+  newest = frame.header.call;
+  if (must_forward()) context_.router.send_on_all_lanes(frame.header, frame.bytes());
+  return true;
 }
 
-void FailureDetector::note_news() {
+void FailureDetector::note_change() {
   ++version_;
   context_.changed.notify_all();
 }
 
+LaneId FailureDetector::id_of(const Lane& lane) const {
+  const Rank rank = context_.rank, peer = lane.peer();
+  return {std::min(rank, peer), std::max(rank, peer), lane.spec.number};
+}
+
+LaneId FailureDetector::read_lane(const Header& header) const {
+  require(header.stream <= header.offset && header.offset < context_.size, "an unknown lane");
+  return {header.stream, header.offset, header.call};
+}
+
 bool FailureDetector::just_resumed(Time now) {
-  if (now - last_tick_ > kSuspension) drowsy_until_ = now + kSuspension;
-  return now < drowsy_until_;
+  if (now - last_tick_ > kSuspension) resumed_until_ = now + kSuspension;
+  return now < resumed_until_;
 }
 
-void FailureDetector::note_end(Rank rank) {
-  if (!gone(rank) && just_resumed(Clock::now())) unwitnessed_.insert(rank);
+// Returns whether the proof is new. A rank may have gone on without some others before it ended,
+// and its proposals are how they find that out. So those are forwarded ahead of the proof, and a
+// process that was suspended, and may have missed them, accepts none.
+bool FailureDetector::accept_proof(Rank rank) {
+  if (just_resumed(Clock::now()) || !proved_.insert(rank).second) return false;
+  for (const auto& [recovery, proposal] : peers_[rank].proposals) {
+    context_.router.send_on_all_lanes(
+        {.kind = Kind::kProposal, .source = rank, .group = recovery, .call = proposal.serial},
+        bytes_of(proposal.text));
+  }
+  return true;
 }
 
-void FailureDetector::report_death(Rank rank) {
-  if (rank == context_.rank || std::ranges::count(dead_, rank)) return;
-  note_end(rank);
-  dead_.push_back(rank);
-  announce({.kind = Kind::kDead, .stream = rank});
-  listener_.job_fault({.cause = Fault::Cause::kDied,
-                       .ranks = {rank},
-                       .reason = closing_.contains(rank) ? "exited" : ""});
-  note_news();
+void FailureDetector::report_ended(const Lane& lane) {
+  const Rank peer = lane.peer();
+  if (lane.said_bye) return note_closed(peer);
+  if (closing_.contains(peer)) return report_death(died(peer, "exited"), proved_.contains(peer));
+  if (lane.connection->traits.end_proves_death) return report_death(died(peer, ""), true);
+  ended_[id_of(lane)] = peer;
+  suspect(peer, id_of(lane));
 }
 
-void FailureDetector::report_lost(LaneId lane, const std::string& reason) {
-  auto [low, high, number] = lane;
-  Fault fault{.cause = Fault::Cause::kLinkLost, .ranks = {low, high}, .reason = reason};
+void FailureDetector::suspect(Rank rank, LaneId lane) {
+  if (lost_.contains(lane) || dead_.contains(rank)) return;
+  if (rank == context_.rank) return note_lost(lane, kReset);
+  if (std::ranges::count(suspects_, rank, &Suspect::rank)) return;
+  suspects_.push_back({rank, Clock::now()});
+  Header header = lane_header(Kind::kSuspect, lane);
+  header.group = rank;
+  announce(header);
+}
+
+void FailureDetector::give_up_suspects(Time suspected_before) {
+  while (!suspects_.empty() && suspects_.front().since <= suspected_before) {
+    report_death(died(suspects_.front().rank, kUnproved), false);
+  }
+}
+
+void FailureDetector::report_death(const Fault& fault, bool certain) {
+  const Rank rank = fault.ranks.front();
+  Time noticed = Clock::now();
+  if (auto found = std::ranges::find(suspects_, rank, &Suspect::rank); found != suspects_.end()) {
+    noticed = found->since;
+    suspects_.erase(found);
+  }
+  const bool newly_proved = certain && accept_proof(rank), is_new = dead_.insert(rank).second;
+  if (!is_new && !newly_proved) return;
+  Writer out;
+  fault.write(out);
+  announce({.kind = Kind::kDead, .offset = proved_.contains(rank)}, out.bytes());
+  if (is_new) listener_.job_fault(deaths_.emplace_back(fault), noticed);
+  note_change();
+}
+
+void FailureDetector::report_lost(const Lane& lane, const std::string& reason) {
+  note_lost(id_of(lane), reason);
+}
+
+void FailureDetector::note_lost(LaneId lane, const std::string& reason) {
+  const Rank low = std::get<0>(lane), high = std::get<1>(lane);
+  const Fault fault{.cause = Fault::Cause::kLinkLost, .ranks = {low, high}, .reason = reason};
   if (!lost_.emplace(lane, fault).second) return;
-  if (low == context_.rank) context_.router.drop_lane(high, number);
-  if (high == context_.rank) context_.router.drop_lane(low, number);
-  announce({.kind = Kind::kLaneLost, .stream = low, .call = number, .offset = high},
-           bytes_of(reason));
-  listener_.job_fault(fault);
-  note_news();
+  if (low == context_.rank) context_.router.drop_lane(high, std::get<2>(lane));
+  if (high == context_.rank) context_.router.drop_lane(low, std::get<2>(lane));
+  announce(lane_header(Kind::kLaneLost, lane), bytes_of(reason));
+  // This clears both ends. A rank is suspected for one lane at a time, so ours may come next.
+  std::erase_if(suspects_, [&](Suspect each) { return each.rank == low || each.rank == high; });
+  for (const auto& [ended, peer] : ended_) suspect(peer, ended);
+  listener_.job_fault(fault, Clock::now());
+  note_change();
 }
 
 void FailureDetector::report_failure(std::uint64_t group, const Fault& fault) {
   if (!failures_.emplace(group, fault).second) return;
+  // If this rank gives up just after a connection ended, the suspect is the likely cause.
+  const bool own =
+      fault.cause == Fault::Cause::kAborted && fault.ranks == std::vector{context_.rank};
+  if (own && lost_.empty()) give_up_suspects(Time::max());
   Writer out;
   fault.write(out);
   announce({.kind = Kind::kFailed, .group = group}, out.bytes());
-  cooling_.emplace_back(Clock::now() + 2 * kGrace, group);
+  still_relayed_.emplace_back(Clock::now() + 2 * kGrace, group);
   listener_.group_fault(group, fault);
-  note_news();
+  note_change();
 }
 
-void FailureDetector::report_closing(const std::set<std::uint64_t>& groups) {
-  Writer out;
-  out.word(groups.size());
-  for (std::uint64_t group : groups) out.word(group);
-  announce({.kind = Kind::kClosing}, out.bytes());
-  note_closed(context_.rank);
+void FailureDetector::report_closing() {
+  announce({.kind = Kind::kClosing});
+  closing_.insert(context_.rank);
+  note_change();
 }
 
 void FailureDetector::note_closed(Rank rank) {
-  note_end(rank);
-  if (closing_.insert(rank).second) note_news();
+  if (!closing_.insert(rank).second) return;
+  accept_proof(rank);
+  if (must_forward()) {
+    context_.router.send_on_all_lanes({.kind = Kind::kClosing, .source = rank}, {});
+  }
+  note_change();
+}
+
+void FailureDetector::count_departure(const Header& left) {
+  Peer& peer = peers_[left.source];
+  if (left.group == 0) {
+    peer.groups_to_leave = left.call;
+  } else {
+    ++peer.groups_left;
+  }
+}
+
+bool FailureDetector::has_left_all_groups(Rank rank) const {
+  return peers_[rank].groups_left >= peers_[rank].groups_to_leave;
 }
 
 void FailureDetector::propose(std::uint64_t recovery, Bytes proposal) {
-  proposals_[{recovery, context_.rank}] = {++serial_, text_of(proposal)};
+  peers_[context_.rank].proposals[recovery] = {++serial_, text_of(proposal)};
   announce({.kind = Kind::kProposal, .group = recovery, .call = serial_}, proposal);
 }
 
 void FailureDetector::receive(const Frame& frame) {
   const Header& header = frame.header;
   Reader in(frame.bytes());
-  auto is_new = [&](std::uint64_t& newest) {
-    if (header.call <= newest || header.source == context_.rank) return false;
-    newest = header.call;
-    pass_on(frame);
-    return true;
-  };
   switch (header.kind) {
-    case Kind::kDead:
-      require(header.stream < context_.size, "the death of an unknown rank");
-      return report_death(header.stream);
+    case Kind::kDead: {
+      const Fault fault = Fault::read(in, context_.size);
+      require(fault.ranks.size() == 1, "a death that is not one rank's");
+      if (fault.ranks.front() != context_.rank) report_death(fault, header.offset != 0);
+      return;
+    }
+    case Kind::kSuspect:
+      require(header.group == header.stream || header.group == header.offset, "an unknown suspect");
+      return suspect(header.group, read_lane(header));
     case Kind::kLaneLost:
-      require(header.stream <= header.offset && header.offset < context_.size, "an unknown lane");
-      return report_lost({header.stream, header.offset, header.call}, text_of(frame.bytes()));
+      return note_lost(read_lane(header), text_of(frame.bytes()));
     case Kind::kFailed:
       return report_failure(header.group, Fault::read(in, context_.size));
     case Kind::kClosing:
-      if (auto [entry, fresh] = groups_left_.try_emplace(header.source); fresh) {
-        for (std::size_t left = in.count(); left > 0; --left) entry->second.insert(in.word());
-        if (header.source != context_.rank) pass_on(frame);
-      }
       return note_closed(header.source);
     case Kind::kQuery:
-      must_answer_ |= is_new(queries_[header.source]);
-      return;
+      return receive_query(frame);
     case Kind::kStatus:
-      if (Status status = read_status(in, context_.size); is_new(answers_[header.source].serial)) {
-        answers_[header.source].heard = Clock::now();
-        answers_[header.source].status = std::move(status);
-      }
-      return;
+      return receive_status(frame);
     default:
-      if (auto& [serial, text] = proposals_[{header.group, header.source}]; is_new(serial)) {
-        text = text_of(frame.bytes());
-        note_news();
-      }
+      Proposal& proposal = peers_[header.source].proposals[header.group];
+      if (!forward_if_new(frame, proposal.serial)) return;
+      proposal.text = text_of(frame.bytes());
+      note_change();
   }
 }
-
-void FailureDetector::inquire() { must_ask_ = true; }
 
 void FailureDetector::tick(Time now) {
   just_resumed(now);
   last_tick_ = now;
-  for (; !cooling_.empty() && cooling_.front().first <= now; cooling_.pop_front()) {
-    context_.router.stop_relaying(cooling_.front().second);
+  give_up_suspects(now - kGrace);
+  for (; !still_relayed_.empty() && still_relayed_[0].first <= now; still_relayed_.pop_front()) {
+    context_.router.stop_relaying(still_relayed_[0].second);
   }
-  if (std::exchange(must_ask_, false)) announce({.kind = Kind::kQuery, .call = ++serial_});
-  if (std::exchange(must_answer_, false)) {
-    Writer out;
-    write_status(out, listener_.status());
-    announce({.kind = Kind::kStatus, .call = ++serial_}, out.bytes());
-  }
-}
-
-bool FailureDetector::gone(Rank rank) const {
-  return closing_.contains(rank) || std::ranges::count(dead_, rank);
-}
-
-bool FailureDetector::closed_without(Rank rank, std::uint64_t group) const {
-  auto found = groups_left_.find(rank);
-  return found != groups_left_.end() && !found->second.contains(group);
-}
-
-bool FailureDetector::answered(Time since) const {
-  for (Rank rank = 0; rank < context_.size; ++rank) {
-    if (rank != context_.rank && !gone(rank) && answers_[rank].heard < since) return false;
-  }
-  return true;
-}
-
-Fault FailureDetector::blame(const GroupStatus& waiter, std::span<const Rank> relays, Time since) {
-  const Status own = listener_.status();
-  // A rank that has closed answers no more, and had it missed the call, we would have heard.
-  const Status finished = {{waiter.id, UINT64_MAX}};
-  std::vector<const Status*> statuses(context_.size);
-  for (Rank rank = 0; rank < context_.size; ++rank) {
-    if (closing_.contains(rank)) statuses[rank] = &finished;
-    if (answers_[rank].heard >= since) statuses[rank] = &answers_[rank].status;
-  }
-  statuses[context_.rank] = &own;
-  return allsum::blame(waiter, statuses, relays, context_.routes);
+  send_reports(now);
 }
 
 const Fault* FailureDetector::failure_of(std::uint64_t group) const {
@@ -181,11 +231,13 @@ const Fault* FailureDetector::failure_of(std::uint64_t group) const {
 }
 
 std::map<Rank, std::string> FailureDetector::proposals(std::uint64_t recovery) const {
-  std::map<Rank, std::string> found;
-  for (const auto& [key, proposal] : proposals_) {
-    if (key.first == recovery && proposal.first) found[key.second] = proposal.second;
+  std::map<Rank, std::string> all;
+  for (Rank rank = 0; rank < context_.size; ++rank) {
+    const auto& proposals = peers_[rank].proposals;
+    auto found = proposals.find(recovery);
+    if (found != proposals.end() && found->second.serial) all[rank] = found->second.text;
   }
-  return found;
+  return all;
 }
 
 }  // namespace allsum

@@ -1,10 +1,14 @@
-// What this rank knows of the health of the whole job, and the floods that spread it.
+// What this rank knows of the health of the whole job, and the announcements that spread it.
 //
-// News of a fault is passed on once by everyone, over every lane. So whoever learns that a rank
-// has ended has already heard what that rank knew, and blames the first fault, not its victims.
+// Every rank forwards the announcement of a fault once, on all its lanes. Lanes keep order, so
+// whoever learns that a rank has ended has already heard what that rank knew, and blames the first
+// fault and not the ranks that gave up after it.
+//
+// Only a rank's own word, or a rank on its machine, proves that it is gone. A network connection
+// that ends makes the peer a suspect: firewalls reset connections between live hosts. If the peer
+// answers over another route, only the lane is lost. Otherwise it is given up, without proof.
 #pragma once
 
-#include <map>
 #include <tuple>
 
 #include "engine/context.h"
@@ -14,16 +18,18 @@ namespace allsum {
 
 using LaneId = std::tuple<Rank, Rank, std::uint32_t>;  // The lower rank, the higher, the number.
 
-// A rank may end right after a call whose last bytes are still on their way to us.
+// A rank may end right after a call whose last bytes are still on their way to us. A suspect has
+// the same time to answer.
 inline constexpr Duration kGrace = std::chrono::milliseconds(500);
 
 class FailureDetector {
  public:
   class Listener {
    public:
-    virtual void job_fault(const Fault& fault) = 0;
+    virtual void job_fault(const Fault& fault, Time noticed) = 0;
     virtual void group_fault(std::uint64_t group, const Fault& fault) = 0;
-    virtual Status status() const = 0;
+    // Of the groups in which this rank waits, and of those in `asked`.
+    virtual Status status(const std::set<std::uint64_t>& asked) const = 0;
 
    protected:
     ~Listener() = default;
@@ -36,57 +42,87 @@ class FailureDetector {
   void receive(const Frame& frame);
   void tick(Time now);
 
-  void report_death(Rank rank);
-  void report_lost(LaneId lane, const std::string& reason);
+  void report_ended(const Lane& lane);
+  void report_lost(const Lane& lane, const std::string& reason);
+  void report_death(const Fault& fault, bool certain);  // Of the one rank in `fault.ranks`.
   void report_failure(std::uint64_t group, const Fault& fault);
-  void report_closing(const std::set<std::uint64_t>& groups);  // Those that it has left.
-  void note_closed(Rank rank);
+  void report_closing();
   void propose(std::uint64_t recovery, Bytes proposal);
 
-  // Asks all ranks what they are waiting for.
-  void inquire();
-  bool answered(Time since) const;
+  // A closing rank says how many kLeft frames it has sent us, since they may still be on their way.
+  void count_departure(const Header& left);
+  bool has_left_all_groups(Rank rank) const;
+
+  // Finding out what the other ranks are waiting for (status_reports.cpp).
+  void inquire() { must_ask_ = must_report_ = true; }
+  bool answered(Time since);
   Fault blame(const GroupStatus& waiter, std::span<const Rank> relays, Time since);
 
-  const std::vector<Rank>& dead() const { return dead_; }  // In the order heard.
-  // Ranks that ended while this process was suspended: they may have gone on without it first.
-  const std::set<Rank>& unwitnessed() const { return unwitnessed_; }
+  const std::vector<Fault>& deaths() const { return deaths_; }  // In the order heard.
+  const std::set<Rank>& dead() const { return dead_; }          // With or without proof.
   const std::set<Rank>& closing() const { return closing_; }
+  const std::set<Rank>& proved_gone() const { return proved_; }
   const std::map<LaneId, Fault>& lost() const { return lost_; }
-  bool gone(Rank rank) const;                                 // Dead or closing.
-  bool closed_without(Rank rank, std::uint64_t group) const;  // It will never say that it left.
+  bool gone(Rank rank) const { return dead_.contains(rank) || closing_.contains(rank); }
   const Fault* failure_of(std::uint64_t group) const;
   std::map<Rank, std::string> proposals(std::uint64_t recovery) const;
 
   std::uint64_t version() const { return version_; }  // Grows with all of the above.
 
  private:
-  struct Answer {
+  struct Suspect {
+    Rank rank;
+    Time since;
+  };
+  struct Proposal {
     std::uint64_t serial = 0;
-    Time heard;
+    std::string text;
+  };
+  struct Peer {
+    std::uint64_t query_serial = 0, status_serial = 0;  // The newest from it.
+    Time status_heard;
     Status status;
+    std::string partial_status;
+    std::uint64_t groups_left = 0, groups_to_leave = UINT64_MAX;
+    std::map<std::uint64_t, Proposal> proposals;  // The newest, by recovery.
   };
 
   void announce(Header header, Bytes payload = {});
-  void pass_on(const Frame& frame);
-  void note_news();
-  void note_end(Rank rank);
+  bool forward_if_new(const Frame& frame, std::uint64_t& newest);
+  bool must_forward() const;
+  void note_change();
+  void note_closed(Rank rank);
+  void note_lost(LaneId lane, const std::string& reason);
+  void suspect(Rank rank, LaneId lane);
+  void give_up_suspects(Time suspected_before);
+  bool accept_proof(Rank rank);
   bool just_resumed(Time now);
+  LaneId id_of(const Lane& lane) const;
+  LaneId read_lane(const Header& header) const;
+
+  void receive_query(const Frame& frame);
+  void receive_status(const Frame& frame);
+  void send_reports(Time now);
+  std::set<std::uint64_t> groups_awaiting_us(Time now) const;
+  const WaitGraph& wait_graph(Time since);
 
   Context& context_;
   Listener& listener_;
   std::uint64_t serial_ = 0, version_ = 0;
-  std::vector<Rank> dead_;
-  std::set<Rank> closing_, unwitnessed_;
-  Time last_tick_ = Clock::now(), drowsy_until_;
-  std::map<Rank, std::set<std::uint64_t>> groups_left_;
-  std::deque<std::pair<Time, std::uint64_t>> cooling_;  // Failed groups whose data we still relay.
+  std::vector<Peer> peers_;  // By rank, this one included.
+  std::vector<Fault> deaths_;
+  std::set<Rank> dead_, closing_, proved_;
+  std::vector<Suspect> suspects_;  // The oldest first.
+  std::map<LaneId, Rank> ended_;   // Our own lanes that ended with no proof, and their peers.
   std::map<LaneId, Fault> lost_;
   std::map<std::uint64_t, Fault> failures_;
-  std::map<std::pair<std::uint64_t, Rank>, std::pair<std::uint64_t, std::string>> proposals_;
-  std::vector<std::uint64_t> queries_;  // The newest serial number from each rank.
-  std::vector<Answer> answers_;
-  bool must_ask_ = false, must_answer_ = false;  // Many at once cost one flood, at the next tick.
+  std::deque<std::pair<Time, std::uint64_t>> still_relayed_;  // Failed groups, and until when.
+  Time last_tick_ = Clock::now(), resumed_until_;
+
+  bool must_ask_ = false, must_report_ = false;  // At the next tick, once for all who asked.
+  Time last_query_;
+  std::set<std::uint64_t> reported_;       // The groups in our last status.
+  std::map<Time, WaitGraph> wait_graphs_;  // Kept for one tick, by `since`.
 };
 
 }  // namespace allsum

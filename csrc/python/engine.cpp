@@ -1,8 +1,10 @@
 #include "python/engine.h"
 
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/set.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -93,20 +95,50 @@ bool await(const EngineHandle& handle, double timeout, Ready ready) {
   return wait_interruptibly(timeout, [&](Duration limit) { return engine.await(limit, ready); });
 }
 
-nb::tuple news(const EngineHandle& self, std::uint64_t recovery) {
-  auto [version, gone, unwitnessed, lost, proposals] = self.get().look([&](const Dispatcher& core) {
+struct JobHealth {
+  std::uint64_t version;
+  std::set<Rank> gone, proved_gone;
+  std::set<LaneId> lost{};
+  std::map<Rank, std::string> proposals{};
+};
+
+JobHealth health(const EngineHandle& self, std::uint64_t recovery) {
+  return self.get().look([&](const Dispatcher& core) {
     const FailureDetector& detector = core.detector;
-    std::set<LaneId> lanes;
-    for (const auto& [lane, fault] : detector.lost()) lanes.insert(lane);
-    std::set<Rank> ended = detector.closing();
-    ended.insert(detector.dead().begin(), detector.dead().end());
-    return std::tuple(detector.version(), ended, detector.unwitnessed(), lanes,
-                      detector.proposals(recovery));
+    JobHealth health{detector.version(), detector.closing(), detector.proved_gone()};
+    health.gone.insert(detector.dead().begin(), detector.dead().end());
+    for (const auto& [lane, fault] : detector.lost()) health.lost.insert(lane);
+    health.proposals = detector.proposals(recovery);
+    return health;
   });
-  nb::dict by_rank;
-  for (const auto& [rank, text] : proposals)
-    by_rank[nb::int_(rank)] = nb::bytes(text.data(), text.size());
-  return nb::make_tuple(version, gone, unwitnessed, lost, by_rank);
+}
+
+// Nothing reports an acknowledgement, so this asks, less and less often.
+std::vector<Rank> await_delivery(const EngineHandle& self, const std::vector<Rank>& peers,
+                                 double timeout, bool all_bytes) {
+  Engine& engine = self.get();
+  std::vector<Rank> lacking;
+  Duration pause = std::chrono::microseconds(100);
+  wait_interruptibly(timeout, [&](Duration limit) {
+    lacking = engine.act([&](Dispatcher& core) { return core.undelivered(peers, all_bytes); });
+    if (!lacking.empty()) std::this_thread::sleep_for(pause = std::min(pause + pause / 2, limit));
+    return lacking.empty();
+  });
+  return lacking;
+}
+
+std::optional<Fault> take_loss(const EngineHandle& self, std::size_t first,
+                               const std::set<Rank>& ranks) {
+  return self.get().act([&](Dispatcher& core) -> std::optional<Fault> {
+    Context& context = core.context;
+    for (std::size_t i = first; i < context.losses.size(); ++i) {
+      const Fault& loss = context.losses[i];
+      if (!ranks.contains(loss.ranks[0]) || !ranks.contains(loss.ranks[1])) continue;
+      context.reported_losses = context.losses.size();
+      return loss;
+    }
+    return {};
+  });
 }
 
 bool leave(const EngineHandle& self, std::uint64_t world, const std::vector<Rank>& served,
@@ -121,9 +153,60 @@ bool leave(const EngineHandle& self, std::uint64_t world, const std::vector<Rank
   bool unneeded = false;
   await(self, timeout, [&](const Dispatcher& core) {
     unneeded = std::ranges::all_of(served, [&](Rank rank) { return core.detector.gone(rank); });
-    return unneeded || losses(core.detector) != known || core.detector.failure_of(world);
+    return unneeded || core.is_shut_down() || losses(core.detector) != known ||
+           core.detector.failure_of(world);
   });
+  if (unneeded) self.get().act([](Dispatcher& core) { core.context.router.say_bye(); });
   return unneeded;
+}
+
+void bind_recovery(nb::module_& module, nb::class_<EngineHandle>& type) {
+  nb::class_<JobHealth>(module, "JobHealth")
+      .def_ro("version", &JobHealth::version)
+      .def_ro("gone", &JobHealth::gone)
+      .def_ro("proved_gone", &JobHealth::proved_gone)
+      .def_ro("lost", &JobHealth::lost)
+      .def_ro("proposals", &JobHealth::proposals);
+  type.def("health", &health)
+      .def("await_health_change",
+           [](const EngineHandle& self, std::uint64_t seen, double timeout) {
+             await(self, timeout,
+                   [&](const Dispatcher& core) { return core.detector.version() != seen; });
+           })
+      .def("propose", [](const EngineHandle& self, std::uint64_t recovery, std::string_view text) {
+        self.get().act([&](Dispatcher& core) { core.detector.propose(recovery, bytes_of(text)); });
+      });
+}
+
+void bind_closing(nb::module_& module, nb::class_<EngineHandle>& type) {
+  // Python's exit handlers cannot set the exit status. This runs after the interpreter has ended.
+  module.def("fail_at_exit", [] { Py_AtExit([] { std::exit(1); }); });
+  type.def(
+          "settle",
+          [](const EngineHandle& self, const GroupHandle* group, double timeout) {
+            return await(self, timeout, [&](const Dispatcher& core) {
+              return group ? group->group().settled() : core.settled();
+            });
+          },
+          "group"_a.none(), "timeout"_a)
+      .def("await_no_subgroups",
+           [](const EngineHandle& self, double timeout) {
+             return await(self, timeout,
+                          [](const Dispatcher& core) { return core.open_groups() <= 1; });
+           })
+      .def("await_delivery", &await_delivery, "peers"_a, "timeout"_a, nb::kw_only(), "all_bytes"_a)
+      .def("reported_losses",
+           [](const EngineHandle& self) {
+             return self.get().look(
+                 [](const Dispatcher& core) { return core.context.reported_losses; });
+           })
+      .def("take_loss", &take_loss)
+      .def("leave", &leave)
+      .def("close", [](const EngineHandle& self) {
+        Engine& engine = self.get();
+        WithoutGil released;
+        engine.close();
+      });
 }
 
 }  // namespace
@@ -144,17 +227,13 @@ void bind_engine(nb::module_& module) {
   bind_transports(module);
   nb::class_<EngineHandle> type(module, "Engine");
   bind_set_up(type);
+  bind_recovery(module, type);
+  bind_closing(module, type);
   type.def_prop_ro("inherited", &EngineHandle::inherited)
-      .def("news", &news)
       .def("counters",
            [](const EngineHandle& self) {
              return self.get().look(
                  [](const Dispatcher& core) { return core.context.router.counters(); });
-           })
-      .def("await_news",
-           [](const EngineHandle& self, std::uint64_t seen, double timeout) {
-             await(self, timeout,
-                   [&](const Dispatcher& core) { return core.detector.version() != seen; });
            })
       .def("subscribe",
            [](const EngineHandle& self, const PendingCall& pending, std::uint64_t token) {
@@ -164,31 +243,11 @@ void bind_engine(nb::module_& module) {
                return true;
              });
            })
-      .def("take_completions",
-           [](const EngineHandle& self, double timeout) {
-             await(self, timeout,
-                   [](const Dispatcher& core) { return !core.context.completions.empty(); });
-             return self.get().act(
-                 [](Dispatcher& core) { return std::exchange(core.context.completions, {}); });
-           })
-      .def(
-          "settle",
-          [](const EngineHandle& self, const GroupHandle* group, double timeout) {
-            return await(self, timeout, [&](const Dispatcher& core) {
-              return group ? group->group().settled() : core.settled();
-            });
-          },
-          "group"_a.none(), "timeout"_a)
-      .def("propose",
-           [](const EngineHandle& self, std::uint64_t recovery, const nb::bytes& proposal) {
-             self.get().act(
-                 [&](Dispatcher& core) { core.detector.propose(recovery, view_of(proposal)); });
-           })
-      .def("leave", &leave)
-      .def("close", [](const EngineHandle& self, bool say_bye) {
-        Engine& engine = self.get();
-        WithoutGil released;
-        engine.close(say_bye);
+      .def("take_completions", [](const EngineHandle& self, double timeout) {
+        await(self, timeout,
+              [](const Dispatcher& core) { return !core.context.completions.empty(); });
+        return self.get().act(
+            [](Dispatcher& core) { return std::exchange(core.context.completions, {}); });
       });
 }
 

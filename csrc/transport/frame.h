@@ -27,19 +27,24 @@ enum class Kind : std::uint8_t {
   kDispute,   // The sender's call in words, once ranks are known to differ.
   // About one group.
   kProgram,  // A piece, at `offset`, of the `call` bytes of program `stream`.
-  kLeft,     // The sender closed the group after `call` calls and `offset` messages to us.
+  // The sender closed the group after `call` calls and `offset` messages to us. For group zero:
+  // it has closed all its groups, and sent us `call` of these frames.
+  kLeft,
   // Between two ranks.
   kRefund,  // Returns `offset` bytes of eager allowance.
   // Between two ends of a lane.
   kRelayed,  // `offset` bytes that had `stream` hops to go have left the relay.
-  kBye,      // The sender is closing in order: the end of the stream that follows is no fault.
+  kPing,     // Asks for a kPong with the same `offset`, to confirm delivery.
+  kPong,
+  kBye,  // The sender is closing in order: the end of the stream that follows is no fault.
   // Announced to the whole job, on every lane.
-  kDead,      // Rank `stream` has died.
+  kDead,      // The payload is the fault of a rank that has ended. `offset` is 1 if that is proved.
+  kSuspect,   // A lane, named as in kLaneLost, has ended. Rank `group` answers if it is alive.
   kLaneLost,  // Lane `call` between ranks `stream` and `offset` is lost.
   kFailed,    // A group has failed, for the reason in the payload.
   kClosing,   // The source needs no more relaying.
   kQuery,     // Asks everyone for a status. Here and below, `call` is the source's serial number.
-  kStatus,    // What the source is waiting for.
+  kStatus,    // A piece, at `offset`, of the `group` bytes of the source's status.
   kProposal,  // The source's view during the recovery named by `group`.
 };
 

@@ -140,6 +140,7 @@ Moved FrameWriter::write_batch() {
 bool FrameWriter::write() {
   // The reader finds out why the peer stopped listening: it may have said bye.
   if (ended_) return false;
+  retire(0);  // An exception may have cut the last call short.
   const std::size_t turn = std::max(kTurnBytes, lane_.spec.batch_bytes);
   std::size_t total = 0;
   for (blocked_ = false;;) {
@@ -164,6 +165,10 @@ void FrameWriter::retire(std::size_t bytes) {
     Frame frame = std::move(batch_.front());
     batch_.pop_front();
     written_ -= frame.wire_bytes();
+    retired_ += frame.wire_bytes();
+    const bool carries_data =
+        frame.header.kind == Kind::kData || frame.header.kind == Kind::kEnvelope;
+    if (carries_data && (frame.header.flags & kMessage)) messages_end_ = retired_;
     handler_.written(frame);
   }
 }

@@ -68,6 +68,9 @@ class FrameWriter {
   bool blocked() const { return blocked_; }
   bool drained() const { return batch_.empty() && control_.empty(); }
   int error() const { return error_; }  // The errno of a write that failed.
+  // Positions in the stream: its end, and the end of the last frame of a message.
+  std::uint64_t position() const { return retired_ + written_; }
+  std::uint64_t messages_end() const { return messages_end_; }
   std::deque<Frame>& batch() { return batch_; }
 
   // Copies the payloads that lie in the client's memory, so that their frames can still be sent.
@@ -84,6 +87,7 @@ class FrameWriter {
   FrameHandler& handler_;
   std::deque<Frame> control_, batch_;
   std::size_t written_ = 0;  // Of the first frame in `batch_`.
+  std::uint64_t retired_ = 0, messages_end_ = 0;
   bool blocked_ = false, ended_ = false;
   int error_ = 0;
 };

@@ -33,6 +33,13 @@ struct Lane {
 
   Rank peer() const { return rank_of(spec.hop); }
 
+  // Whether the peer has the stream up to `position`. Nothing if only a kPing could tell.
+  std::optional<bool> delivered(std::uint64_t position) const {
+    if (position <= confirmed) return true;
+    const auto missing = connection->unacknowledged();
+    return missing ? std::optional(position + *missing <= writer.position()) : std::nullopt;
+  }
+
   const LaneSpec spec;
   std::unique_ptr<Connection> connection;  // Use it only while `open`.
   HopQueue& queue;
@@ -42,6 +49,7 @@ struct Lane {
   // Relayed bytes by hops to go: those we sent that the peer still holds, and those that we have
   // passed on without telling it yet.
   std::vector<std::size_t> lent, owed;
+  std::uint64_t pinged = 0, confirmed = 0;  // Positions in the stream that we write.
   bool open = true;
   bool said_bye = false;
   bool scheduled = false;    // The next flush will write to it.

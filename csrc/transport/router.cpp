@@ -72,10 +72,22 @@ void Router::schedule(Lane& lane) {
   lane.scheduled = true;
 }
 
+bool Router::try_forget(Lane& lane, const Client* client) {
+  try {
+    lane.writer.forget(client);
+    return true;
+  } catch (const std::bad_alloc&) {
+    pool_.trim();
+    return false;
+  }
+}
+
 void Router::forget(const Client* client) {
   for (auto& lane : lanes_) {
     lane->reader.forget(client);
-    lane->writer.forget(client);
+    if (try_forget(*lane, client) || try_forget(*lane, client)) continue;  // The first may trim.
+    lane->writer.discard_all();
+    out_of_memory_ = true;
   }
   for (auto& [hop, waiting] : queues_) {
     for (auto& queue : waiting.data) {
@@ -142,6 +154,10 @@ void Router::arrived(Lane& lane, Frame frame) {
             "more relayed than was sent");
     lane.lent[header.stream] -= header.offset;
     schedule(lane);
+  } else if (header.kind == Kind::kPing) {
+    send_control(lane, {{.kind = Kind::kPong, .offset = header.offset}});
+  } else if (header.kind == Kind::kPong) {
+    lane.confirmed = header.offset;
   } else if (header.kind == Kind::kBye) {
     lane.said_bye = true;
   } else {

@@ -6,6 +6,7 @@
 // can form. Not thread-safe: the engine's lock guards it.
 #pragma once
 
+#include <set>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -34,6 +35,7 @@ class Router : FrameHandler {
   // These only queue. A frame with no way forward is dropped: its fault is already being reported.
   void send(const Route& route, Frame frame);
   void send_on_all_lanes(const Header& header, Bytes payload);
+  // Never throws, since destructors call it. If it runs out of memory, the next flush throws.
   void forget(const Client* client);
 
   // A failed group's data may be bound for a stopped rank, and would hold relay windows for ever.
@@ -60,8 +62,14 @@ class Router : FrameHandler {
   void check_health();
   void drop_lane(Rank peer, std::uint32_t number);
 
+  // The peers that may still lack messages, or with `all_bytes` anything, that we sent them.
+  std::set<Rank> undelivered(bool all_bytes);
+
+  void discard_input();  // After an exception, which may have left a frame half read.
+
   // To close in order: say bye, keep polling until the peers have read everything, then close.
   void say_bye();
+  bool leaving() const { return leaving_; }
   bool drained() const;
   bool connected() const;
   void close();
@@ -74,6 +82,7 @@ class Router : FrameHandler {
 
   void enqueue(Hop hop, Frame frame);
   void send_control(Lane& lane, Frame frame);
+  bool try_forget(Lane& lane, const Client* client);
   void release_window(Frame& frame);
   void schedule(Lane& lane);
   bool read(Lane& lane);
@@ -85,7 +94,7 @@ class Router : FrameHandler {
   Listener& listener_;
   Poller poller_;
   Waker waker_;
-  bool leaving_ = false;
+  bool leaving_ = false, out_of_memory_ = false;
   std::vector<std::unique_ptr<Lane>> lanes_;
   std::vector<Lane*> buffered_, scheduled_, flushing_;
   Lane* expected_ = nullptr;  // See `poll`.

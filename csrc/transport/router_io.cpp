@@ -70,7 +70,7 @@ bool Router::read(Lane& lane) {
     lose(lane, std::generic_category().message(error));
   } else if (moved.ended || lane.said_bye) {
     shut(lane);
-    listener_.lane_ended(lane);
+    if (!leaving_) listener_.lane_ended(lane);
     // Answering a bye with the end of the stream tells the peer that we have read everything.
     lane.connection.reset();
   }
@@ -78,6 +78,7 @@ bool Router::read(Lane& lane) {
 }
 
 bool Router::flush() {
+  if (std::exchange(out_of_memory_, false)) throw std::bad_alloc();
   bool worked = false;
   std::swap(scheduled_, flushing_);
   for (Lane* lane : flushing_) {
@@ -114,7 +115,7 @@ void Router::check_health() {
   }
 }
 
-// A lost lane's connection stays open, since the peer would take its end for our death.
+// A lost lane's connection stays open, so that the peer too finds it lost, and not ended.
 void Router::lose(Lane& lane, const std::string& reason) {
   shut(lane);
   listener_.lane_lost(lane, reason);
@@ -137,6 +138,26 @@ void Router::shut(Lane& lane) {
   for (auto& queue : std::exchange(lane.queue.data, {})) {
     for (auto& [due, frame] : queue) release_window(frame);
   }
+}
+
+std::set<Rank> Router::undelivered(bool all_bytes) {
+  std::set<Rank> peers;
+  for (auto& lane : lanes_) {
+    if (!lane->open || lane->peer() == rank_) continue;
+    const FrameWriter& writer = lane->writer;
+    const std::uint64_t position = all_bytes ? writer.position() : writer.messages_end();
+    const std::optional<bool> delivered = lane->delivered(position);
+    if (!delivered.value_or(false) || (all_bytes && !writer.drained())) peers.insert(lane->peer());
+    // After a bye no ping is needed: the peer confirms everything by closing the lane.
+    if (!delivered && !leaving_ && std::exchange(lane->pinged, position) != position) {
+      send_control(*lane, {{.kind = Kind::kPing, .offset = position}});
+    }
+  }
+  return peers;
+}
+
+void Router::discard_input() {
+  for (auto& lane : lanes_) lane->reader.discard_all();
 }
 
 void Router::say_bye() {
@@ -162,6 +183,8 @@ void Router::close() {
   flushing_.clear();
   expected_ = nullptr;
   lanes_.clear();
+  poller_.close();
+  waker_.close();
 }
 
 }  // namespace allsum

@@ -125,7 +125,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   std::vector<std::byte> stream(bytes + 1, bytes + size);
   bend(stream, program_key(*sum), sum->signature.hash(), message->signature.hash());
   auto settle = [&] {
-    while (core.advance() || core.context.router.poll()) continue;
+    while (core.advance(true)) continue;
   };
   const std::size_t piece = 16u << (data[0] >> 2 & 7);
   for (std::size_t at = 0; at < stream.size(); at += piece) {
@@ -137,7 +137,6 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     core.tick(Clock::now() + std::chrono::seconds(seconds));
     settle();
   }
-  core.close_all();
-  core.context.router.close();
+  core.shut_down();
   return 0;
 }

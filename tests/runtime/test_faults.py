@@ -1,7 +1,9 @@
 """Faults are named. The promised times are measured by the soak script; here they are generous."""
 
+import contextlib
 import logging.handlers
 import os
+import resource
 import signal
 import threading
 import time
@@ -10,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 from runtime.checks import EVERY, check
-from runtime.ranks import RING, Died, Processes, caught, die, run, start_job
+from runtime.ranks import RING, Died, Processes, caught, context, die, run, start_job
 
 import allsum
 
@@ -419,3 +421,56 @@ def test_a_relay_that_crashes_exits_at_once():
     with Processes() as job:
         start_job(job, crashes_while_others_compute, RING)
         job.results(only=[0], deadline_s=30)
+
+
+def late_among_many_groups(comm, everyone):
+    groups = [comm.subgroup(range(3)) for _ in range(30_000)]
+    comm.barrier()
+    comm.timeout = 2
+    if comm.rank < 2:
+        for group in groups:  # With a receive pending in each, a status fills several frames.
+            group.recv(zeros(1), 2, wait=False)
+    everyone.wait(60)
+    error = caught(comm.barrier) if comm.rank < 2 else None
+    everyone.wait(60)
+    return error
+
+
+def test_blame_is_right_with_very_many_groups():
+    errors = run(late_among_many_groups, (3, "star:3"), context.Barrier(3))[:2]
+    assert_blames(errors, allsum.TimeoutError, [2])
+    assert all("did not make the call" in str(error) for error in errors)
+
+
+def runs_out_of_memory(comm, in_background):
+    x = np.ones(4 << 20)
+    comm.all_reduce(x[: 1 << 12])
+    pair = comm.split(0 if comm.rank % 2 == 0 else None)
+    comm.barrier()
+    comm.timeout = 20
+    if comm.rank != 1:
+        time.sleep(0.5)
+        return caught(forever, pair if in_background else comm, len(x))
+    limits, hoard = resource.getrlimit(resource.RLIMIT_DATA), []
+    resource.setrlimit(
+        resource.RLIMIT_DATA, (psutil.Process().memory_info().data - (256 << 10), limits[1])
+    )
+    with contextlib.suppress(MemoryError):
+        while True:
+            hoard.append(np.empty(32 << 10, "u1"))
+    del hoard[:2]
+    try:
+        if in_background:
+            time.sleep(3)  # Meanwhile it relays.
+        return caught(comm.all_reduce, x)
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, limits)
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("in_background", [False, True])
+def test_a_rank_that_runs_out_of_memory_says_so(in_background):
+    errors = run(runs_out_of_memory, (3, "line:3"), in_background)
+    assert all(isinstance(error, allsum.PeerError) for error in errors)
+    assert isinstance(errors[1], allsum.errors.ResourceError)
+    assert all("ran out of memory" in str(error) for error in errors), errors

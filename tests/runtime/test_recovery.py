@@ -71,14 +71,14 @@ def cut_in_two(comm, victim):
     return comm.job_ranks
 
 
-def test_only_the_larger_side_goes_on():
-    results = run(cut_in_two, (4, "line:4"), 1)
-    assert [results[0], *results[2:]] == [[2, 3], (2, 3), (2, 3)]
+def test_only_a_majority_goes_on():
+    results = run(cut_in_two, (5, "line:5"), 1)
+    assert [results[0], *results[2:]] == [[1, 2, 3, 4], *[(2, 3, 4)] * 3]
 
 
-def test_of_equal_halves_the_one_with_the_lowest_rank_goes_on():
+def test_a_death_that_nobody_can_prove_counts_against_both_sides():
     results = run(cut_in_two, (5, "line:5"), 2)
-    assert results[:2] + results[3:] == [(0, 1), (0, 1), [0, 1], [0, 1]]
+    assert results[:2] + results[3:] == [[2, 3, 4]] * 2 + [[0, 1, 2]] * 2
 
 
 def test_no_two_sides_have_a_quorum():
@@ -203,9 +203,10 @@ def wakes_after_the_end(comm):
     die()
 
 
-def test_a_rank_that_wakes_to_find_all_dead_does_not_redo_the_job():
+@pytest.mark.parametrize("network", [None, "complete:3"])
+def test_a_rank_that_wakes_to_find_all_dead_does_not_redo_the_job(network):
     with Processes() as job:
-        start_job(job, wakes_after_the_end, (3, "complete:3"))
+        start_job(job, wakes_after_the_end, (3, network))
         job.results(only=[0, 1])
         os.kill(job.processes[2].pid, signal.SIGCONT)
         assert isinstance(job.results(only=[2])[0], allsum.PeerError)

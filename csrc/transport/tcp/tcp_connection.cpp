@@ -81,10 +81,13 @@ std::optional<ConnectionCounters> read_tcp_counters(int fd) {
                             .silent_s = ignored ? quiet_ms / 1e3 : 0};
 }
 
-// `check_health` judges the link, long before the kernel would.
+// `check_health` judges the link, long before the kernel would. Without counters the kernel has
+// to, and it also gives up on a peer that is stopped for that long with its window full.
 static void detect_loss(int fd) {
+  const bool counted = read_tcp_counters(fd).value_or(ConnectionCounters{}).from_kernel;
   set_option(fd, TCP_KEEPIDLE, kIdleProbeS);
-  set_option(fd, TCP_KEEPCNT, 127);
+  set_option(fd, TCP_KEEPCNT, counted ? 127 : kLostAfterS - kIdleProbeS);
+  if (!counted) set_option(fd, TCP_USER_TIMEOUT, kLostAfterS * 1000);
 }
 
 #endif
@@ -98,6 +101,18 @@ TcpConnection::TcpConnection(ConnectionOptions options)
   detect_loss(fd());
 }
 
+Moved TcpConnection::read(std::span<const iovec> parts) {
+  const Moved moved = SocketConnection::read(parts);
+  own_counters_.received += moved.bytes;
+  return moved;
+}
+
+Moved TcpConnection::write(std::span<const iovec> parts) {
+  const Moved moved = SocketConnection::write(parts);
+  own_counters_.delivered += moved.bytes;
+  return moved;
+}
+
 std::optional<std::string> TcpConnection::check_health() {
   if (counters()->silent_s <= kLostAfterS) return {};
   return "nothing was acknowledged for " + std::to_string(kLostAfterS) + " s";
@@ -109,7 +124,8 @@ std::optional<std::uint64_t> TcpConnection::unacknowledged() const {
 }
 
 std::optional<ConnectionCounters> TcpConnection::counters() const {
-  return read_tcp_counters(fd()).value_or(ConnectionCounters{});
+  const auto counters = read_tcp_counters(fd());
+  return counters && counters->from_kernel ? *counters : own_counters_;
 }
 
 std::unique_ptr<Connection> make_tcp_connection(ConnectionOptions options) {

@@ -113,6 +113,16 @@ class MachineMemory:
 
     def __init__(self, memory: int, ranks: int, local_rank: int) -> None: ...
 
+def fail_at_exit() -> None:
+    """Make the process's exit status 1."""
+
+class JobHealth:
+    version: int  # Grows with every change.
+    gone: set[int]  # Ranks that have closed or died, or were given up.
+    proved_gone: set[int]  # Those for which the rank itself, or one on its machine, says so.
+    lost: set[_LaneId]
+    proposals: dict[int, str]  # Each rank's newest, in one recovery.
+
 class Engine:
     def __init__(
         self, rank: int, size: int, *, credit_bytes: int, spin_s: float, yield_s: float
@@ -140,14 +150,9 @@ class Engine:
     def inherited(self) -> bool:
         """Whether this process is a forked child of the one that made the engine."""
 
-    def news(
-        self, recovery: int, /
-    ) -> tuple[int, set[int], set[int], set[_LaneId], dict[int, bytes]]:
-        """Return a version, the ranks that have ended, those of them that ended while this process
-        was suspended, the lost lanes, and each rank's proposal."""
-
-    def await_news(self, version: int, timeout: float, /) -> None: ...
-    def propose(self, recovery: int, proposal: bytes, /) -> None: ...
+    def health(self, recovery: int, /) -> JobHealth: ...
+    def await_health_change(self, version: int, timeout: float, /) -> None: ...
+    def propose(self, recovery: int, proposal: str, /) -> None: ...
     def subscribe(self, call: Call, token: int, /) -> bool:
         """Have `take_completions` return the token when the call ends. False if it has already."""
 
@@ -157,13 +162,23 @@ class Engine:
     def settle(self, group: Group | None, timeout: float) -> bool:
         """Wait until only receives are pending, in one group or in all."""
 
+    def await_no_subgroups(self, timeout: float, /) -> bool: ...
+    def await_delivery(self, peers: Sequence[int], timeout: float, *, all_bytes: bool) -> list[int]:
+        """Return the peers that still lack our messages, or with `all_bytes` anything we sent."""
+
+    def reported_losses(self) -> int:
+        """Return how many of the lanes lost so far the user has had an error for."""
+
+    def take_loss(self, first: int, ranks: Set[int], /) -> Fault | None:
+        """Return a later lost lane between two of `ranks`, if it may have lost data of ours."""
+
     def leave(self, world: int, served: Sequence[int], timeout: float, /) -> bool:
-        """Close all groups, and relay until `served` have left too.
+        """Close all groups, and relay until `served` have left too. Then say bye.
 
         Return False if the time passes first, the group `world` fails, or a rank or link is lost.
         """
 
-    def close(self, say_bye: bool, /) -> None: ...
+    def close(self) -> None: ...
 
 class Call:
     def done(self) -> bool: ...

@@ -268,19 +268,17 @@ class Communicator(_core.NativeCommunicator):
         self._group, self._native = group, group.native
         self._bind(group.native)
         if self._owns_job:
-            group.job.world, group.job.routing = group.native, group.routing
+            group.job.adopt(group)
 
     def _check_open(self) -> None:
         if (fault := self._native.fault()) and fault.cause == "closed":
             raise self._group.messages.error(fault)
 
     def _close(self, *, finish: bool) -> None:
-        job = self._group.job
         if self._owns_job:
-            job.close(finish=finish)
-        elif finish and not job.engine.inherited:
-            job.engine.settle(self._native, self.timeout)
-        self._group.close()
+            self._group.job.close(finish=finish)
+        else:
+            self._group.job.close_subgroup(self._group, finish=finish)
 
     def _all_to_all_uneven(self, parts: list[Array], out: Any, wait: bool) -> Any:
         arrays.check_parts("x", parts, self._size, parts)

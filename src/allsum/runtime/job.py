@@ -1,6 +1,8 @@
 """This rank's engine and connections, from start-up to exit. All its communicators share them."""
 
 import hmac
+import logging
+import math
 import secrets
 import socket
 import threading
@@ -8,10 +10,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from allsum import _core
+from allsum import _core, errors
 from allsum.runtime import shutdown
+from allsum.runtime.delivery import Delivery, OpenGroup
 from allsum.runtime.routing.paths import Paths
 from allsum.runtime.routing.table import RoutingTable
+from allsum.runtime.threads import start_thread
 from allsum.runtime.transport.interfaces import Interface
 from allsum.runtime.transport.link_monitor import LinkMonitor
 from allsum.settings import Settings
@@ -21,7 +25,7 @@ if TYPE_CHECKING:
 
 # The pool lends half of its credit to one call, and less to each further one.
 _CREDIT_BYTES = 24 << 20
-# The kernel gets this much of a link's time ahead. More would hide which chunk is most urgent.
+# The kernel holds this much sending time. With more, an urgent chunk would queue behind it.
 _BATCH_S = 1e-3
 _BATCH_BYTES = (16 << 10, 1 << 20)
 _RELAY_WINDOW_BYTES = 256 << 10
@@ -31,7 +35,7 @@ _SPIN_S, _YIELD_S = 20e-6, 200e-6
 
 @dataclass(frozen=True, slots=True)
 class Connections:
-    """What start-up leaves. `lanes` is by (peer, number); `crowded` means more ranks than cores."""
+    """What start-up made. `lanes` is by (peer, number); `crowded` means more ranks than cores."""
 
     rank: int
     paths: Paths
@@ -39,13 +43,13 @@ class Connections:
     lanes: dict[tuple[int, int], socket.socket] = field(default_factory=dict)
     machine_memory: int | None = None
     crowded: bool = False
-    devices: tuple[Interface, ...] = ()  # What the lanes to other machines leave by.
-    address: str | None = None  # By which the other machines have reached this one.
+    devices: tuple[Interface, ...] = ()  # The NICs of the lanes to other machines.
+    address: str | None = None  # Where the other machines reached this one.
     secret: bytes = field(default_factory=secrets.token_bytes, repr=False)
 
 
 class Job:
-    """Owns the engine. `world` is the newest group of all the ranks that go on."""
+    """Owns the engine, and decides when it may close."""
 
     def __init__(self, connections: Connections, settings: Settings, plan: "Plan | None") -> None:
         self.rank, self.paths = connections.rank, connections.paths
@@ -53,26 +57,35 @@ class Job:
         self.plan, self.ports = plan, settings.ports
         self.settings, self.address = settings, connections.address
         self.first_ranks: Sequence[int] = range(len(self.paths.host_of))  # Those of `init()`.
-        self.retired_jobs: list[Job] = []  # Jobs that this one replaced, kept for their subgroups.
         self.devices, self._secret = connections.devices, connections.secret
-        self.engine = _make_engine(connections)
-        _add_lanes(self.engine, connections)
         self.routing = RoutingTable(self.paths, range(len(self.paths.host_of)))
-        self.world: _core.Group | None = None
+        self.after_close: list[Callable[[], None]] = []
+        self._world: OpenGroup | None = None
         self._routes: list[tuple[int, ...]] = [() for _ in self.paths.host_of]
         self._closing = threading.Lock()
-        self.reroute(self.routing)
-        self.engine.start()
-        self.link_monitor = LinkMonitor(self.engine, self.paths, self.rank, self.devices)
-        self.after_close: list[Callable[[], None]] = []
-        shutdown.register(self._close_at_exit)
+        self._retired: list[Job] = []  # Jobs that this one replaced, kept for their subgroups.
+        self._closer: threading.Thread | None = None  # Closes this job once it is retired.
+        self.engine = _make_engine(connections)
+        try:
+            _add_lanes(self.engine, connections)
+            self.reroute(self.routing)
+            self.engine.start()
+            self.link_monitor = LinkMonitor(self.engine, self.paths, self.rank, self.devices)
+        except BaseException:
+            self.engine.close()
+            raise
+        shutdown.register(self.close)
+
+    def adopt(self, world: OpenGroup) -> None:
+        """Take note of the newest group of all the ranks that go on."""
+        self._world, self.routing = world, world.routing
 
     def derive_key(self, label: bytes) -> bytes:
         """Return a secret for one purpose, the same on every rank of this job and of no other."""
         return hmac.digest(self._secret, b"key " + label, "sha256")
 
     def reroute(self, routing: RoutingTable) -> None:
-        """Send control frames over what is left."""
+        """Route control frames over the ranks and lanes that are left."""
         left = RoutingTable(
             self.paths, routing.ranks & self.routing.ranks, routing.lost | self.routing.lost
         )
@@ -81,29 +94,83 @@ class Job:
         self.engine.set_routes(self._routes, left.can_relay)
 
     def close(self, *, finish: bool = True) -> None:
-        """Leave. If `finish`, first end pending calls, and relay while others may need it."""
+        """Leave the job, and free its threads, descriptors and shared memory.
+
+        If `finish`, and unless the process is exiting after a crash, first wait for pending calls
+        and their delivery, and relay while other ranks may need it. Raises `PeerError` or
+        `TimeoutError` if data may have been lost.
+        """
         if self.engine.inherited or not self._closing.acquire(blocking=False):
             return
-        unneeded = False
         try:
-            for job in self.retired_jobs:
+            for job in self._retired:
                 job.close(finish=finish)
-            if world := self.world:
-                if finish:
-                    self.engine.settle(None, world.timeout)
-                served = sorted(self.routing.ranks) if self.routing.can_relay else []
-                patience_s = world.timeout if finish and not world.fault() else 0.0
-                unneeded = self.engine.leave(world.id, served, patience_s)
+                job._join_closer()
+            if self._world and finish and not shutdown.crashed():
+                self._finish(self._world)
+            elif self._world:
+                self._leave(self._world, 0.0)
         finally:
             self.link_monitor.stop()
-            # Leaving unannounced makes whoever still relies on us as a relay raise, not hang.
-            self.engine.close(unneeded)
-            shutdown.unregister(self._close_at_exit)
-            for callback in self.after_close:
-                callback()
+            self.engine.close()
+            if self._world:
+                self._world.close()
+            self._world, self._retired = None, []
+            shutdown.unregister(self.close)
+            while self.after_close:
+                self.after_close.pop(0)()
 
-    def _close_at_exit(self) -> None:
-        self.close(finish=not shutdown.crashed())
+    def close_subgroup(self, group: OpenGroup, *, finish: bool) -> None:
+        """Close a group that shares the job's connections. It waits and raises as `close` does."""
+        if self.engine.inherited:
+            return
+        try:
+            if finish and not shutdown.crashed():
+                Delivery(self.engine, group).finish_calls(all_groups=False)
+        finally:
+            group.close()
+        # With relays the closer also waits for the other ranks, which the caller must not.
+        if self._closer and not self.routing.can_relay and self.engine.await_no_subgroups(0.0):
+            self._join_closer()
+
+    def retire(self, successor: "Job", *, in_use: bool) -> None:
+        """Close now, or if a subgroup is `in_use` on any rank, as soon as none needs this job."""
+        successor._retired = [job for job in self._retired if job._world]
+        self._retired = []
+        if not in_use or (not self.routing.can_relay and self.engine.await_no_subgroups(0.0)):
+            return self.close()
+        successor._retired.append(self)
+        closer = threading.Thread(target=self._close_when_unused, name="allsum closer", daemon=True)
+        start_thread(closer, self.rank)
+        self._closer = closer
+
+    def _finish(self, world: OpenGroup) -> None:
+        delivery = Delivery(self.engine, world)
+        delivery.finish_calls(all_groups=True)
+        fault = world.native.fault()
+        if fault and fault.cause != "closed":
+            self._leave(world, 0.0)
+        elif self._leave(world, delivery.seconds_left):
+            delivery.await_acknowledgement(all_bytes=True)
+        else:
+            delivery.check_links()
+
+    def _leave(self, world: OpenGroup, timeout: float) -> bool:
+        """Return whether the others no longer need this rank as a relay."""
+        served = sorted(self.routing.ranks) if self.routing.can_relay else []
+        return self.engine.leave(world.native.id, served, timeout)
+
+    def _close_when_unused(self) -> None:
+        self.engine.await_no_subgroups(math.inf)
+        try:
+            if world := self._world:
+                self.close(finish=self._leave(world, math.inf))
+        except errors.Error as error:
+            logging.getLogger("allsum").warning("allsum: %s", error)
+
+    def _join_closer(self) -> None:
+        if self._closer:
+            self._closer.join()
 
 
 def _make_engine(connections: Connections) -> _core.Engine:

@@ -5,6 +5,9 @@ import sys
 import threading
 from collections.abc import Callable
 
+from allsum import _core
+from allsum.errors import Error
+
 # In the order opened. Ranks that closed their jobs in different orders would each keep relaying
 # for the other.
 _callbacks: dict[Callable[[], None], None] = {}
@@ -12,7 +15,7 @@ _child_crashed = False
 
 
 def register(callback: Callable[[], None]) -> None:
-    """Run `callback` at exit."""
+    """Run `callback` at exit. If it raises an `allsum.Error`, the exit status is 1."""
     _callbacks[callback] = None
     process = sys.modules.get("multiprocessing.process")
     if process and process.parent_process():
@@ -33,9 +36,16 @@ def crashed() -> bool:
     return _child_crashed or (exiting and getattr(sys, "last_value", None) is not None)
 
 
-def _run_callbacks() -> None:
+def _run_callbacks() -> bool:
+    """Return whether all succeeded."""
+    succeeded = True
     for callback in list(_callbacks):
-        callback()
+        try:
+            callback()
+        except Error as error:
+            print(f"allsum.{type(error).__name__} at exit: {error}", file=sys.stderr)
+            succeeded = False
+    return succeeded
 
 
 def _end_child() -> None:
@@ -44,15 +54,17 @@ def _end_child() -> None:
     from multiprocessing import get_start_method
 
     _child_crashed = not isinstance(sys.exception(), SystemExit | None)
-    if get_start_method() != "spawn":  # A forked child may end without running atexit.
-        _run_callbacks()
+    # A forked child may end without running atexit.
+    if get_start_method() != "spawn" and not _run_callbacks():
+        sys.exit(1)
 
 
 class _AfterExitHandlers:
     """atexit releases the handlers' arguments once all handlers have run, whatever their order."""
 
     def __del__(self) -> None:
-        _run_callbacks()
+        if not _run_callbacks():
+            _core.fail_at_exit()
 
 
 atexit.register(lambda _: None, _AfterExitHandlers())

@@ -1,9 +1,13 @@
 """How the survivors of a fault agree on who and what is left.
 
-Each floods its view over the connections that still work, and merges the views that it hears.
-Views only grow, so they meet. Once every survivor shows the same view, they try a barrier in the
-group that it names. A second fault fails that barrier, or a later call, and the same agreement goes
-on in its next round. There is no leader, and no need of the rendezvous.
+Each rank announces its view over the connections that still work, and merges the views that it
+hears. Views only grow, so they converge. Once every survivor proposes the same view, they try a
+barrier in the group that it names. A second fault fails that barrier, or a later call, and the same
+agreement goes on in its next round. There is no leader, and no need of the rendezvous.
+
+At most one side of a split goes on. A side needs a majority of the last group that formed, leaving
+out only ranks that are proved gone and had not gone on without it. A rank never takes back an
+exclusion, so it cannot count towards two sides, in this recovery or a later one.
 """
 
 import json
@@ -11,23 +15,23 @@ import time
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from allsum import _core, errors
-from allsum.runtime.codes import BARRIER
+from allsum import errors
+from allsum.runtime.calls import Call
 from allsum.runtime.group import Epoch, Group, make_id
 from allsum.runtime.routing.table import LaneId, RoutingTable
 
-# Those that a time-out has named have had their time already.
+# How long to wait for a rank that a time-out has already named.
 _SUSPECTS_S = 2.0
 # The lanes of one cable are found lost within this time of each other.
 _SETTLING_S = 3.0
-# If the same survivors fail this often to form their group, nobody's absence is the cause.
+# If the same survivors fail this often to form their group, excluding more ranks will not help.
 _ATTEMPTS = 4
 _POLL_S = 0.05
 
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """`base` is the last group known to have formed; `dead`, proved so, are among those `out`."""
+    """`base` is the last group known to have formed. Of the ranks `out`, `dead` are proved gone."""
 
     round: int
     base: frozenset[int]
@@ -41,7 +45,7 @@ class View:
 
     @property
     def has_quorum(self) -> bool:
-        """Whether no other set of ranks could also believe that it may go on."""
+        """Whether the survivors are a majority. Of two equal halves, the lowest rank's is one."""
         possible = self.base - self.dead
         twice = 2 * len(self.survivors)
         return twice > len(possible) or (twice == len(possible) and min(possible) in self.survivors)
@@ -59,19 +63,18 @@ class View:
         return [self.round, *map(sorted, (self.base, self.out, self.dead)), sorted(self.lost)]
 
 
-def _decode(proposal: bytes) -> tuple[View, int]:
+def _decode(proposal: str) -> tuple[View, int]:
     (number, base, out, dead, lost), calls = json.loads(proposal)
     lanes = frozenset(map(tuple, lost))
     return View(number, frozenset(base), frozenset(out), frozenset(dead), lanes), calls
 
 
 class Recovery:
-    """One rank's part in one agreement."""
+    """One rank's part in one agreement. With `force`, it needs no majority."""
 
     def __init__(self, failed: Group, *, force: bool = False) -> None:
-        self._force = force
         self._failed, self._job, self._engine = failed, failed.job, failed.job.engine
-        self._timeout = failed.native.timeout
+        self._force, self._timeout = force, failed.native.timeout
         self._calls = failed.epoch.calls + failed.native.completed()
         everyone = frozenset(range(len(self._job.paths.host_of)))
         out, members = everyone - failed.routing.ranks, frozenset(failed.members)
@@ -86,15 +89,15 @@ class Recovery:
     def run(self) -> Group:
         """Return the survivors' group, or raise `PeerError` if this rank may not go on."""
         while True:
-            version = self._listen()
-            self._judge()
+            version = self._merge_health()
+            self._exclude_absent()
             if self._view != self._proposed:
                 self._proposed, self._changed = self._view, time.monotonic()
-                proposal = json.dumps([self._view.to_list(), self._calls]).encode()
+                proposal = json.dumps([self._view.to_list(), self._calls])
                 self._engine.propose(self._failed.epoch.id, proposal)
-            self._check_standing()
+            self._check_quorum()
             if self._laggards() or time.monotonic() < self._settled:
-                self._engine.await_news(version, _POLL_S)
+                self._engine.await_health_change(version, _POLL_S)
             elif group := self._try_group():
                 return group
 
@@ -103,23 +106,24 @@ class Recovery:
         if fault and fault.cause == "timeout":
             self._suspects = set(fault.ranks)
 
-    def _listen(self) -> int:
-        version, ended, unwitnessed, lost, proposals = self._engine.news(self._failed.epoch.id)
-        self._views = {rank: _decode(proposal) for rank, proposal in proposals.items()}
-        view = self._view
-        gone = frozenset(ended)
-        # Whom we have counted out has no say.
+    def _merge_health(self) -> int:
+        """Merge what the failure detector knows into the view, and return its version."""
+        health = self._engine.health(self._failed.epoch.id)
+        self._views = {rank: _decode(proposal) for rank, proposal in health.proposals.items()}
+        view, excluded_us = self._view, set()
         for rank, (theirs, _) in self._views.items():
-            if rank not in self._view.out:
+            if rank not in self._view.out:  # Ignore proposals from excluded ranks.
                 view = view.merge(theirs)
-        gone |= frozenset(self._failed.native.departed()) - self._views.keys()
-        # Those that ended while we were suspended may have finished the job without us.
-        dead = view.dead | (gone - unwitnessed)
-        view = replace(view, out=view.out | gone, dead=dead, lost=view.lost | lost)
+            if self._job.rank in theirs.out:
+                excluded_us.add(rank)
+        departed = set(self._failed.native.departed()) - self._views.keys()
+        dead = view.dead | departed | (health.proved_gone - excluded_us)
+        view = replace(view, out=view.out | health.gone | dead, dead=dead)
+        view = replace(view, lost=view.lost | health.lost)
         if view.lost != self._view.lost:
             self._settled = time.monotonic() + _SETTLING_S
         self._view = view
-        return version
+        return health.version
 
     def _laggards(self) -> set[int]:
         views = {rank: view for rank, (view, _) in self._views.items()}
@@ -131,8 +135,8 @@ class Recovery:
             self._job.paths, self._failed.routing.ranks - self._view.out, self._view.lost
         )
 
-    def _judge(self) -> None:
-        """Count out those that have had their time, and those that we cannot reach."""
+    def _exclude_absent(self) -> None:
+        """Exclude the ranks that have not answered in time, and those that we cannot reach."""
         out = set(self._view.out)
         if self._view == self._proposed:
             waited = time.monotonic() - self._changed
@@ -140,22 +144,23 @@ class Recovery:
                 out |= self._laggards()
             elif waited > _SUSPECTS_S:
                 out |= self._suspects & self._laggards()
-        out |= self._suspects - self._view.base  # A relay that stalled us has no voice here.
+        out |= self._suspects - self._view.base  # Timed-out relays that are not members.
         self._view = replace(self._view, out=frozenset(out))
         if self._view != self._proposed and self._job.rank not in out:
             routing = self._routing()
             unreachable = routing.ranks - routing.routes_from(self._job.rank).keys()
             self._view = replace(self._view, out=self._view.out | unreachable)
 
-    def _check_standing(self) -> None:
+    def _check_quorum(self) -> None:
         view, messages = self._view, self._failed.messages
         if self._job.rank not in view.survivors:
             cause, culprits = "the others have gone on without this rank", {self._job.rank}
         elif not (view.has_quorum or self._force):
             culprits = set((view.base & view.out) - view.dead)
             cause = (
-                f"this side has only {messages.who(view.survivors)}, and {messages.who(culprits)} "
-                "may have gone on without it"
+                f"this side has only {messages.who(view.survivors)}, which is not a majority, and "
+                f"{messages.who(culprits)} may have gone on without it. If you know that the "
+                "missing ranks are dead, call recover(force=True) on every survivor"
             )
         else:
             return
@@ -163,11 +168,32 @@ class Recovery:
         raise errors.PeerError(message, messages.members(culprits))
 
     def _try_group(self) -> Group | None:
-        view, failed, routing = self._view, self._failed, self._routing()
+        """Return the group of the view's survivors, or None after starting another round."""
+        view, group = self._view, None
         others = view.survivors - {self._job.rank}
+        try:
+            group = self._make_group(others)
+            barrier = group.native.start(Call("barrier", internal=True))
+            while not barrier.wait(_POLL_S):
+                proposals = self._engine.health(self._failed.epoch.id).proposals
+                if any(_decode(proposals[rank])[0] != view for rank in others):
+                    group.native.abort("it learnt of another fault while recovering")
+        except errors.Error:
+            if group:
+                self._suspect(group)
+                group.close()
+            self._failures[replace(view, round=0)] += 1
+            if self._failures[replace(view, round=0)] == _ATTEMPTS:
+                raise
+            self._view = replace(view, round=view.round + 1)
+            return None
+        return group
+
+    def _make_group(self, others: frozenset[int]) -> Group:
+        view, failed, routing = self._view, self._failed, self._routing()
         calls = min([self._calls, *(self._views[rank][1] for rank in others)])
         self._job.reroute(routing)
-        group = Group(
+        return Group(
             self._job,
             routing,
             [rank for rank in failed.members if rank in view.survivors],
@@ -176,17 +202,3 @@ class Recovery:
             timeout=self._timeout,
             epoch=Epoch(failed.epoch.id, view.round, calls),
         )
-        barrier = group.native.start(BARRIER, 0, 0, 0, None, None, flags=_core.INTERNAL)
-        try:
-            while not barrier.wait(_POLL_S):
-                proposals = self._engine.news(failed.epoch.id)[4]
-                if any(_decode(proposals[rank])[0] != view for rank in others):
-                    group.native.abort("it learnt of another fault while recovering")
-        except errors.Error:
-            self._failures[replace(view, round=0)] += 1
-            if self._failures[replace(view, round=0)] == _ATTEMPTS:
-                raise
-            self._suspect(group)
-            self._view = replace(view, round=view.round + 1)
-            return None
-        return group

@@ -39,11 +39,7 @@ def replan(old: Group) -> Group:
     group = Group(
         job, job.routing, members, id=make_id(), name=old.name, timeout=timeout, epoch=epoch
     )
-    job.retired_jobs, old.job.retired_jobs = old.job.retired_jobs, []
-    if in_use:
-        job.retired_jobs.append(old.job)
-    else:
-        old.job.close()
+    old.job.retire(job, in_use=in_use)
     return group
 
 

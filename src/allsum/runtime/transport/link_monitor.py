@@ -1,8 +1,10 @@
 """Counts what crosses each of a rank's links, and warns of one that has become slow.
 
-The counts are the kernel's, so they cost the data path nothing.
+The counts are the kernel's, so they cost the data path nothing. Where the kernel keeps none, as
+under gVisor, bytes are counted but no rate is known, and no link is called slow.
 """
 
+import contextlib
 import logging
 import math
 import threading
@@ -14,6 +16,7 @@ from dataclasses import dataclass, field
 from allsum import _core
 from allsum.network import format_bandwidth
 from allsum.runtime.routing.paths import Paths
+from allsum.runtime.threads import start_thread
 from allsum.runtime.transport.interfaces import Interface
 
 _SAMPLE_S = 0.25
@@ -83,7 +86,7 @@ class LinkMonitor:
         self._links = {link: _LinkState() for link in sorted(self._link_of.values())}
         self._thread = threading.Thread(target=self._run, name="allsum link monitor", daemon=True)
         if devices:
-            self._thread.start()
+            start_thread(self._thread, rank)
 
     def stats(self) -> list[LinkStats]:
         self._sample()
@@ -104,14 +107,16 @@ class LinkMonitor:
 
     def stop(self) -> None:
         """Call it before the engine closes."""
-        self._sample()
+        with contextlib.suppress(MemoryError):
+            self._sample()
         self._stopped.set()
         if self._thread.is_alive():
             self._thread.join()
 
     def _run(self) -> None:
         while not self._stopped.wait(_SAMPLE_S):
-            self._sample()
+            with contextlib.suppress(MemoryError):  # The next sample counts what this one missed.
+                self._sample()
 
     def _sample(self) -> None:
         with self._lock:

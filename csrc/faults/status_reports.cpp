@@ -1,0 +1,90 @@
+// How the failure detector learns what every rank is waiting for, when a call is late.
+//
+// A status leaves out idle groups, unless another rank's status shows that it waits for us in one.
+// So a rank may report more than once for one query.
+#include <algorithm>
+
+#include "faults/failure_detector.h"
+
+namespace allsum {
+namespace {
+
+constexpr Duration kInquiryLasts = std::chrono::seconds(2);
+
+}  // namespace
+
+void FailureDetector::receive_query(const Frame& frame) {
+  if (!forward_if_new(frame, peers_[frame.header.source].query_serial)) return;
+  must_report_ = true;
+  last_query_ = Clock::now();
+}
+
+void FailureDetector::receive_status(const Frame& frame) {
+  const Header& header = frame.header;
+  Peer& peer = peers_[header.source];
+  if (!forward_if_new(frame, peer.status_serial)) return;
+  if (header.offset == 0) peer.partial_status.clear();
+  if (header.offset != peer.partial_status.size()) return;
+  peer.partial_status += text_of(frame.bytes());
+  if (peer.partial_status.size() < header.group) return;
+  const std::string whole = std::exchange(peer.partial_status, {});
+  Reader in(bytes_of(whole));
+  peer.status = read_status(in, context_.size);
+  peer.status_heard = Clock::now();
+}
+
+std::set<std::uint64_t> FailureDetector::groups_awaiting_us(Time now) const {
+  std::set<std::uint64_t> groups;
+  for (const Peer& peer : peers_) {
+    if (peer.status_heard + kInquiryLasts < now) continue;
+    for (const GroupStatus& group : peer.status) {
+      if (std::ranges::count(group.members, context_.rank)) groups.insert(group.id);
+    }
+  }
+  return groups;
+}
+
+void FailureDetector::send_reports(Time now) {
+  wait_graphs_.clear();
+  if (must_ask_) last_query_ = now;
+  if (!must_report_ && last_query_ + kInquiryLasts < now) return;
+  const std::set<std::uint64_t> asked = groups_awaiting_us(now);
+  if (std::exchange(must_report_, false) || !std::ranges::includes(reported_, asked)) {
+    const Status status = listener_.status(asked);
+    reported_.clear();
+    for (const GroupStatus& group : status) reported_.insert(group.id);
+    Writer out;
+    write_status(out, status);
+    Header header{.kind = Kind::kStatus, .group = out.bytes().size()};
+    for (; header.offset < header.group; header.offset += kMaxPayload) {
+      const Bytes rest = out.bytes().subspan(header.offset);
+      header.call = ++serial_;
+      announce(header, rest.first(std::min(rest.size(), kMaxPayload)));
+    }
+  }
+  if (std::exchange(must_ask_, false)) announce({.kind = Kind::kQuery, .call = ++serial_});
+}
+
+const WaitGraph& FailureDetector::wait_graph(Time since) {
+  if (auto found = wait_graphs_.find(since); found != wait_graphs_.end()) return found->second;
+  const Status own = listener_.status(groups_awaiting_us(Clock::now()));
+  std::vector<const Status*> statuses(context_.size);
+  for (Rank rank = 0; rank < context_.size; ++rank) {
+    if (peers_[rank].status_heard >= since) statuses[rank] = &peers_[rank].status;
+  }
+  statuses[context_.rank] = &own;
+  return wait_graphs_.try_emplace(since, statuses, closing_).first->second;
+}
+
+bool FailureDetector::answered(Time since) {
+  for (Rank rank = 0; rank < context_.size; ++rank) {
+    if (rank != context_.rank && !gone(rank) && peers_[rank].status_heard < since) return false;
+  }
+  return wait_graph(since).complete();
+}
+
+Fault FailureDetector::blame(const GroupStatus& waiter, std::span<const Rank> relays, Time since) {
+  return wait_graph(since).blame(waiter, relays, context_.routes);
+}
+
+}  // namespace allsum

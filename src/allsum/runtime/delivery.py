@@ -1,0 +1,71 @@
+"""Waiting, when a group closes, until what this rank has sent has reached its peers."""
+
+import time
+from collections.abc import Sequence
+from typing import Protocol
+
+from allsum import _core, errors
+from allsum.runtime.fault_messages import FaultMessages
+from allsum.runtime.routing.table import RoutingTable
+
+# An earlier wait may have used up the time-out, and an acknowledgement still takes a moment.
+_LEAST_WAIT_S = 2.0
+
+
+class OpenGroup(Protocol):
+    """What closing needs of a `Group`."""
+
+    name: str
+    members: tuple[int, ...]
+    routing: RoutingTable
+    native: _core.Group
+    messages: FaultMessages
+
+    def close(self) -> None: ...
+
+
+class Delivery:
+    """The waits of one `close()`. They share the group's time-out, and raise if data is at risk."""
+
+    def __init__(self, engine: _core.Engine, group: OpenGroup) -> None:
+        self._engine, self._group, self._timeout = engine, group, group.native.timeout
+        self._deadline = time.monotonic() + self._timeout
+        self._reported_losses = engine.reported_losses()
+        routing = group.routing
+        self._peers: Sequence[int] = sorted(routing.ranks if routing.can_relay else group.members)
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def finish_calls(self, *, all_groups: bool) -> None:
+        """Wait for pending collectives and sends, and then for the messages to be acknowledged."""
+        if not self._engine.settle(None if all_groups else self._group.native, self.seconds_left):
+            raise self._timed_out(
+                "a collective or a send was still pending. Check that the other ranks make the "
+                "matching call"
+            )
+        self.await_acknowledgement(all_bytes=False)
+
+    def await_acknowledgement(self, *, all_bytes: bool) -> None:
+        """Wait until the peers have the messages sent, or with `all_bytes` everything."""
+        seconds = max(self.seconds_left, min(self._timeout, _LEAST_WAIT_S))
+        if late := self._engine.await_delivery(self._peers, seconds, all_bytes=all_bytes):
+            who = self._group.messages.who(late)
+            cause = f"{who} did not acknowledge the last data. It may be suspended or cut off"
+            raise self._timed_out(cause, late)
+        self.check_links()
+
+    def check_links(self) -> None:
+        """Raise for a lost link that no call has raised for."""
+        if loss := self._engine.take_loss(self._reported_losses, set(self._peers)):
+            messages = self._group.messages
+            raise errors.PeerError(
+                f'"{self._group.name}" is closed, but the last data sent may not have arrived. '
+                f"The link between {messages.who(loss.ranks)} was lost: {loss.reason}",
+                messages.members(loss.ranks),
+            )
+
+    def _timed_out(self, cause: str, ranks: Sequence[int] = ()) -> errors.TimeoutError:
+        message = f'closing "{self._group.name}" timed out after {self._timeout:g} s: {cause}'
+        return errors.TimeoutError(message, self._group.messages.members(ranks))

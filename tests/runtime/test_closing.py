@@ -1,0 +1,194 @@
+"""Closing delivers what was sent, or raises, and frees what the job held."""
+
+import gc
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+from lab.support import needs_namespaces
+from runtime.ranks import DEADLINE_S, Processes, caught, run, run_emulated, start_job
+
+import allsum
+
+MESSAGES = 12
+
+
+def sends_into_a_blink(comm, closes_subgroup):
+    from allsum.lab import faults
+
+    group = comm.split(0) if closes_subgroup else comm
+    group.barrier()
+    if comm.rank == 1:
+        assert [group.recv(np.empty(512), 0)[0] for _ in range(MESSAGES)] == list(range(MESSAGES))
+        return
+    time.sleep(0.2)
+    faults.drop_everything(0)
+    mended = threading.Event()
+    threading.Timer(3, lambda: (mended.set(), faults.drop_everything(0, dropping=False))).start()
+    for index in range(MESSAGES):
+        group.send(np.full(512, float(index)), 1)
+    group.close()
+    assert mended.is_set()
+
+
+@needs_namespaces
+@pytest.mark.parametrize("closes_subgroup", [False, True])
+def test_close_waits_out_a_link_that_blinks(closes_subgroup):
+    run_emulated(sends_into_a_blink, "line:2@100Mbit/s", closes_subgroup)
+
+
+def closes_with_a_send_pending(comm):
+    comm.barrier()
+    if comm.rank == 1:
+        return caught(comm.recv, np.zeros(1), 0, tag=1)
+    comm.send(np.zeros(100_000), 1, wait=False)
+    comm.timeout = 0.5
+    return caught(comm.close)
+
+
+def test_close_raises_if_a_send_cannot_finish():
+    closer, peer = run(closes_with_a_send_pending, (2, None))
+    assert isinstance(closer, allsum.TimeoutError)
+    assert peer.ranks == [0]
+
+
+def closes_beside_a_stopped_rank(comm):
+    comm.barrier()
+    if comm.rank == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+        return comm.recv(np.zeros(1), 0)[0]
+    comm.send(np.ones(1), 1)
+    comm.close()
+
+
+@pytest.mark.parametrize("network", [None, "line:2"])
+def test_close_does_not_wait_for_a_stopped_rank_whose_machine_has_the_data(network):
+    with Processes() as job:
+        start_job(job, closes_beside_a_stopped_rank, (2, network))
+        job.results(only=[0], deadline_s=30)
+        while psutil.Process(job.processes[1].pid).status() != psutil.STATUS_STOPPED:
+            time.sleep(0.01)
+        os.kill(job.processes[1].pid, signal.SIGCONT)
+        assert job.results(only=[1]) == [1]
+
+
+# What gVisor does: TCP_INFO succeeds, and is all zeros.
+ZERO_COUNTERS = """
+#define _GNU_SOURCE
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+int getsockopt(int fd, int level, int name, void* value, socklen_t* size) {
+  int result = syscall(SYS_getsockopt, fd, level, name, value, size);
+  if (result == 0 && level == IPPROTO_TCP && name == TCP_INFO) memset(value, 0, *size);
+  return result;
+}
+"""
+EXITS_BEHIND_A_DEAD_LINK = """
+import os, time, allsum, numpy as np
+from allsum.lab import faults
+comm = allsum.init(timeout=60)
+group = comm.split(0)
+if comm.rank == 0:
+    group.send(np.ones(1000), 1)
+else:
+    group.recv(np.ones(1000), 0)
+group.close()
+comm.barrier()
+assert all(link.sent and link.received for link in comm.stats())
+if comm.rank == 0:
+    time.sleep(0.5)
+    faults.drop_everything(0)
+    comm.send(np.ones(10), 1)
+else:
+    try:
+        comm.recv(np.ones(10), 0)
+    except allsum.PeerError as error:
+        print("lost", *error.ranks)
+"""
+
+
+@needs_namespaces
+@pytest.mark.parametrize("counters", [True, pytest.param(False, marks=pytest.mark.unsanitized)])
+def test_an_exit_that_cannot_deliver_fails(counters, tmp_path):
+    program = [sys.executable, "-c", EXITS_BEHIND_A_DEAD_LINK]
+    if not counters:
+        if not shutil.which("cc"):
+            pytest.skip("needs a C compiler")
+        compile_ = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "zero.so"]
+        subprocess.run(compile_, input=ZERO_COUNTERS, text=True, check=True, timeout=DEADLINE_S)
+        program = ["env", f"LD_PRELOAD={tmp_path / 'zero.so'}", *program]
+    launcher = [sys.executable, "-m", "allsum", "run", "--emulate", "line:2@100Mbit/s"]
+    result = subprocess.run(
+        [*launcher, "--keep-going", "--", *program],
+        capture_output=True,
+        text=True,
+        timeout=DEADLINE_S,
+    )
+    assert (result.returncode, result.stdout) == (1, "lost 0 1\n"), result.stderr
+    assert "the last data sent may not have arrived" in result.stderr
+
+
+def holdings():
+    me = psutil.Process()
+    shared = sum("memfd:allsum" in each.path for each in me.memory_maps(grouped=False))
+    return me.num_fds(), shared, sorted(each.name for each in threading.enumerate())
+
+
+def await_holdings(expected, threads):
+    """A thread that has been joined is listed by the kernel for a moment longer."""
+    deadline = time.monotonic() + 20
+    while (now := (holdings(), psutil.Process().num_threads())) != (expected, threads):
+        assert time.monotonic() < deadline, (now, expected, threads)
+        time.sleep(0.01)
+
+
+def replans_with_subgroups(comm, relays):
+    gc.disable()
+    comm.replan().barrier()
+    time.sleep(0.1)
+    before, threads, kept = holdings(), psutil.Process().num_threads(), []
+    for _ in range(2):
+        pair = comm.split(0 if comm.rank % 2 == 0 else None)
+        kept.append(pair)
+        comm.replan()
+        if pair:
+            time.sleep(0.2)
+            assert (pair.all_reduce(np.ones(100_000)) == 2).all()
+            pair.close()
+        assert relays or holdings() == before
+        await_holdings(before, threads)
+        comm.barrier()
+
+
+def test_a_replaced_job_is_freed_when_its_last_subgroup_closes():
+    run(replans_with_subgroups, (4, "line:2"), False)
+
+
+@needs_namespaces
+def test_a_replaced_job_relays_until_the_last_subgroup_of_any_rank_closes():
+    run_emulated(replans_with_subgroups, "line:3@50Mbit/s", True)
+
+
+def opens_and_closes():
+    gc.disable()
+    before = holdings()
+    comm = allsum.init()
+    comm.split(0).barrier()
+    comm.close()
+    return holdings() == before
+
+
+def test_a_closed_communicator_holds_nothing():
+    with Processes() as job:
+        job.start(opens_and_closes)
+        assert job.results() == [True]
