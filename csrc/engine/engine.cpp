@@ -8,7 +8,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration kTick = 50ms;
-constexpr Duration kGlance = 2ms;
+constexpr Duration kShortStandBy = 2ms;
 constexpr Duration kTimeToSayBye = 2s;  // Only a stopped or unreachable peer takes that long.
 
 }  // namespace
@@ -23,14 +23,14 @@ Engine::~Engine() { close(); }
 
 void Engine::start() {
   try {
-    thread_ = std::thread([this] { serve(); });
+    thread_ = std::thread([this] { run_background(); });
   } catch (const std::system_error&) {  // At a limit on memory or on threads, it says EAGAIN.
     throw std::system_error(ENOMEM, std::generic_category(), "starting a thread");
   }
 }
 
 // A mutex is not fair, and a driver frees it only for an instant: say that we are waiting.
-Engine::Lock Engine::enter() {
+Engine::Lock Engine::acquire() {
   prepare_for_exceptions();
   Lock lock(mutex_, std::try_to_lock);
   if (lock) return lock;
@@ -47,32 +47,32 @@ void Engine::let_others_in(Lock& lock) {
   lock.lock();
 }
 
-void Engine::rouse() {
+void Engine::wake_worker() {
   if (stopping_) return;
   if (!driving_) unpark();
-  if (dozing_) core_.context.router.interrupt();
+  if (sleepers_) core_.context.router.interrupt();
 }
 
 void Engine::submit(Group& group, std::shared_ptr<Call> call) {
-  Lock lock = enter();
+  Lock lock = acquire();
   const bool quiet = !driving_ && !core_.busy() && !group.spans_machines();
   group.submit(std::move(call));
   core_.enlist(group);
   // On one machine, the last rank to make a short call can finish it without waking its thread.
   if (quiet) core_.advance(false);
-  if (!quiet || core_.busy() || core_.context.router.has_unwritten()) rouse();
+  if (!quiet || core_.busy() || core_.context.router.has_unwritten()) wake_worker();
 }
 
 std::optional<Fault> Engine::wait(Group& group, const std::shared_ptr<Call>& call, bool fresh,
                                   Duration limit) {
-  Lock lock = enter();
+  Lock lock = acquire();
   if (fresh) {
     group.submit(call);
     core_.enlist(group);
   }
   group.start_timeout(*call);
   if (driving_) {
-    rouse();
+    wake_worker();
     const Time until = Clock::now() + limit;
     while (driving_ && !call->done && !call->warning && Clock::now() < until) sleep(lock, until);
     limit = until - Clock::now();
@@ -82,17 +82,17 @@ std::optional<Fault> Engine::wait(Group& group, const std::shared_ptr<Call>& cal
     try {
       drive(lock, *call, group.spans_machines() || call->is_message(), limit);
     } catch (...) {
-      if (!lock) lock = enter();
-      hand_back();
+      if (!lock) lock = acquire();
+      stop_driving();
       throw;
     }
-    hand_back();
+    stop_driving();
   }
   return std::exchange(call->warning, {});
 }
 
 // Returns false once the thread has been idle for so long that it should sleep.
-bool Engine::linger(Lock& lock, Duration idle) {
+bool Engine::spin_or_yield(Lock& lock, Duration idle) {
   if (idle >= options_.spin + options_.yield) return false;
   if (idle < options_.spin) {
     cpu_pause();
@@ -100,22 +100,22 @@ bool Engine::linger(Lock& lock, Duration idle) {
   } else {
     lock.unlock();
     std::this_thread::yield();
-    lock = enter();
+    lock = acquire();
   }
   return true;
 }
 
-void Engine::doze(Lock& lock, Poller& poller, Duration limit) {
+void Engine::sleep_on(Lock& lock, Poller& poller, Duration limit) {
   core_.context.router.set_asleep(true);
   core_.set_groups_asleep(true);
   store_load_fence();
   if (!core_.advance(false)) {
     std::array<Poller::Event, 1> ignored;
-    ++dozing_;
+    ++sleepers_;
     lock.unlock();
     poller.wait(ignored, limit);
-    lock = enter();
-    --dozing_;
+    lock = acquire();
+    --sleepers_;
     // The flags belong to a driver that came while the background thread slept.
     if (driving_ && &poller == &outer_) return;
   }
@@ -138,11 +138,11 @@ void Engine::unpark() {
   if (router.has_buffered_work()) router.interrupt();
 }
 
-void Engine::hand_back() {
+void Engine::stop_driving() {
   driving_ = false;
   core_.context.changed.notify_all();
   const bool unfinished = core_.busy() || core_.context.router.has_unwritten();
-  if (unfinished || !watchful_) unpark();
+  if (unfinished || !looks_soon_) unpark();
   if (unfinished) core_.context.router.interrupt();
 }
 
@@ -162,9 +162,9 @@ void Engine::drive(Lock& lock, const Call& call, bool needs_descriptors, Duratio
       if (worked) {
         active = now;
         let_others_in(lock);
-      } else if (!linger(lock, now - active)) {
+      } else if (!spin_or_yield(lock, now - active)) {
         park();
-        doze(lock, core_.context.router.poller(), std::min(until, next_tick_) - now);
+        sleep_on(lock, core_.context.router.poller(), std::min(until, next_tick_) - now);
       }
       if (stopping_) break;
       worked = core_.advance(parked_);
@@ -176,21 +176,21 @@ void Engine::drive(Lock& lock, const Call& call, bool needs_descriptors, Duratio
   just_used_ |= needs_descriptors && call.done;
 }
 
-void Engine::stand_by(Lock& lock, bool watchful) {
+void Engine::stand_by(Lock& lock, bool looks_soon) {
   park();
-  watchful_ = watchful;
+  looks_soon_ = looks_soon;
   std::array<Poller::Event, 1> ignored;
-  ++dozing_;
+  ++sleepers_;
   lock.unlock();
-  outer_.wait(ignored, watchful ? kGlance : kTick);
-  lock = enter();
-  --dozing_;
-  watchful_ = false;
+  outer_.wait(ignored, looks_soon ? kShortStandBy : kTick);
+  lock = acquire();
+  --sleepers_;
+  looks_soon_ = false;
 }
 
-void Engine::serve() {
+void Engine::run_background() {
   prepare_background_thread();
-  Lock lock = enter();
+  Lock lock = acquire();
   Time active = Clock::now();
   while (!stopping_) {
     const bool in_use = std::exchange(just_used_, false) && !core_.detector.relaying && !closing_;
@@ -210,18 +210,18 @@ void Engine::serve() {
     if (worked) {
       active = now;
       let_others_in(lock);
-    } else if (!core_.busy() || !linger(lock, now - active)) {
-      doze(lock, outer_, kTick);
+    } else if (!core_.busy() || !spin_or_yield(lock, now - active)) {
+      sleep_on(lock, outer_, kTick);
     }
   }
 }
 
 void Engine::close() {
-  Lock lock = enter();
+  Lock lock = acquire();
   if (std::exchange(closing_, true)) return;
   Router& router = core_.context.router;
   core_.announce_closing();
-  rouse();
+  wake_worker();
   // Closing a socket with bytes unread would reset it, and lose what the peer has yet to get.
   const Time until = Clock::now() + kTimeToSayBye;
   while (thread_.joinable() && (router.leaving() ? router.connected() : !router.drained()) &&

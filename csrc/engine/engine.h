@@ -34,14 +34,14 @@ class Engine {
   // Runs `action(dispatcher)` under the lock, and wakes a thread to do whatever work it queued.
   template <class Action>
   auto act(Action action) {
-    Lock lock = enter();
-    rouse();
+    Lock lock = acquire();
+    wake_worker();
     return action(core_);
   }
 
   template <class Look>
   auto look(Look look) {
-    Lock lock = enter();
+    Lock lock = acquire();
     return look(std::as_const(core_));
   }
 
@@ -56,7 +56,7 @@ class Engine {
   // ready.
   template <class Ready>
   bool await(Duration limit, Ready ready) {
-    Lock lock = enter();
+    Lock lock = acquire();
     const Time until = Clock::now() + limit;
     while (!ready(std::as_const(core_))) {
       if (Clock::now() >= until) return false;
@@ -72,19 +72,19 @@ class Engine {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
-  Lock enter();
+  Lock acquire();
   void sleep(Lock& lock, Time until) { core_.context.changed.wait_until(lock, until); }
-  void rouse();
+  void wake_worker();
   void drive(Lock& lock, const Call& call, bool needs_descriptors, Duration limit);
-  void serve();
-  bool linger(Lock& lock, Duration idle);
+  void run_background();
+  bool spin_or_yield(Lock& lock, Duration idle);
   void let_others_in(Lock& lock);
-  void doze(Lock& lock, Poller& poller, Duration limit);
+  void sleep_on(Lock& lock, Poller& poller, Duration limit);
   void park();
   void unpark();
-  void stand_by(Lock& lock, bool watchful);
+  void stand_by(Lock& lock, bool looks_soon);
   void tick(Time now);
-  void hand_back();
+  void stop_driving();
 
   Options options_;
   unsigned generation_ = fork_generation();
@@ -96,8 +96,8 @@ class Engine {
   std::thread thread_;
   bool driving_ = false, parked_ = false, closing_ = false, stopping_ = false;
   bool just_used_ = false;   // A driver has had the descriptors since the thread last looked.
-  bool watchful_ = false;  // The parked thread will look again very soon.
-  int dozing_ = 0;
+  bool looks_soon_ = false;  // The parked thread will look again very soon.
+  int sleepers_ = 0;
   Time next_tick_;
 };
 
