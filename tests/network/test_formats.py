@@ -233,11 +233,13 @@ def test_a_csv_of_gpus_is_not_nvidia_smi():
     assert arcs(read(",GPU0,GPU1\nGPU0,X,2\nGPU1,3,X", "1GB/s"))["GPU1", "GPU0"] == 3
 
 
-def test_a_triangle_holds_both_ways_but_a_cycle_does_not():
+def test_figures_hold_both_ways_unless_the_table_tells_directions_apart():
     links = {"a b": 1, "b c": 3, "c a": 2}
     assert arcs(read("GB/s,a,b,c\na,,1,2\nb,,,3\nc")) == both_ways(links)
     assert arcs(read("one,other,GB/s\na,b,1\nb,c,3\nc,a,2")) == both_ways(links)
-    assert len(read("from,to,GB/s\na,b,1\nb,c,3\nc,a,2").links) == 3
+    assert arcs(read("from,to,GB/s\na,b,1\nb,c,3\nc,a,2")) == both_ways(links)
+    assert len(read("from,to,GB/s\na,b,1\nb,a,0\nb,c,3\nc,a,2").links) == 3
+    assert len(read("GB/s,a,b,c\na,,1,\nb,,,3\nc,2").links) == 3
 
 
 def test_a_host_limit_caps_the_sum_of_its_pairs():

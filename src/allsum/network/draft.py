@@ -1,5 +1,6 @@
 """A network while it is being read: it may still be disconnected, and its names may clash."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,6 +13,7 @@ from allsum.network.units import MissingUnitError, counted, format_bandwidth, pa
 
 MAX_NAME = 1000
 _IMPLAUSIBLE_BYTES_PER_S = 1e15
+_PORT_SPEED = re.compile(r"([0-9][0-9.,]*) ?([MGT])(?:bE|E|ig|igE|BASE-?\w+)?", re.IGNORECASE)
 
 
 class Draft:
@@ -76,6 +78,11 @@ class Draft:
         """Record an assumption, once. With `each`, count the things of that name it applies to."""
         self._assumed[assumption, each] += 1
 
+    def ignore(self, kind: str, names: Iterable[str]) -> None:
+        """Record the columns, attributes or keys of a file that were not read."""
+        if listed := ", ".join(map(show, dict.fromkeys(names))):
+            self.assume(f"these {kind} are ignored: {listed}")
+
     def speed(self, written: object, unit: str = "") -> float:
         """Read a link's speed. A bare number is in `unit`; `--bandwidth` fills in what is left."""
         default = self.options.bandwidth
@@ -85,6 +92,10 @@ class Draft:
             speed = format_bandwidth(default)
             self.assume(f"links with no speed run at {speed}, from --bandwidth", each="link")
             return default
+        in_bytes = "B" in unit and "bit" not in unit.lower()
+        if not in_bytes and (port := _PORT_SPEED.fullmatch(str(written).strip())):
+            self.assume("speeds such as 100G and 25GbE are in bits per second")
+            return parse_bandwidth(f"{port[1]} {port[2]}bit/s")
         known = unit or default is not None
         try:
             if not (known and str(written).replace(".", "").isdecimal()):  # Else spare a parse.

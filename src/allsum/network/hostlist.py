@@ -9,6 +9,7 @@ from allsum.network.documents import show
 from allsum.network.model import MAX_NODES
 
 _MAX_NAME = 255
+_RANGE = re.compile(r"\[ ?[0-9]++ ?[-,\N{EN DASH}][-0-9, \N{EN DASH}]++\]")
 
 
 def split_items(text: str, separators: str = ",") -> list[str]:
@@ -40,6 +41,22 @@ def expand(text: str) -> list[str]:
         )
         names.extend(map("".join, itertools.product(*choices)))
     return names
+
+
+def expand_name(name: str) -> list[str]:
+    """Expand a name that holds a range, as `n[1-4]` does. Others, `gpu[0]` too, stay as written."""
+    return expand(name) if "[" in name and _RANGE.search(name) else [name]
+
+
+def link_ends(source: str, target: str) -> list[tuple[str, str]]:
+    """Return the ends of each link that is meant, if one end is a range of hosts."""
+    sources, targets = expand_name(source), expand_name(target)
+    if len(sources) > 1 and len(targets) > 1:
+        raise InputError(
+            f"{show(source)} and {show(target)} are both ranges, which could be joined in pairs "
+            "or all to all; use a range at one end only"
+        )
+    return list(itertools.product(sources, targets))
 
 
 def _span(text: str, item: str) -> tuple[range, int]:

@@ -1,9 +1,11 @@
 """The reader for allsum's own network format."""
 
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from allsum.errors import InputError
+from allsum.network import hostlist
 from allsum.network.documents import as_list, fields, place, show, suggest
 from allsum.network.draft import Draft
 from allsum.network.model import Link, Network, check_names, check_size
@@ -39,22 +41,24 @@ class NameTable:
 
 
 def network_from_dict(document: object) -> Network:
-    """Build a network from parsed JSON."""
+    """Build a network from parsed JSON that allsum wrote, where no name stands for a range."""
     draft = Draft(Options())
-    read_document(document, draft)
+    read_document(document, draft, ranges=False)
     return draft.build()
 
 
-def read_document(document: object, draft: Draft, locate: Locate | None = None) -> None:
+def read_document(
+    document: object, draft: Draft, locate: Locate | None = None, ranges: bool = True
+) -> None:
     """Fill an empty draft from parsed JSON or YAML."""
     if isinstance(document, Mapping) and "trees" in document and "network" in document:
         raise InputError("this is a plan, not a network; check it with `allsum verify`")
     top = fields(document, ("ranks", "switches", "machines", "links"), required=("ranks",))
-    ranks, switches = _names(top["ranks"], "ranks"), _names(top.get("switches", ()), "switches")
+    ranks, switches = (_names(top.get(key, ()), key, ranges) for key in ("ranks", "switches"))
     members = top.get("machines") or {}
     if not isinstance(members, Mapping):
         raise InputError(f'machines must look like {{"m": ["a", "b"]}}, not {show(members)}')
-    names = ranks + switches + _names(list(members), "machines")
+    names = ranks + switches + _names(list(members), "machines", ranges=False)
     entries = as_list(top.get("links", ()), "links")
     check_size(len(names), len(entries))
     check_names(names)
@@ -65,13 +69,14 @@ def read_document(document: object, draft: Draft, locate: Locate | None = None) 
         draft.switch(name)
     for name, held in members.items():
         with place(f"machines[{name!r}]"):
-            nodes = tuple(table.node(rank) for rank in as_list(held, "a machine's ranks"))
+            nodes = tuple(map(table.node, _names(held, "a machine's ranks", ranges)))
             if nodes and max(nodes) >= len(ranks):
                 raise InputError(f"{names[max(nodes)]!r} is not a rank")
             draft.machine(_name(name), nodes)
     for index, entry in enumerate(entries):
         try:
-            draft.links.append(_link(entry, table, draft))
+            draft.links += _links(entry, table, draft, ranges)
+            check_size(0, len(draft.links))
         except InputError as error:
             key = "bandwidth" if isinstance(error, _BandwidthError) else ""
             line = locate and locate(index, key)
@@ -79,7 +84,7 @@ def read_document(document: object, draft: Draft, locate: Locate | None = None) 
             raise InputError(f"{where}links[{index}]: {error}") from None
 
 
-def _link(entry: object, table: NameTable, draft: Draft) -> Link:
+def _links(entry: object, table: NameTable, draft: Draft, ranges: bool) -> Iterator[Link]:
     link = fields(entry, ("between", "from", "to", "bandwidth", "latency", "streams", "interfaces"))
     keys = link.keys() & {"between", "from", "to"}
     if keys == {"between"}:
@@ -90,7 +95,12 @@ def _link(entry: object, table: NameTable, draft: Draft) -> Link:
         ends = [link["from"], link["to"]]
     else:
         raise InputError("a link needs either 'between', or both 'from' and 'to'")
-    source, target = map(table.node, ends)
+    first, second = map(_name, ends)
+    for pair in hostlist.link_ends(first, second) if ranges else [(first, second)]:
+        yield _link(link, table.node(pair[0]), table.node(pair[1]), table, draft)
+
+
+def _link(link: dict[str, Any], source: int, target: int, table: NameTable, draft: Draft) -> Link:
     with place("'interfaces'"):
         interfaces = _interfaces(link.get("interfaces") or {}, table, source, target)
     return Link(
@@ -123,11 +133,12 @@ def _bandwidth(written: object, draft: Draft) -> float:
         raise _BandwidthError(str(error)) from None
 
 
-def _names(value: object, what: str) -> tuple[str, ...]:
-    names = []
+def _names(value: object, what: str, ranges: bool) -> tuple[str, ...]:
+    names: list[str] = []
     for index, written in enumerate(as_list(value, what)):
         with place(f"{what}[{index}]"):
-            names.append(_name(written))
+            names += hostlist.expand_name(_name(written)) if ranges else [_name(written)]
+            check_size(len(names), 0)
             check_names(names[-1:])
     return tuple(names)
 

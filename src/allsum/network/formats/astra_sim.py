@@ -31,6 +31,8 @@ def read(text: str, draft: Draft) -> None:
     kinds = _column(table, "topology", len(sides), _kind)
     speeds = _column(table, "bandwidth", len(sides), lambda value: draft.speed(value, "GiB/s"))
     latencies = _column(table, "latency", len(sides), _latency)
+    known = ("npus_count", "topology", "bandwidth", "latency")
+    draft.ignore("keys", (key for key in table.lines if key not in known))
     if table.find("bandwidth") is not None:
         draft.assume("GB/s means 2^30 bytes a second, as it does in ASTRA-sim")
     count = 1

@@ -1,11 +1,13 @@
 """Measured bandwidths: a square matrix in which a row sends to a column, or a row for each pair."""
 
 import itertools
+import re
 import statistics
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from allsum.errors import InputError
+from allsum.network import hostlist
 from allsum.network.documents import place, show, suggest
 from allsum.network.draft import Draft
 from allsum.network.formats import spreadsheet
@@ -14,15 +16,17 @@ from allsum.network.formats.csv_layout import (
     FIGURE,
     NO_LINK,
     SPEEDS,
+    count_column,
     end_columns,
     find_column,
     find_start,
+    port_columns,
     rows_receive,
     speed_columns,
-    words,
+    sums_both_directions,
 )
 from allsum.network.formats.spreadsheet import Row
-from allsum.network.formats.text import rate_unit_in, time_unit_in
+from allsum.network.formats.text import rate_unit_in, time_unit_in, whole_number, words
 from allsum.network.model import check_size, reachable
 from allsum.network.units import format_bandwidth, parse_duration
 
@@ -30,22 +34,37 @@ _PREFERRED = {"received", "recv", "rx", "mean", "avg", "average", "median"}
 _COMMA_HINT = "(a decimal comma needs quotes, or semicolons between cells)"
 
 
-class _Figure(NamedTuple):
-    line: int
+class _Arc(NamedTuple):
+    """One direction of a connection. `ports` tells parallel cables apart."""
+
     source: str
     target: str
+    ports: tuple[str, ...] = ()
+
+    def back(self) -> "_Arc":
+        return _Arc(self.target, self.source, self.ports[::-1])
+
+
+class _Measurement(NamedTuple):
+    speed: float
+    latency: float
+    cables: int
+
+
+class _Figure(NamedTuple):
+    line: int
+    arc: _Arc
     speed: str
     unit: str = ""
     latency: str = ""
+    cables: int = 1
 
 
 @dataclass
 class _Table:
-    """`directed` says whether the layout itself tells a sender from a receiver."""
-
     names: list[str] = field(default_factory=list)
     figures: list[_Figure] = field(default_factory=list)
-    directed: bool = True
+    speed_label: str = ""  # The heading of the speeds, or a matrix's corner.
     latency_label: str = ""
 
 
@@ -79,7 +98,15 @@ def read(text: str, draft: Draft) -> None:
     else:
         draft.assume("the three columns are sender, receiver and bandwidth")
         table = _pairs(Row(first.line, ["from", "to", "bandwidth"]), [first, *body], title, draft)
-    _add_links(table, start.separator, draft)
+    if start.is_matrix and rows_receive(table.speed_label, title):
+        draft.assume("a column sends to a row, as the title or the corner cell says")
+        table.figures = [x._replace(arc=x.arc.back()) for x in table.figures]
+    measured = _measure(table, start.separator, draft)
+    if sums_both_directions(f"{title} {table.speed_label}"):
+        draft.assume("a bidirectional figure is the sum of both directions, so each gets half")
+        measured = {arc: x._replace(speed=x.speed / 2) for arc, x in measured.items()}
+        measured |= {arc.back(): x for arc, x in measured.items() if arc.back() not in measured}
+    _add_links(table.names, _with_reverse_arcs(measured, table, start.is_matrix, draft), draft)
 
 
 def _check_caption(caption: str) -> None:
@@ -103,40 +130,59 @@ def _unit(label: str, title: str, draft: Draft) -> str:
 
 
 def _pairs(header: Row, body: list[Row], title: str, draft: Draft) -> _Table:
-    labels, table = header.cells, _Table()
+    labels = header.cells
+    ports = [i for i in port_columns(labels) if not _holds_tcp_ports(body, i)]
     if named := end_columns(labels):
         source, target = named
     else:
-        source, target = [i for i, label in enumerate(labels) if label][:2]
-        table.directed = False
+        columns = [i for i, label in enumerate(labels) if label]
+        source, target = sorted(columns, key=lambda i: i in ports)[:2]
         draft.assume(f"a row's ends are the columns {show([labels[source], labels[target]])}")
+    count = count_column(labels)
     with place(f"line {header.line}"):
-        speed = _choose_speed(labels, {source, target}, draft)
+        speed = _choose_speed(labels, {source, target, count, *ports}, draft)
         unit = _unit(labels[speed], title, draft)
     units = find_column(labels, {"unit", "units"})
     delay = find_column(labels, DELAYS)
-    table.latency_label = "" if delay is None else labels[delay]
+    ports = [i for i in ports if i not in (source, target)]
+    if words(labels[speed]) & {"total", "aggregate", *_PREFERRED} or count in (source, target):
+        count = None  # The speed covers all of the cables, or this counts measurements.
+    if count is not None:
+        draft.assume(f"{show(labels[count])} is the number of a row's cables, each of its speed")
+    used = {source, target, speed, units, delay, count, *ports}
+    draft.ignore("columns", (x for i, x in enumerate(labels) if x and i not in used))
+    table = _Table(speed_label=labels[speed], latency_label="" if delay is None else labels[delay])
     for row in body:
         if row.cells == labels or _is_note(row, draft):
             continue
-        if len(row.cells) > len(labels):
-            raise InputError(
-                f"line {row.line}: {len(row.cells)} cells stand under {len(labels)} headings "
-                f"{_COMMA_HINT}"
-            )
-        ends = row.cell(source), row.cell(target)
-        if not all(ends):
-            raise InputError(f"line {row.line}: the row must name both of its ends")
-        own_unit = unit if units is None else row.cell(units) or unit
-        latency = "" if delay is None else row.cell(delay)
-        table.figures.append(_Figure(row.line, *ends, row.cell(speed), own_unit, latency))
-    table.names = list(dict.fromkeys(end for x in table.figures for end in (x.source, x.target)))
+        with place(f"line {row.line}"):
+            _check_row(row, len(labels), source, target)
+            cables = whole_number(row.cell(count) or 1, "the number of cables")
+            for ends in hostlist.link_ends(row.cell(source), row.cell(target)):
+                arc = _Arc(*ends, tuple(map(row.cell, ports)))
+                figure = (row.cell(speed), row.cell(units) or unit, row.cell(delay), cables)
+                table.figures.append(_Figure(row.line, arc, *figure))
+            if "[" in row.cell(source) + row.cell(target):
+                check_size(0, len(table.figures))
+    table.names = list(dict.fromkeys(end for x in table.figures for end in x.arc[:2]))
     if all(map(str.isdecimal, table.names)):
         table.names.sort(key=lambda name: (len(name), name))
     return table
 
 
-def _choose_speed(labels: list[str], ends: set[int], draft: Draft) -> int:
+def _check_row(row: Row, width: int, source: int, target: int) -> None:
+    if len(row.cells) > width:
+        raise InputError(f"{len(row.cells)} cells stand under {width} headings {_COMMA_HINT}")
+    if not row.cell(source) or not row.cell(target):
+        raise InputError("the row must name both of its ends")
+
+
+def _holds_tcp_ports(body: list[Row], column: int) -> bool:
+    """Repeated measurements differ in their TCP ports, and are still one connection."""
+    return any(re.fullmatch("[1-9][0-9]{3,4}", row.cell(column)) for row in body)
+
+
+def _choose_speed(labels: list[str], ends: set[int | None], draft: Draft) -> int:
     others = [column for column, label in enumerate(labels) if label and column not in ends]
     named = [column for column in speed_columns(labels) if column not in ends]
     unclear = [c for c in others if not words(labels[c]) & DELAYS]
@@ -179,15 +225,11 @@ def _matrix(header: Row, body: list[Row], title: str, draft: Draft) -> _Table:
             seen.add(name)
             figures += _row_of_matrix(row.line, name, row.cells[1:], labels, unit)
     for figure in figures:
-        if figure.target not in seen and FIGURE.fullmatch(figure.speed):
-            raise InputError(f"{show(figure.target)} has no row; was the file cut off?")
-    for _ in range(len(labels) - len(seen)):
-        draft.assume("columns with no row and no figure are left out", each="column")
-    figures = [x for x in figures if x.target in seen]
-    if rows_receive(corner):
-        draft.assume(f"a column sends to a row, as the corner {show(corner)} says")
-        figures = [x._replace(source=x.target, target=x.source) for x in figures]
-    return _Table([x for x in labels if x in seen], figures)
+        if figure.arc.target not in seen and FIGURE.fullmatch(figure.speed):
+            raise InputError(f"{show(figure.arc.target)} has no row; was the file cut off?")
+    draft.ignore("columns", (label for label in labels if label not in seen))
+    figures = [x for x in figures if x.arc.target in seen]
+    return _Table([x for x in labels if x in seen], figures, corner)
 
 
 def _bare_matrix(above: list[Row], body: list[Row], title: str, draft: Draft) -> _Table:
@@ -215,34 +257,35 @@ def _row_of_matrix(
             f"the row has {len(cells)} figures, but the matrix is {len(labels)} wide {_COMMA_HINT}"
         )
     pairs = zip(labels, cells, strict=False)
-    return [_Figure(line, name, label, cell, unit) for label, cell in pairs]
+    return [_Figure(line, _Arc(name, label), cell, unit) for label, cell in pairs]
 
 
-def _measure(
-    table: _Table, separator: str, draft: Draft
-) -> dict[tuple[str, str], tuple[float, float]]:
-    """Return the speed and the latency of each pair that has a figure."""
-    figures = [x for x in table.figures if x.source != x.target and not NO_LINK.fullmatch(x.speed)]
+def _measure(table: _Table, separator: str, draft: Draft) -> dict[_Arc, _Measurement]:
+    """Parse the figures, and take the median of those that repeat."""
+    figures = [x for x in table.figures if x.arc[0] != x.arc[1] and not NO_LINK.fullmatch(x.speed)]
     check_size(len(table.names), len(figures))
     cells = [cell for figure in figures for cell in (figure.speed, figure.latency)]
     mark = spreadsheet.decimal_mark(cells, separator)
     if any("," in cell for cell in cells) and mark:
         role = "is its decimal mark" if mark == "," else "sets off thousands"
         draft.assume(f"a comma in a number {role}")
-    found: dict[tuple[str, str], list[tuple[float, float]]] = {}
+    found: dict[_Arc, list[_Measurement]] = {}
     for line, row in itertools.groupby(figures, key=lambda figure: figure.line):
         with place(f"line {line}"):
             for figure in row:
                 speed = draft.speed(spreadsheet.plain_number(figure.speed, mark), figure.unit)
                 latency = _latency(spreadsheet.plain_number(figure.latency, mark), table, draft)
-                found.setdefault((figure.source, figure.target), []).append((speed, latency))
-    medians = {}
-    for pair, repeats in found.items():
-        speed, latency = repeats[0]
+                found.setdefault(figure.arc, []).append(_Measurement(speed, latency, figure.cables))
+    medians = {arc: repeats[0] for arc, repeats in found.items()}
+    for arc, repeats in found.items():
         if len(repeats) > 1:
-            draft.assume("a pair with several rows has their median", each="pair")
-            speed, latency = map(statistics.median, zip(*repeats, strict=True))
-        medians[pair] = speed, latency
+            draft.assume(
+                "a pair with several rows has their median; a column of ports would make them "
+                "parallel cables",
+                each="pair",
+            )
+            speed, latency, cables = map(statistics.median, zip(*repeats, strict=True))
+            medians[arc] = _Measurement(speed, latency, int(cables))
     return medians
 
 
@@ -260,13 +303,38 @@ def _latency(cell: str, table: _Table, draft: Draft) -> float:
     return parse_duration(cell)
 
 
-def _add_links(table: _Table, separator: str, draft: Draft) -> None:
-    pairs = _measure(table, separator, draft)
-    ranks = {name: draft.rank(name) for name in table.names}
-    if _is_one_sided(table, [(ranks[source], ranks[target]) for source, target in pairs]):
+def _with_reverse_arcs(
+    measured: dict[_Arc, _Measurement], table: _Table, is_matrix: bool, draft: Draft
+) -> dict[_Arc, _Measurement]:
+    """Make the links duplex if this is a triangle or a list of cables."""
+    listed = (
+        measured.keys() if is_matrix else {x.arc for x in table.figures if x.arc[0] != x.arc[1]}
+    )
+    single = [arc for arc in measured if arc.back() not in listed]
+    if not single:
+        return measured
+    if any(single[0].ports):
+        draft.assume("a cable that is listed from one end runs at its speed in both directions")
+    elif any(arc.back() in listed for arc in listed):
+        return measured
+    elif is_matrix and _all_reach_each_other(table.names, single):
+        draft.assume("a row sends to a column, and no pair has both figures, so links are one-way")
+        return measured
+    else:
         draft.assume("no pair is listed both ways, so each figure holds in both directions")
-        pairs |= {(target, source): figure for (source, target), figure in pairs.items()}
-    if missing := len(ranks) * (len(ranks) - 1) - len(pairs):
+    return measured | {arc.back(): measured[arc] for arc in single}
+
+
+def _all_reach_each_other(names: list[str], arcs: list[_Arc]) -> bool:
+    number = {name: index for index, name in enumerate(names)}
+    forth = [(number[arc.source], number[arc.target]) for arc in arcs]
+    back = [(target, source) for source, target in forth]
+    return all(len(reachable(0, each)) == len(names) for each in (forth, back))
+
+
+def _add_links(names: list[str], measured: dict[_Arc, _Measurement], draft: Draft) -> None:
+    ranks = {name: draft.rank(name) for name in names}
+    if missing := len(ranks) * (len(ranks) - 1) - len({arc[:2] for arc in measured}):
         draft.assume(f"a direction with no figure, or with 0, has no link ({missing:,} of them)")
     senders, receivers, limit = dict(ranks), dict(ranks), draft.options.host_limit
     if limit is None:
@@ -280,14 +348,6 @@ def _add_links(table: _Table, separator: str, draft: Draft) -> None:
             senders[name], receivers[name] = draft.switch(f"{name}/out"), draft.switch(f"{name}/in")
             draft.link(rank, senders[name], limit, duplex=False)
             draft.link(receivers[name], rank, limit, duplex=False)
-    for (source, target), (speed, latency) in pairs.items():
-        draft.link(senders[source], receivers[target], speed, latency, duplex=False)
-
-
-def _is_one_sided(table: _Table, arcs: list[tuple[int, int]]) -> bool:
-    """Say whether this is a triangle or a list of cables, and not a network of one-way links."""
-    back = [(target, source) for source, target in arcs]
-    if not arcs or not set(arcs).isdisjoint(back):
-        return False
-    cyclic = all(len(reachable(0, each)) == len(table.names) for each in (arcs, back))
-    return not (table.directed and cyclic)
+    for arc, (speed, latency, cables) in measured.items():
+        for _ in range(cables):
+            draft.link(senders[arc.source], receivers[arc.target], speed, latency, duplex=False)

@@ -6,14 +6,22 @@ from typing import NamedTuple
 
 from allsum.errors import InputError
 from allsum.network.formats import spreadsheet
+from allsum.network.formats.text import words
 
 SPEEDS = {"bandwidth", "bw", "throughput", "speed", "rate", "bitrate", "capacity", "goodput"}
 DELAYS = {"latency", "delay", "rtt", "ping"}
-FIGURE = re.compile(r"[-+]?[.,]?[0-9][0-9.,' ]*+(?:e[-+]?[0-9]+)? ?(?:[kmgt]?i?b[a-z/]*)?", re.I)
+FIGURE = re.compile(
+    r"[-+]?[.,]?[0-9][0-9.,' ]*+(?:e[-+]?[0-9]+)? ?"
+    r"(?:[kmgt]?i?b[a-z/]*|[mgt](?:e|ige?|base-\w+)?)?",
+    re.I,
+)
 NO_LINK = re.compile(r"|[-\u2013\u2014x]++|#?n/?a|nan|none|null|0++(?:[.,]0*+)?[ a-z/]*", re.I)
 
 _SOURCES = {"src", "source", "from", "sender", "client", "origin"}
 _TARGETS = {"dst", "dest", "destination", "target", "to", "receiver", "server"}
+_PORTS = {"port", "interface", "iface", "intf", "ifname", "nic", "hca", "rail", "cable"}
+_COUNTS = {"cables", "links", "ports", "count", "quantity", "qty"}
+_COUNT_FILLERS = {"n", "no", "num", "number", "of", "parallel", "cable", "link", "port"}
 _MAX_TITLE_ROWS = 50
 
 _Cells = list[str]
@@ -49,11 +57,6 @@ def find_start(text: str) -> Start | None:
     return None
 
 
-def words(label: str) -> set[str]:
-    """Return the words in a heading such as "src_region" or "sourceHost"."""
-    return set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z][a-z])", " ", label).lower()))
-
-
 def find_column(header: _Cells, wanted: set[str]) -> int | None:
     """Return the first column with one of these words in its heading."""
     return next((i for i, label in enumerate(header) if words(label) & wanted), None)
@@ -61,14 +64,47 @@ def find_column(header: _Cells, wanted: set[str]) -> int | None:
 
 def end_columns(header: _Cells) -> tuple[int, int] | None:
     """Return the columns of the sender and the receiver, if the headings name both."""
+    header = ["" if words(label) & _PORTS else label for label in header]
     source, target = find_column(header, _SOURCES), find_column(header, _TARGETS)
     return None if source is None or target is None or source == target else (source, target)
 
 
-def rows_receive(corner: str) -> bool:
-    """Say whether a matrix's corner names the receiver and then the sender, as "to/from" does."""
+def count_column(header: _Cells) -> int | None:
+    """Return the column that says how many cables a row stands for."""
+    counts = (words(label) - _COUNT_FILLERS for label in header)
+    return next((i for i, named in enumerate(counts) if named and named <= _COUNTS), None)
+
+
+def port_columns(header: _Cells) -> list[int]:
+    """Return the columns that tell the cables of one pair apart."""
+    others = _COUNTS | SPEEDS | DELAYS | {"type", "length", "model", "vendor"}
+    return [i for i, x in enumerate(header) if words(x) & _PORTS and not words(x) & others]
+
+
+def rows_receive(corner: str, title: str) -> bool:
+    """Say whether a column sends to a row, as "to/from" and "row <- column" both do."""
+    text = f"{title} {corner}".lower().replace("\u2190", "<-").replace("\u2192", "->")
+    row, column = r"\brows?\b", r"\bcol(?:umn)?s?\b"
+    gap, copula = r"[^<>,;]{0,20}", r"\W+(?:(?:is|are|the)\W+){0,2}"
+    patterns = (
+        rf"{row}{gap}(?:<[-=]+(?![-=>])|\bfrom\b){gap}{column}",
+        rf"{column}{gap}(?:(?<![-=<])[-=]+>|\bto\b){gap}{row}",
+        rf"{row}{copula}(?:receiv|dest|dst|target)|{column}{copula}(?:send|source|src)",
+    )
+    # In "source (row), destination (column)" a role comes before its word, not after.
+    text = re.sub(r"(send|source|src|receiv|dest|dst)\w* ?\((row|col)\w*\)", r"\2 \1", text)
     ends = end_columns(re.findall("[A-Za-z]+", corner))
-    return ends is not None and ends[1] < ends[0]
+    return ends[1] < ends[0] if ends else any(re.search(each, text) for each in patterns)
+
+
+def sums_both_directions(caption: str) -> bool:
+    """Say whether a title or heading calls its figures the total of the two directions."""
+    text = re.sub(r"[-_\s]+", " ", caption.lower().replace("<->", " both ways "))
+    if re.search(r"(?:each|per|one) (?:way|direction)|\buni ?dir", text):
+        return False
+    return bool(re.search(r"\bbi ?di(?:r|\b)", text)) or (
+        bool(re.search("both (?:ways|directions)", text)) and bool(words(text) & {"total", "sum"})
+    )
 
 
 def speed_columns(header: _Cells) -> list[int]:
@@ -101,6 +137,8 @@ def _heads_matrix(header: _Cells, below: list[_Cells]) -> bool:
 def _heads_pairs(header: _Cells, below: list[_Cells]) -> bool:
     if sum(map(bool, header)) < 3 or not below or any(map(FIGURE.fullmatch, header)):
         return False
+    if len(below[0]) > 1 and _heads_matrix(below[0], below[1:]):
+        return False  # This is the matrix's title.
     if end_columns(header):
         # A title can say "from" and "to" too, but no figures stand right below it.
         if _has_figures(below[:1]):

@@ -10,10 +10,16 @@ from typing import Any
 from allsum.errors import InputError
 from allsum.network.documents import place, show
 from allsum.network.draft import Draft
-from allsum.network.formats.text import rate_unit_in, time_unit_in
+from allsum.network.formats.text import rate_unit_in, time_unit_in, whole_number, words
 from allsum.network.units import parse_duration
 
 _SPEED_KEYS = ("bandwidth", "bw", "capacity", "linkspeed", "speed", "throughput", "rate")
+_SWITCH_KINDS = {"switch", "nvswitch", "router", "bridge", "hub", "gateway", "firewall"}
+_HOST_KINDS = {"host", "server", "machine", "rank", "gpu", "npu", "compute", "worker", "client"}
+_SWITCH_TIERS = {"leaf", "spine", "superspine", "tor", "core", "agg", "aggregation", "access"}
+_SWITCH_TIERS |= {"distribution", "rail", "fabric", "sw"}
+_ROLE_KEYS = ("type", "kind", "role", "node_type", "device_type", "device_role", "layer", "tier")
+_COUNT_KEYS = ("cables", "links", "count")
 _FIBRE_SECONDS_PER_KM = 5e-6
 _EARTH_KM = 6371
 
@@ -23,6 +29,7 @@ class Attributes:
 
     def __init__(self, where: str, items: Iterable[tuple[object, Any, str]]) -> None:
         self.where = where
+        self._read = {"id"}
         self._items = {
             str(key).strip().lower(): (str(key), value, at)
             for key, value, at in items
@@ -31,6 +38,7 @@ class Attributes:
 
     def text(self, key: str) -> str:
         """Return a value on one line, or nothing."""
+        self._read.add(key)
         return " ".join(str(self._items[key][1]).split()) if key in self._items else ""
 
     def measure(self, *stems: str) -> tuple[str, Any, str] | None:
@@ -38,11 +46,17 @@ class Attributes:
         for stem in stems:
             for lowered, item in self._items.items():
                 if lowered == stem:
+                    self._read.add(lowered)
                     return item
                 rest = item[0].strip()[len(stem) :]
                 if lowered.startswith(stem) and (rate_unit_in(rest) or _is_time_unit(rest)):
+                    self._read.add(lowered)
                     return rest, item[1], item[2]
         return None
+
+    def unread(self) -> list[str]:
+        """Return the keys that nobody has asked for, as they were written."""
+        return [item[0] for key, item in self._items.items() if key not in self._read]
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,14 +91,30 @@ def add_graph(nodes: Sequence[Node], edges: Iterable[Edge], draft: Draft) -> Non
                 name = f"{name} ({node.id})"
             numbers[node.id] = (draft.switch if _is_switch(node, draft) else draft.rank)(name)
     spots = {node.id: _spot(node.attributes) for node in nodes}
+    draft.ignore("attributes of nodes", (key for x in nodes for key in x.attributes.unread()))
+    unread: dict[str, None] = {}
     for edge in edges:
         for end in edge.source, edge.target:
             if end not in numbers:
                 raise InputError(f"{edge.attributes.where}: no node has the id {show(end)}")
         source, target = numbers[edge.source], numbers[edge.target]
-        speed = _speed(edge.attributes, draft) if source != target else 0
+        if source == target:
+            draft.link(source, target, 0)
+            continue
+        speed = _speed(edge.attributes, draft)
         latency = _latency(edge.attributes, spots[edge.source], spots[edge.target], draft)
-        draft.link(source, target, speed, latency, duplex=not edge.directed)
+        for _ in range(_cables(edge.attributes, draft)):
+            draft.link(source, target, speed, latency, duplex=not edge.directed)
+        unread |= dict.fromkeys(edge.attributes.unread())
+    draft.ignore("attributes of edges", unread)
+
+
+def _cables(attributes: Attributes, draft: Draft) -> int:
+    for key in filter(attributes.text, _COUNT_KEYS):
+        draft.assume(f"{key!r} is the number of an edge's cables, each of the edge's speed")
+        with place(attributes.where):
+            return whole_number(attributes.text(key).removesuffix(".0"), repr(key))
+    return 1
 
 
 def _is_switch(node: Node, draft: Draft) -> bool:
@@ -96,8 +126,14 @@ def _is_switch(node: Node, draft: Draft) -> bool:
         draft.assume("outside peers (Internal 0) are ranks; --ranks leaves them out", each="node")
     if text("internal"):  # The Topology Zoo's types only repeat the legend of a map.
         return False
-    kinds = {text(key).lower() for key in ("type", "kind", "role")}
-    return "switch" in kinds or text("switch").lower() in ("1", "true", "yes")
+    role = " ".join(filter(None, map(text, _ROLE_KEYS)))
+    kinds = words(role)
+    if flag := text("switch") or text("is_switch"):
+        return flag.lower() in ("1", "true", "yes")
+    switch = bool(kinds & _SWITCH_KINDS or (kinds & _SWITCH_TIERS and not kinds & _HOST_KINDS))
+    if role and kinds != {"switch"} and (switch or not kinds & _HOST_KINDS):
+        draft.assume(f"{show(role)} marks a {'switch' if switch else 'rank'}", each="node")
+    return switch
 
 
 def _speed(attributes: Attributes, draft: Draft) -> float:

@@ -20,6 +20,7 @@ from allsum.network.units import format_bandwidth
 _LEVELS = {"PIX": 0, "PXB": 1, "PHB": 2, "NODE": 3, "SYS": 4, "SOC": 4}
 _BRIDGE, _NUMA, _SOCKETS = 2, 3, 4
 _CELL = re.compile(rf"X|NV[1-9][0-9]?|{'|'.join(_LEVELS)}")
+_JOINED_CELLS = re.compile(rf"(?:{_CELL.pattern})++")
 _GPU = re.compile(r"GPU[0-9]+")
 _PEER_ACCESS = ("OK", "NS", "CNS", "GNS", "TNS", "DR", "U")
 _MAX_DEVICES = 256
@@ -65,8 +66,10 @@ def _parse(text: str) -> _Matrix:
     for number, line in numbered_lines(re.sub(r"\[[04]m", "", text)):
         for word in re.findall(r"[^\s,;|\"*>#]+", line):
             if word.strip("-:"):
-                lines.append(number)
-                written.append(word)
+                # A terminal that wraps a line may drop the tab between two cells.
+                cells = _CELL.findall(word) if _JOINED_CELLS.fullmatch(word) else [word]
+                lines += [number] * len(cells)
+                written += cells
     words = [word.upper() for word in written] + [""]
     starts = [i for i, word in enumerate(words) if _GPU.fullmatch(word) and words[i + 1] == "X"]
     firsts = [i for i in starts if words[i + 2] not in _PEER_ACCESS]

@@ -23,9 +23,9 @@ class Row(NamedTuple):
     line: int
     cells: list[str]
 
-    def cell(self, column: int) -> str:
-        """Return a cell, or nothing if the row ends before it."""
-        return self.cells[column] if column < len(self.cells) else ""
+    def cell(self, column: int | None) -> str:
+        """Return a cell, or nothing if there is no such column or the row ends before it."""
+        return self.cells[column] if column is not None and column < len(self.cells) else ""
 
 
 def rows(text: str, separator: str) -> Iterator[Row]:

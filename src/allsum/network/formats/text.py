@@ -39,6 +39,11 @@ def whole_number(text: object, what: str) -> int:
     return int(str(text))
 
 
+def words(label: str) -> set[str]:
+    """Return the words in a heading such as "src_region" or "sourceHost"."""
+    return set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z][a-z])", " ", label).lower()))
+
+
 def rate_unit_in(label: str) -> str:
     """Return the unit in a label such as "bandwidth_gbps" or "Speed (MB/s)", or nothing."""
     for match in _RATE_UNIT.finditer(label):
