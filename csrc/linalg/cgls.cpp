@@ -4,43 +4,91 @@
 // by a recurrence, and is recomputed whenever it has shrunk enough for its rounding errors to show.
 // Under bounds, the iteration runs on the entries that are not held at one, and starts afresh when
 // it meets a bound or when the held entries pull away far harder than the free ones.
+//
+// A is first taken as it is, which gives the solution of least norm. If its columns differ so much
+// in size that this is slow or misses the minimum, the solve starts again with them scaled.
 #include <cmath>
 
-#include "linalg/run.h"
+#include "linalg/truncation.h"
 
 namespace allsum::linalg {
 namespace {
 
-class Descent {
+class Cgls {
  public:
-  explicit Descent(Run& run) : run_(run), held_(run.lower.size()) {}
+  Cgls(Run& run, const ColumnScaling& scaling)
+      : run_(run), scaling_(scaling), truncation_(run, scaling), held_(run.lower.size()) {}
 
-  Status solve(Trial trial) {
+  // Returns kStalled also when the columns should be scaled.
+  Status solve(Trial trial = {}) {
+    const Status status = iterate(trial);
+    if (!truncation_.roll_back() || status == Status::kMaxSweeps) return status;
+    return Status::kLeastSquares;
+  }
+
+  const Truncation& truncation() const { return truncation_; }
+  bool gave_way() const { return gave_way_; }
+
+  // Whether the gradient would be small enough if the columns were scaled like this.
+  bool passes_with(const ColumnScaling& scaling) const {
+    double slope = 0;
+    for (std::size_t j = 0; j < gradient_.size(); ++j) {
+      if (held_.empty() || !blocked(j)) slope += scaling.weight(j) * gradient_[j] * gradient_[j];
+    }
+    const double tolerance = std::max(1e-2 * run_.options.rtol, 1e-13);
+    return slope <= tolerance * tolerance * scaling.columns() * squares_;
+  }
+
+ private:
+  Status iterate(Trial trial) {
     refresh();
     if (run_.solved()) return Status::kConverged;
     if (!(frobenius_ > 1e-100 && frobenius_ < 1e120)) throw OutOfRange{};
+    steepest_ = frobenius_ / std::min(run_.all_rows, run_.x.size());
     restart();
+    record(0);
     for (std::int64_t iteration = 1;; ++iteration) {
       if (run_.measured() && slope() <= noise()) return verdict();
       if (run_.steps_left() < run_.all_rows) return Status::kMaxSweeps;
-      const double curvature = run_.apply_normal(direction_, image_);
-      require_finite(curvature);
-      run_.spend(run_.all_rows);
+      gave_way_ = !scaling_.active() && run_.should_scale(iteration);
+      if (gave_way_) return Status::kStalled;
+      const double curvature = measure_curvature();
       if (curvature == 0) return verdict();
       const double length = free_ / curvature, squares_before = squares_, slope_before = slope();
       longest_ = std::max(longest_, length);
       if (run_.measured() && stationary()) return Status::kLeastSquares;
       const double room = room_along_direction();
-      length > room ? meet_bounds(length, room) : advance(length);
+      const double taken = length > room ? meet_bounds(length, room) : advance(length);
       run_.report();
+      if (!record(taken * taken * curvature)) return verdict();
       if (run_.measured() && run_.solved()) return Status::kConverged;
       if (stalled_) return verdict();
       const double left = std::min(squares_ / squares_before, slope() / slope_before);
-      if (iteration > trial.grace && left > trial.rate * trial.rate) return Status::kUnfinished;
+      const bool slow = iteration > trial.grace && left > trial.rate * trial.rate;
+      if (slow && !near_minimum_ && !truncation_.met_flat_direction()) return Status::kUnfinished;
     }
   }
 
- private:
+  // Returns |Ap|^2 for the direction p.
+  double measure_curvature() {
+    const double curvature = run_.apply_normal(direction_, image_);
+    require_finite(curvature);
+    run_.spend(run_.all_rows);
+    const double quotient = curvature / squares(direction_);
+    run_.observe(quotient, quotient);
+    steepest_ = std::max(steepest_,
+                         scaling_.active() ? curvature / scaling_.squares(direction_) : quotient);
+    return curvature;
+  }
+
+  bool record(double image) {
+    near_minimum_ |= passes(1e-5);
+    return truncation_.record({.image = image,
+                               .residual = squares_,
+                               .gradient = slope() / (frobenius_ * squares_),
+                               .a_norm = steepest_});
+  }
+
   double slope() const { return free_ + pull_; }
   double noise() const { return 1e-29 * frobenius_ * fresh_squares_; }
   bool passes(double tolerance) const {
@@ -51,12 +99,16 @@ class Descent {
   // have settled, going by the flattest direction seen.
   bool stationary() const {
     const double rtol = run_.options.rtol;
-    return passes(1e-3 * rtol) && longest_ * longest_ * slope() <= rtol * rtol * squares(run_.x);
+    return passes((scaling_.active() ? 1e-6 : 1e-3) * rtol) &&
+           longest_ * longest_ * slope() <= rtol * rtol * scaling_.squares(run_.x);
   }
 
   // For when rounding errors allow no more progress.
   Status verdict() {
     if (!run_.measured()) refresh();
+    // Rounding x alone leaves a gradient, which matters if the terms of Ax cancel.
+    const double rounding = 1e-30 * frobenius_ * scaling_.squares(run_.x);
+    if (slope() <= frobenius_ * rounding && squares_ > 1e4 * rounding) return Status::kLeastSquares;
     return passes(std::max(run_.options.rtol, 1e-12)) ? Status::kLeastSquares : Status::kStalled;
   }
 
@@ -66,23 +118,30 @@ class Descent {
   }
 
   void split_gradient() {
-    free_ = held_.empty() ? squares(gradient_) : 0;
+    const bool plain = held_.empty() && !scaling_.active();
+    free_ = plain ? squares(gradient_) : 0;
     pull_ = 0;
-    for (std::size_t j = 0; j < held_.size(); ++j) {
-      if (!held_[j] || !blocked(j)) (held_[j] ? pull_ : free_) += gradient_[j] * gradient_[j];
+    for (std::size_t j = 0; !plain && j < gradient_.size(); ++j) {
+      const bool held = !held_.empty() && held_[j];
+      if (held && blocked(j)) continue;
+      (held ? pull_ : free_) += scaling_.weight(j) * gradient_[j] * gradient_[j];
     }
   }
 
   void refresh() {
     const ProductSums sums = run_.measure(nullptr, &gradient_);
     squares_ = fresh_squares_ = sums.squares;
-    frobenius_ = sums.frobenius;
+    frobenius_ = scaling_.active() ? scaling_.columns() : sums.frobenius;
+    run_.observe(sums.frobenius / std::min(run_.all_rows, run_.x.size()), kInfinity);
     split_gradient();
     fresh_slope_ = slope();
   }
 
   void turn(double keep) {
-    combine(keep, direction_, 1, gradient_);
+    if (!scaling_.active()) combine(keep, direction_, 1, gradient_);
+    for (std::size_t j = 0; scaling_.active() && j < direction_.size(); ++j) {
+      direction_[j] = keep * direction_[j] + scaling_.weight(j) * gradient_[j];
+    }
     for (std::size_t j = 0; j < held_.size(); ++j) {
       if (held_[j]) direction_[j] = 0;
     }
@@ -105,7 +164,8 @@ class Descent {
     turn(0);
   }
 
-  void advance(double length) {
+  // This and `meet_bounds` return the length of the step taken.
+  double advance(double length) {
     const double before = free_;
     combine(1, run_.x, length, direction_);
     run_.clip();
@@ -119,10 +179,12 @@ class Descent {
       refresh();
       if (slope() > 4 * carried) {
         stalled_ = slope() > std::exchange(drifted_slope_, slope()) / 4;
-        return restart();
+        restart();
+        return length;
       }
     }
     outpulled() ? restart() : turn(free_ / before);
+    return length;
   }
 
   double room_along_direction() const {
@@ -136,7 +198,7 @@ class Descent {
   }
 
   // A clipped step can meet many bounds at once. The step to the first bound is sure to descend.
-  void meet_bounds(double length, double room) {
+  double meet_bounds(double length, double room) {
     const Vector from(run_.x.begin(), run_.x.end());
     const double before = squares_;
     for (int tries = 5;; --tries, length /= 4) {
@@ -145,25 +207,67 @@ class Descent {
       combine(1, run_.x, last ? room * (1 + 1e-12) : length, direction_);
       run_.clip();
       refresh();
-      if (last || squares_ < before) return restart();
+      if (last || squares_ < before) {
+        restart();
+        return last ? room : length;
+      }
     }
   }
 
   Run& run_;
+  const ColumnScaling& scaling_;
+  Truncation truncation_;
   Vector gradient_, direction_, image_;
   std::vector<char> held_;
   // All of these but `longest_` are squared norms. The slope is the gradient's, less the entries
   // that push against a bound; `pull_` is the held entries' part of it.
-  double squares_ = 0, free_ = 0, pull_ = 0, frobenius_ = 0, longest_ = 0;
+  double squares_ = 0, free_ = 0, pull_ = 0, frobenius_ = 0, steepest_ = 0, longest_ = 0;
   double fresh_squares_ = 0, fresh_slope_ = 0, drifted_slope_ = kInfinity;
-  bool stalled_ = false;
+  bool stalled_ = false, gave_way_ = false;
+  bool near_minimum_ = false;  // Sweeps would not help from here, so CGLS keeps the solve.
 };
+
+Status solve_scaled(Run& run, const ColumnScaling& scaling) {
+  run.return_to_start();
+  Cgls cgls(run, scaling);
+  const Status status = cgls.solve();
+  if (status == Status::kMaxSweeps || run.bounded()) return status;
+  if (!remove_null_part(run, scaling, cgls.truncation().used_cutoff())) return Status::kMaxSweeps;
+  // If x has moved, errors in the null vectors have changed the residual a little.
+  return run.measured() ? status : Cgls(run, scaling).solve();
+}
+
+// A column that is 1e-14 of the largest may be nothing but rounding errors, which scaling would
+// blow up. Such columns are used only if they lower the residual significantly.
+Status solve_scaled(Run& run) {
+  const Vector& columns = run.column_squares();
+  const ColumnScaling all(columns, kEmpty), large(columns, 1e-28 * std::ranges::max(columns));
+  if (large.columns() >= all.columns()) return solve_scaled(run, all);
+  const Status status = solve_scaled(run, large);
+  if (status == Status::kMaxSweeps || run.solved()) return status;
+  const Vector without(run.x.begin(), run.x.end());
+  const double squares = run.residual_squares();
+  const Status other = solve_scaled(run, all);
+  if (is_significant(run, squares, run.residual_squares())) return other;
+  std::ranges::copy(without, run.x.begin());
+  run.moved(0, squares);
+  return status;
+}
 
 }  // namespace
 
 Status run_cgls(Run& run, Trial trial) {
   run.begin(Method::kCgls);
-  return Descent(run).solve(trial);
+  const ColumnScaling none;
+  Cgls cgls(run, none);
+  const Status status = cgls.solve(trial);
+  if (status != Status::kLeastSquares && status != Status::kStalled) return status;
+  if (run.column_spread() <= 4) return status;
+  const bool uneven = run.all_rows > run.x.size() && run.column_spread() > kUnevenColumns;
+  const bool complete = !uneven && !cgls.gave_way() && !cgls.truncation().met_flat_direction();
+  const bool exact = run.residual_squares() <= 1e-28 * run.b_squares;
+  if (exact || (complete && cgls.passes_with({run.column_squares(), kEmpty}))) return status;
+  return solve_scaled(run);
 }
 
 }  // namespace allsum::linalg

@@ -208,6 +208,12 @@ double squares(const Storage& a, size_t i) {
 }
 
 template <class R>
+void add_squares(const Storage& a, size_t i, double* __restrict sums) {
+  const R row(a, i);
+  for (size_t k = 0; k < row.size; ++k) sums[row.column(k)] += row.value(k) * row.value(k);
+}
+
+template <class R>
 double add(const Storage& a, size_t i, double factor, double* y) {
   const R row(a, i);
   double largest = 0;
@@ -287,7 +293,8 @@ void visit(const Storage& a, size_t i, void* context, void (*entry)(void*, size_
 template <class R>
 Loops loops_of(decltype(Loops::sweep) sweeper = sweep<R>,
                decltype(Loops::product) multiplier = product<R>) {
-  return {sweeper, multiplier, squares<R>, dot<R>, add<R>, dot_shared<R>, add_shared<R>, visit<R>};
+  return {sweeper, multiplier,    squares<R>,    add_squares<R>, dot<R>,
+          add<R>,  dot_shared<R>, add_shared<R>, visit<R>};
 }
 
 template <class T>

@@ -46,6 +46,8 @@ struct Loops {
   ProductSums (*product)(const Storage&, std::size_t begin, std::size_t end, const double* b,
                          const double* x, double* residuals, double* gradient);
   double (*squares)(const Storage&, std::size_t row);
+  // Adds the square of each of the row's entries to its column's sum.
+  void (*add_squares)(const Storage&, std::size_t row, double* sums);
   double (*dot)(const Storage&, std::size_t row, const double* x);
   // y += factor * row. Returns the largest magnitude written.
   double (*add)(const Storage&, std::size_t row, double factor, double* y);

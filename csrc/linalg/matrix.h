@@ -41,6 +41,7 @@ class Matrix {
     return loops_.product(storage_, begin, end, b, x, residuals, gradient);
   }
   double squares(std::size_t row) const { return loops_.squares(storage_, row); }
+  void add_squares(std::size_t row, double* sums) const { loops_.add_squares(storage_, row, sums); }
   double dot(std::size_t row, const double* x, bool shared = false) const {
     return (shared ? loops_.dot_shared : loops_.dot)(storage_, row, x);
   }

@@ -27,6 +27,7 @@ Run::Run(const Problem& problem, const Options& options, Host& host)
   sum_over_ranks({}, {&b_squares});
   if (b_squares == 0) std::ranges::fill(x, 0);
   clip();
+  start.assign(x.begin(), x.end());
   // With b = 0 and bounds that shut out x = 0, residuals are relative to the first.
   if (b_squares == 0) b_squares = residual_squares();
   goal = std::max(options.rtol * options.rtol * b_squares, options.atol * options.atol);
@@ -103,6 +104,11 @@ ProductSums Run::measure(double* residuals, Vector* gradient) {
   const ProductSums sums = multiply(b.data(), x.data(), residuals, gradient);
   measured_ = true;
   squares_ = sums.squares;
+  const double distance = best_.empty() ? 0 : ColumnScaling().squared_distance(x, best_);
+  if (distance > 1e-20 * squares(x)) {  // The triangle inequality bounds |A(x - best)| both ways.
+    const double now = std::sqrt(squares_), best = std::sqrt(best_squares_);
+    observe((now - best) * (now - best) / distance, (now + best) * (now + best) / distance);
+  }
   if (squares_ < best_squares_ && squares_ > goal) {
     best_squares_ = squares_;
     best_.assign(x.begin(), x.end());
@@ -121,6 +127,49 @@ void Run::return_to_best() {
   if (solved() || squares_ <= best_squares_) return;
   std::ranges::copy(best_, x.begin());
   squares_ = best_squares_;
+}
+
+void Run::return_to_start() {
+  std::ranges::copy(start, x.begin());
+  measured_ = false;
+  best_squares_ = kInfinity;
+  best_.clear();
+}
+
+const Vector& Run::column_squares() {
+  if (!column_squares_.empty()) return column_squares_;
+  column_squares_.resize(x.size());
+  const std::size_t batch = a.rows_holding(kPaceEntries);
+  for (std::size_t row = 0; row < a.rows(); ++row) {
+    a.add_squares(row, column_squares_.data());
+    if (row % batch == 0) team.pace();
+  }
+  sum_over_ranks(column_squares_, {});
+  return column_squares_;
+}
+
+double Run::column_spread() {
+  double least = kInfinity, most = 0;
+  for (const double each : column_squares()) {
+    if (each > kEmpty) least = std::min(least, each);
+    most = std::max(most, each);
+  }
+  return std::sqrt(most / least);
+}
+
+// Scaling costs a solve for each null vector, and a wide matrix has many, so it waits longer.
+bool Run::should_scale(std::size_t iteration) {
+  return iteration == 32 + (all_rows > x.size() ? 0 : 20 * all_rows) &&
+         column_spread() > kUnevenColumns;
+}
+
+void Run::observe(double low, double high) {
+  steepest_ = std::max(steepest_, low);
+  if (high > 0) flattest_ = std::min(flattest_, high);
+}
+
+double Run::condition() const {
+  return flattest_ < kInfinity ? std::max(std::sqrt(steepest_ / flattest_), 1.0) : -1;
 }
 
 double Run::apply_normal(const Vector& p, Vector& image) {

@@ -4,6 +4,7 @@
 
 #include <limits>
 
+#include "linalg/scaling.h"
 #include "linalg/solve.h"
 #include "linalg/team.h"
 #include "linalg/vectors.h"
@@ -13,6 +14,8 @@ namespace allsum::linalg {
 inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 // How many entries a thread works through between two calls of `pace`.
 inline constexpr std::size_t kPaceEntries = 1 << 20;
+// Columns whose norms differ by more than this factor are worth scaling.
+inline constexpr double kUnevenColumns = 1e3;
 
 struct OutOfRange {};
 void require_finite(double value);  // Throws OutOfRange.
@@ -29,11 +32,14 @@ class Run : public Problem {
   std::size_t busy_ranks = 0;  // Those that hold a row.
   double b_squares = 0;
   double goal = 0;  // For the squared norm of the residual.
+  Vector start;     // x0, within the bounds.
 
   bool alone() const { return options.rank_rows.size() == 1; }
   bool bounded() const { return !lower.empty(); }
   std::size_t product_threads() const;
   void clip();
+  // Directions in which A is smaller than this, relative to its norm, count as flat.
+  double cutoff() const { return std::max(options.rtol, options.precision); }
 
   void begin(Method stage);
   std::uint64_t steps() const { return steps_; }
@@ -49,6 +55,16 @@ class Run : public Problem {
   double residual_squares();  // Measures, unless this x has been measured.
   bool solved();              // The same, and requires a finite result.
   void return_to_best();      // To the x with the smallest measured residual.
+  void return_to_start();
+
+  const Vector& column_squares();  // Each column's squared norm. The first call reads all of A.
+  double column_spread();          // The largest norm over the smallest that is not 0.
+  // Whether an unscaled method that has come to this iteration should give way to a scaled one.
+  bool should_scale(std::size_t iteration);
+
+  // Notes that |Av|^2 / |v|^2 lies between these two for some v, which bounds the condition number.
+  void observe(double low, double high);
+  double condition() const;
 
   // Sets `image` to -A'Ap, and returns |Ap|^2.
   double apply_normal(const Vector& p, Vector& image);
@@ -63,7 +79,8 @@ class Run : public Problem {
   std::uint64_t steps_ = 0, max_steps_ = 0, reported_ = 0;
   bool measured_ = false;
   double squares_ = 0, best_squares_ = kInfinity;
-  Vector best_, message_;
+  double steepest_ = 0, flattest_ = kInfinity;
+  Vector best_, message_, column_squares_;
   std::vector<Vector> gradients_;  // Of each part of a product but the first.
 };
 
@@ -96,6 +113,10 @@ struct Trial {
   double rate = kInfinity;
 };
 Status run_cgls(Run& run, Trial trial = {});
+
+// Moves x to the point nearest to the start that differs from it only in directions under `cutoff`.
+// Returns false if the steps ran out first.
+bool remove_null_part(Run& run, const ColumnScaling& scaling, double cutoff);
 
 Status run_lock_free(Run& run);
 Status run_two_level(Run& run);

@@ -78,6 +78,7 @@ Outcome solve(const Problem& problem, const Options& options, Host& host) {
   }
   outcome.residual_norm = std::sqrt(run.residual_squares());
   outcome.residual = run.b_squares > 0 ? outcome.residual_norm / std::sqrt(run.b_squares) : 0;
+  outcome.condition = run.condition();
   return outcome;
 }
 

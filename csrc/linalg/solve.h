@@ -52,6 +52,7 @@ struct Problem {
 struct Options {
   Method method = Method::kAuto;
   double rtol = 0, atol = 0, max_sweeps = 0, relaxation = 1, exponent = 2;
+  double precision = 0;  // The relative error of A's entries.
   bool keeps_residual = false, snapshot = false, guard = true, own_rows = true;
   bool simulated = false;  // `threads` are modelled by one.
   std::size_t threads = 1;
@@ -66,6 +67,7 @@ struct Outcome {
   std::vector<std::pair<Method, std::uint64_t>> stages;  // With the steps of each.
   std::size_t threads = 1, rollbacks = 0;
   double staleness = 0, coupling = -1;
+  double condition = -1;  // A lower bound on A's condition number; -1 if nothing is known.
   std::uint64_t max_staleness = 0;
 };
 

@@ -70,7 +70,7 @@ class Accelerator {
     direction_ = move_;
     const double first_slope = move_squares_ / energy_;
     for (std::size_t iteration = 1; run_.steps_left() >= cost(); ++iteration) {
-      if (!iterate()) break;
+      if (run_.should_scale(iteration) || !iterate()) break;
       if (run_.measured() || (iteration >= 4 && std::has_single_bit(iteration))) {
         if (run_.solved()) break;
         calibrate();
@@ -80,11 +80,22 @@ class Accelerator {
       const bool level = energy_ > 0.999 * energies_[(iteration - 1) / 2];
       if (level && move_squares_ < 1e-6 * first_slope * energy_) break;
     }
-    return run_.solved() ? Status::kConverged : Status::kUnfinished;
+    if (run_.solved()) return Status::kConverged;
+    // Long steps on a system with no solution leave parts in x that CGLS would never take out.
+    const bool noisy = run_.residual_squares() > 1e-20 * run_.b_squares;
+    if (flattest_ < 1e-4 && noisy && run_.steps_left() > run_.steps()) run_.return_to_start();
+    return Status::kUnfinished;
   }
 
  private:
   std::size_t cost() const { return 2 * run_.all_rows; }
+
+  // The curvature of a sweep along a flat direction. CGLS decides whether to use those.
+  double least_curvature() const {
+    const double tallness = double(run_.all_rows) / run_.x.size();
+    const double cutoff = tallness > 1 ? run_.cutoff() : run_.options.precision;
+    return std::max(1e-15, 4 * std::max(tallness, 1.0) * cutoff * cutoff / run_.busy_ranks);
+  }
 
   // Sets `move` to the ranks' mean change of `from`, and returns the energy there.
   double sweep_twice(std::span<const double> from, const double* b, Vector& move) {
@@ -111,7 +122,9 @@ class Accelerator {
     const double before = move_squares_;
     if (before <= 1e-30 * squares(run_.x)) return false;
     const double curvature = sweep_twice(direction_, nullptr, image_);
-    if (!(curvature > 1e-15 * squares(direction_))) return false;
+    const double quotient = curvature / squares(direction_);
+    if (!(quotient > least_curvature())) return false;
+    flattest_ = std::min(flattest_, quotient);
     const double length = before / curvature;
     combine(1, run_.x, length, direction_);
     combine(1, move_, length, image_);
@@ -129,7 +142,7 @@ class Accelerator {
   Run& run_;
   const std::vector<Row>& order_;
   Vector move_, direction_, image_, energies_;
-  double move_squares_ = 0, energy_ = 0, fresh_energy_ = 0;
+  double move_squares_ = 0, energy_ = 0, fresh_energy_ = 0, flattest_ = 1;
   double ratio_ = 0;  // Of the residual's squared norm to the energy, when last measured.
 };
 

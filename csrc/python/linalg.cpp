@@ -118,6 +118,7 @@ Options options_from(nb::handle settings) {
   options.method = Method(found - kMethodNames);
   read("rtol", options.rtol);
   read("atol", options.atol);
+  read("precision", options.precision);
   read("maxiter", options.max_sweeps);
   read("relaxation", options.relaxation);
   read("exponent", options.exponent);
@@ -147,6 +148,7 @@ nb::dict describe(const Outcome& outcome) {
   fields["staleness"] = outcome.staleness;
   fields["max_staleness"] = outcome.max_staleness;
   fields["coupling"] = outcome.coupling < 0 ? nb::none() : nb::cast(outcome.coupling);
+  fields["condition"] = outcome.condition < 0 ? nb::none() : nb::cast(outcome.condition);
   return fields;
 }
 

@@ -87,6 +87,8 @@ def run(args: argparse.Namespace) -> int:
         print(_VERDICTS[result.status])
         print(f"  matrix    {a.shape[0]} x {a.shape[1]}")
         print(f"  residual  {result.residual:.3g} of |b|, or {result.residual_norm:.6g}")
+        if result.condition is not None:
+            print(f"  condition at least {result.condition:.2g}")
         stages = ", ".join(f"{name} {round(sweeps, 2):g}" for name, sweeps in result.stages)
         print(f"  sweeps    {stages or 0}")
         print(f"  time      {seconds:.3g} s")

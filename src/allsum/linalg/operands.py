@@ -27,6 +27,7 @@ class Operator:
     native: core.Matrix
     shape: tuple[int, int]
     values: Array
+    precision: float  # The relative error of an entry, going by the type that the caller gave.
     pattern: tuple[Array, Array] | None = None  # CSR's `indptr` and `indices`.
 
     def largest(self) -> float:
@@ -59,9 +60,10 @@ def as_operator(a: Any) -> Operator:
         raise InputError("A must be an array or a sparse matrix: a LinearOperator has no rows")
     values = _as_real("A", a)
     _check_shape(values.shape)
+    precision = _precision(values.dtype)
     if values.dtype not in csr.FLOATS or not values.flags.aligned or _worth_packing(values):
         values = values.astype(np.float32 if values.dtype.char in "ef" else np.float64, order="C")
-    return Operator(core.Matrix(values), (values.shape[0], values.shape[1]), values)
+    return Operator(core.Matrix(values), (values.shape[0], values.shape[1]), values, precision)
 
 
 def as_vector(name: str, given: Any, length: int, per: str) -> tuple[Array, float]:
@@ -124,6 +126,11 @@ def is_sparse(a: object) -> bool:
     return sparse is not None and not isinstance(a, np.ndarray) and sparse.issparse(a)
 
 
+def _precision(dtype: np.dtype[Any]) -> float:
+    """The solver's own rounding errors set the limit for float64 and for integers."""
+    return {2: 2.0**-10, 4: 2.0**-23}.get(dtype.itemsize if dtype.kind == "f" else 8, 1e-13)
+
+
 def _worth_packing(values: Array) -> bool:
     """Rows that are not contiguous are slow to read, which tells unless A is very tall."""
     rows, columns = values.shape
@@ -175,4 +182,4 @@ def _from_sparse(name: str, given: Any) -> Operator:
         native = core.Matrix(values, starts, indices, shape[1])
     except (ValueError, TypeError, IndexError, OverflowError) as error:
         raise InputError(f"{name} is a damaged {given.format.upper()} matrix: {error}") from None
-    return Operator(native, shape, values, (starts, indices))
+    return Operator(native, shape, values, _precision(given.dtype), (starts, indices))

@@ -18,6 +18,9 @@ class Result:
     residual: float
     """‖b - Ax‖ / ‖b‖, recomputed from the x returned."""
     residual_norm: float
+    condition: float | None
+    """An estimate of A's condition number, from the directions that the solve tried. The true one
+    is at least as large. None if there were none."""
     sweeps: float
     """Steps for each row of A. An iteration of CGLS counts 1, and an accelerated one 2."""
     steps: int

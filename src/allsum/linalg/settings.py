@@ -35,6 +35,7 @@ class Settings:
     threads: Any
     seed: Any
     simulated: bool = False
+    precision: float = 0.0  # The relative error of A's entries.
 
     @property
     def snapshot(self) -> bool:

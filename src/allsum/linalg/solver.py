@@ -47,6 +47,10 @@ def kaczmarz(
 ) -> Result:
     """Solve Ax = b until ‖b - Ax‖ ≤ max(rtol ‖b‖, atol), or by least squares if nothing does.
 
+    Least squares leaves out directions in which A, with its columns scaled to length 1, is under
+    the precision of its type. It also leaves out those under `rtol`, unless they explain far more
+    of b than they would of noise. So nearly collinear columns do not blow x up.
+
     Args:
         A: A real matrix, dense or in any of SciPy's sparse formats. It is never changed.
         b: One entry for each row.
@@ -142,6 +146,7 @@ def _prepare(
     a = operands.as_operator(matrix)
     rows, columns = a.shape
     settings.settle(rows, columns, ranks)
+    settings.precision = a.precision if rows else 0.0
     b, b_peak = operands.as_vector("b", b, rows, "rows")
     x = np.zeros(columns)
     if x0 is not None:
@@ -174,6 +179,7 @@ def _solve_together(task: _Task, peers: Peers, rank: int) -> Result:
         same[name] = getattr(settings, name)
     rank_rows, settings.seed = peers.compare(task.a.shape[0], settings.seed, same)
     operands.check_scale("b", peers.largest(task.b_peak))
+    settings.precision = peers.largest(settings.precision)
     task.iterated = task.iterated and peers.deferring(task.iterated)
     task.progress = task.progress and peers.deferring(task.progress)
     fields = task.run(rank, rank_rows, peers)
