@@ -132,6 +132,7 @@ VARIANTS = {
     "fortran": TEXT.replace("-2e3", "-2.0D+03"),
     "remarks": TEXT.replace("1.5", "1.5 % first\n% more"),
     "called integer": TEXT.replace("real", "integer"),
+    "unsigned": TEXT.replace("real", "unsigned-integer"),
     "gzip": gzip.compress(TEXT.encode(), mtime=0),
     "bzip2": bz2.compress(TEXT.encode()),
 }

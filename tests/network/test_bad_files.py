@@ -14,6 +14,9 @@ SAVINGS = {
     "old mac": lambda text: text.replace("\n", "\r"),
     "blank rows": lambda text: "\n\n" + text.replace("\n", "  \n\n") + "\x1a",
     "title": lambda text: f"Our cluster in Zürich\n\n{text}".encode("cp1252"),
+    "padded": lambda text: text + "\0" * 64,
+    "coloured": lambda text: "\x1b[1m\x1b[0m" * 9 + text,
+    "utf-16 with no mark": lambda text: text.encode("utf-16-le"),
     "prompt": lambda text: f"me@login:~$ cat topology\n{text}",
     "fenced": lambda text: f"```text\n{text}```\n",
 }
@@ -106,7 +109,7 @@ def test_a_doubtful_file_is_refused_with_the_cause(text, cause):
 
 @pytest.mark.parametrize("name", ["slurm", "matrix", "gml"])
 def test_a_missing_speed_or_unit_is_never_guessed(name):
-    with pytest.raises(InputError, match="--bandwidth"):
+    with pytest.raises(InputError, match="`bandwidth="):
         read(SAMPLES[name])
 
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import subprocess
 import sys
 
@@ -57,7 +58,7 @@ def test_copies_of_a_file_with_no_nics():
         ({"ranks": [-1]}, "not a rank"),
         ({"ranks": ""}, "no rank"),
         ({"machines": 0}, "whole number"),
-        ({"machines": 2}, "--nic"),
+        ({"machines": 2}, "`nic="),
         ({"machines": 10**8, "nic": 1}, "limit"),
         ({"uplink": 1}, "applies only to Slurm"),
         ({"nvswitch": 0}, "applies only to NCCL"),
@@ -77,8 +78,22 @@ def test_convert_from_standard_input(name, tmp_path, monkeypatch, capsys):
         printed = capsys.readouterr()
         document = json.loads((tmp_path / "n.json").read_text() if output else printed.out)
         assert load_network(document) == expected
-        assert tuple(document.get("notes", ())) == expected.assumptions
-        assert all(f"assumed: {text}\n" in printed.err for text in expected.assumptions)
+        notes = [re.sub(r"`(\w+)`", as_flag, text) for text in expected.assumptions]
+        assert document.get("notes", []) == notes
+        assert all(f"assumed: {text}\n" in printed.err for text in notes)
+
+
+def as_flag(keyword):
+    return "--" + keyword[1].replace("_", "-")
+
+
+def test_commands_name_flags_where_python_names_keywords(capsys):
+    with pytest.raises(InputError, match="`relay=False` needs `ranks`"):
+        load_network("ring:3", relay=False)
+    assert main(["convert", "ring:3", "--no-relay"]) == main(["convert", "ring:3", "--machines=2"])
+    errors = capsys.readouterr().err
+    assert "--no-relay needs --ranks" in errors
+    assert "--nic 400Gbit/s would" in errors
 
 
 def test_convert_spares_its_input(tmp_path):

@@ -1,9 +1,12 @@
 """The arguments with which a command is given a network."""
 
 import argparse
+import dataclasses
+import re
 import sys
 from typing import Any
 
+from allsum.errors import InputError
 from allsum.network import Network, load_network
 
 # By keyword of `load_network`. They are stored under a prefix, apart from a command's own.
@@ -48,7 +51,12 @@ def load(args: argparse.Namespace, source: str | None = None) -> Network:
     source = args.network if source is None else source
     if source == "-" and sys.stdin and sys.stdin.isatty():
         print("Paste the network, then press Ctrl-D on a new line.", file=sys.stderr)
-    network = load_network(source, args.bandwidth, **_keywords(args))
+    try:
+        network = load_network(source, args.bandwidth, **_keywords(args))
+    except InputError as error:
+        raise InputError(_with_flags(str(error))) from None
+    if (notes := tuple(map(_with_flags, network.assumptions))) != network.assumptions:
+        network = dataclasses.replace(network, assumptions=notes)
     for assumption in network.assumptions:
         print(f"assumed: {assumption}", file=sys.stderr)
     return network
@@ -57,6 +65,12 @@ def load(args: argparse.Namespace, source: str | None = None) -> Network:
 def _keywords(args: argparse.Namespace) -> dict[str, Any]:
     values = {name: getattr(args, f"network_{name}") for name in _OPTIONS}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _with_flags(message: str) -> str:
+    """Rewrite the keywords that a message of `load_network` names as command-line flags."""
+    keyword = rf"`(bandwidth|{'|'.join(_OPTIONS)})(?:=False|='?([^`']+)'?)?`"
+    return re.sub(keyword, lambda match: f"{_flag(match[1])} {match[2] or ''}".strip(), message)
 
 
 def _flag(name: str) -> str:

@@ -3,7 +3,6 @@
 import bz2
 import gzip
 import io
-import json
 import os
 import tokenize
 import zipfile
@@ -17,7 +16,7 @@ from allsum.linalg import matrix_market
 from allsum.linalg.csr import Array
 from allsum.linalg.limits import check_size
 from allsum.linalg.operands import is_sparse, to_dense
-from allsum.network.documents import FilePath, place, show, write_bytes
+from allsum.network.documents import FilePath, encoding_of, place, show, write_bytes
 
 # What NumPy, SciPy and the decompressors raise for a damaged file.
 _DAMAGE = (
@@ -95,9 +94,7 @@ def _load(file: io.BufferedReader, path: FilePath, name: str) -> Any:
         stream = bz2.BZ2File(file) if start.startswith(b"BZh") else gzip.GzipFile(fileobj=file)
         if stream.peek(262)[257:262] == b"ustar":
             raise InputError("this is a tar archive; unpack it, and name the .mtx file within")
-    # Only comments may hold more than ASCII, so their encoding does not matter.
-    encoding = json.detect_encoding(stream.peek(4)[:4])
-    with io.TextIOWrapper(stream, encoding, errors="replace") as text:
+    with io.TextIOWrapper(stream, encoding_of(stream.peek(4096)), errors="replace") as text:
         return matrix_market.read(text)
 
 

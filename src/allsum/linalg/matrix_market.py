@@ -102,6 +102,7 @@ def _read_head(file: IO[str]) -> _Head:
 
 def _parse_banner(words: list[str], number: int) -> tuple[bool, bool, int]:
     known = (("coordinate", "array"), ("real", "double", "integer", "pattern"), tuple(_MIRRORS))
+    words = [word.removeprefix("unsigned-") for word in words]
     if "complex" in words:
         raise InputError("the matrix is complex; only real systems can be solved")
     for word, choices in zip([*words, "", "", ""], known, strict=False):

@@ -132,7 +132,7 @@ def _precision(dtype: np.dtype[Any]) -> float:
 
 
 def _worth_packing(values: Array) -> bool:
-    """Rows that are not contiguous are slow to read, which tells unless A is very tall."""
+    """Rows that are not contiguous are slow to read, which matters unless A is very tall."""
     rows, columns = values.shape
     if values.strides[1] == values.itemsize or rows >= 8 * columns or values.nbytes > _PACKED_BYTES:
         return False

@@ -20,8 +20,8 @@ MAX_THREADS = 2**16
 
 
 @dataclass(slots=True)
-class Settings:
-    """As the caller gave them, until `settle`. The core reads them by name."""
+class SolverOptions:
+    """As the caller gave them, until `resolve`. The core reads them by name."""
 
     method: str
     rtol: float
@@ -47,7 +47,7 @@ class Settings:
         """Whether each step brings the whole residual up to date."""
         return self.method in ("power", "greedy", "two-level") or self.snapshot or self.simulated
 
-    def settle(self, rows: int, columns: int, ranks: int) -> None:
+    def resolve(self, rows: int, columns: int, ranks: int) -> None:
         """Check every option, and replace None by the default for a matrix of this shape."""
         _check_choice("method", self.method, RULES if self.simulated else METHODS)
         if ranks > 1 and self.method not in ACROSS_RANKS:

@@ -12,7 +12,7 @@ from allsum.linalg import gram, operands
 from allsum.linalg.csr import Array
 from allsum.linalg.peers import Peers
 from allsum.linalg.result import Result
-from allsum.linalg.settings import Settings
+from allsum.linalg.settings import SolverOptions
 from allsum.network.documents import show
 from allsum.runtime.communicator import Communicator
 
@@ -67,7 +67,7 @@ def kaczmarz(
         reads: Whether a rule's threads read the residual "live" or from a "snapshot".
         guard: Whether to roll back and halve the step when a rule's threads diverge.
         own_rows: Whether each of a rule's threads keeps to its own rows.
-        threads: The most to use. By default every core where that pays, but one for a rule or
+        threads: The most to use. By default every core where that is faster, but one for a rule or
             with `comm`.
         seed: With one thread, the same seed gives the same bits.
         comm: If given, every rank calls with its own rows of A and b, and gets the same x.
@@ -75,7 +75,7 @@ def kaczmarz(
     Raises:
         InputError: For a wrong argument. With `comm` all ranks raise, and it goes on working.
     """
-    settings = Settings(
+    settings = SolverOptions(
         method, rtol, atol, maxiter, exponent, relaxation, reads, guard, own_rows, threads, seed
     )
     if comm is not None and not isinstance(comm, Communicator):
@@ -109,21 +109,21 @@ def simulate_delays(
     Each step lands `workers - 1` steps after its row was chosen. It reads its residual at the
     choice ("snapshot") or half way to landing ("live"). The options are those of `kaczmarz`.
     """
-    settings = Settings(
+    settings = SolverOptions(
         method, rtol, 0, maxiter, exponent, relaxation, reads, guard, own_rows, workers, seed, True
     )
     return _solve_alone(_prepare(A, b, None, None, settings, None, None, 1))
 
 
 @dataclass(slots=True)
-class _Task:
+class _PreparedSolve:
     a: operands.Operator
     b: Array
     b_peak: float
     x: Array
     bounds: Array
     cosines: tuple[core.Matrix | None, core.Matrix | None]
-    settings: Settings
+    settings: SolverOptions
     iterated: Callable[[bytearray], object] | None
     progress: Progress | None
 
@@ -138,14 +138,14 @@ def _prepare(
     b: Any,
     x0: Any,
     bounds: Any,
-    settings: Settings,
+    settings: SolverOptions,
     callback: Callback | None,
     progress: Progress | None,
     ranks: int,
-) -> _Task:
+) -> _PreparedSolve:
     a = operands.as_operator(matrix)
     rows, columns = a.shape
-    settings.settle(rows, columns, ranks)
+    settings.resolve(rows, columns, ranks)
     settings.precision = a.precision if rows else 0.0
     b, b_peak = operands.as_vector("b", b, rows, "rows")
     x = np.zeros(columns)
@@ -160,19 +160,19 @@ def _prepare(
             raise InputError(f"{name} must be a function, not {show(hook)}")
     iterated = None if callback is None else lambda data: callback(np.frombuffer(data))
     cosines = gram.prepare(a) if settings.keeps_residual else (None, None)
-    return _Task(a, b, b_peak, x, box, cosines, settings, iterated, progress)
+    return _PreparedSolve(a, b, b_peak, x, box, cosines, settings, iterated, progress)
 
 
-def _solve_alone(task: _Task) -> Result:
+def _solve_alone(task: _PreparedSolve) -> Result:
     operands.check_scale("b", task.b_peak)
     rows = task.a.shape[0]
     fields = task.run(0, [rows])
     if fields["status"] in _SUSPECT:
-        fields["status"] = _judge(fields["status"], task.a.largest())
+        fields["status"] = _final_status(fields["status"], task.a.largest())
     return _result(task, fields, rows)
 
 
-def _solve_together(task: _Task, peers: Peers, rank: int) -> Result:
+def _solve_together(task: _PreparedSolve, peers: Peers, rank: int) -> Result:
     settings = task.settings
     same = {"the number of A's columns": task.a.shape[1], "x0": task.x, "bounds": task.bounds}
     for name in ("method", "rtol", "atol", "maxiter", "relaxation", "exponent"):
@@ -187,11 +187,11 @@ def _solve_together(task: _Task, peers: Peers, rank: int) -> Result:
     with peers.agreeing():
         largest = task.a.largest() if suspect else 0
     if suspect:
-        fields["status"] = _judge(fields["status"], peers.largest(largest))
+        fields["status"] = _final_status(fields["status"], peers.largest(largest))
     return _result(task, fields, sum(rank_rows))
 
 
-def _judge(status: str, largest: float) -> str:
+def _final_status(status: str, largest: float) -> str:
     """Refuse A if its scale explains a suspect status. Else return the status to report."""
     operands.check_scale("A", largest)
     if status != "out_of_range":
@@ -199,7 +199,7 @@ def _judge(status: str, largest: float) -> str:
     return "diverged" if largest else "least_squares"
 
 
-def _result(task: _Task, fields: dict[str, Any], rows: int) -> Result:
+def _result(task: _PreparedSolve, fields: dict[str, Any], rows: int) -> Result:
     stages = fields.pop("stages")
     steps = sum(count for _, count in stages)
     rows = max(rows, 1)

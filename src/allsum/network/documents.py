@@ -1,6 +1,5 @@
-"""Reading and writing JSON documents, with errors that name the place."""
+"""Reading and writing text files and JSON documents, with errors that name the place."""
 
-import codecs
 import contextlib
 import difflib
 import json
@@ -14,6 +13,8 @@ from allsum.errors import InputError
 
 MAX_FILE_BYTES = 512 * 2**20
 
+_ENCODINGS = ["utf-8", "utf-8-sig", "cp1252"]
+_ENCODINGS += [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
 _REMARKS = ("name", "description", "comment", "comments", "note", "notes", "remarks")
 
 FilePath = str | os.PathLike[str]
@@ -45,14 +46,21 @@ def read_bytes(file: FilePath | BinaryIO) -> bytes:
     return bytes(data)
 
 
+def encoding_of(data: bytes) -> str:
+    """Return the encoding of a file's bytes: UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    import chardet
+
+    # Terminal colours and end-of-file padding are text here, but binary data to chardet.
+    sample = data.translate(bytes.maketrans(b"\x1a\x1b", b"  ")).rstrip(b"\0")
+    found = chardet.detect(sample, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+    if found["encoding"] is None:
+        raise InputError("this is not text; save it as plain text or CSV, or unpack it")
+    return found["encoding"]
+
+
 def decode(data: bytes) -> str:
-    """Return text, be it UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
-    encoding = json.detect_encoding(data[:4])
-    try:
-        return codecs.decode(data, encoding).lstrip("\ufeff")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"line {line} is not {encoding.upper()} text; save it as UTF-8") from None
+    """Return a file's bytes as text, without a byte-order mark."""
+    return data.decode(encoding_of(data), errors="replace").lstrip("\ufeff")
 
 
 def read_text(path: FilePath) -> str:
@@ -193,15 +201,15 @@ def _replace(path: FilePath, data: bytes) -> None:
             file.write(data)
         return
     target = os.path.realpath(path)
-    draft = os.path.join(os.path.dirname(target), f".allsum-{os.urandom(6).hex()}.tmp")
+    temporary = os.path.join(os.path.dirname(target), f".allsum-{os.urandom(6).hex()}.tmp")
     try:
-        with open(draft, "xb") as file:
+        with open(temporary, "xb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
         if mode is not None:
-            os.chmod(draft, stat.S_IMODE(mode))
-        os.replace(draft, target)
+            os.chmod(temporary, stat.S_IMODE(mode))
+        os.replace(temporary, target)
     finally:
         with contextlib.suppress(OSError):
-            os.unlink(draft)
+            os.unlink(temporary)

@@ -6,10 +6,10 @@ from typing import Any
 
 from allsum.errors import InputError
 from allsum.network import hostlist
+from allsum.network.builder import NetworkBuilder
 from allsum.network.documents import as_list, fields, place, show, suggest
-from allsum.network.draft import Draft
 from allsum.network.model import Link, Network, check_names, check_size
-from allsum.network.options import Options
+from allsum.network.options import LoadOptions
 from allsum.network.units import parse_duration
 
 # Gives the line of a key of the nth link, else that of the link, else 0.
@@ -42,15 +42,15 @@ class NameTable:
 
 def network_from_dict(document: object) -> Network:
     """Build a network from parsed JSON that allsum wrote, where no name stands for a range."""
-    draft = Draft(Options())
-    read_document(document, draft, ranges=False)
-    return draft.build()
+    builder = NetworkBuilder(LoadOptions())
+    read_document(document, builder, ranges=False)
+    return builder.build()
 
 
 def read_document(
-    document: object, draft: Draft, locate: Locate | None = None, ranges: bool = True
+    document: object, builder: NetworkBuilder, locate: Locate | None = None, ranges: bool = True
 ) -> None:
-    """Fill an empty draft from parsed JSON or YAML."""
+    """Fill an empty builder from parsed JSON or YAML."""
     if isinstance(document, Mapping) and "trees" in document and "network" in document:
         raise InputError("this is a plan, not a network; check it with `allsum verify`")
     top = fields(document, ("ranks", "switches", "machines", "links"), required=("ranks",))
@@ -64,19 +64,19 @@ def read_document(
     check_names(names)
     table = NameTable(names)
     for name in ranks:
-        draft.rank(name)
+        builder.rank(name)
     for name in switches:
-        draft.switch(name)
+        builder.switch(name)
     for name, held in members.items():
         with place(f"machines[{name!r}]"):
             nodes = tuple(map(table.node, _names(held, "a machine's ranks", ranges)))
             if nodes and max(nodes) >= len(ranks):
                 raise InputError(f"{names[max(nodes)]!r} is not a rank")
-            draft.machine(_name(name), nodes)
+            builder.machine(_name(name), nodes)
     for index, entry in enumerate(entries):
         try:
-            draft.links += _links(entry, table, draft, ranges)
-            check_size(0, len(draft.links))
+            builder.links += _links(entry, table, builder, ranges)
+            check_size(0, len(builder.links))
         except InputError as error:
             key = "bandwidth" if isinstance(error, _BandwidthError) else ""
             line = locate and locate(index, key)
@@ -84,7 +84,9 @@ def read_document(
             raise InputError(f"{where}links[{index}]: {error}") from None
 
 
-def _links(entry: object, table: NameTable, draft: Draft, ranges: bool) -> Iterator[Link]:
+def _links(
+    entry: object, table: NameTable, builder: NetworkBuilder, ranges: bool
+) -> Iterator[Link]:
     link = fields(entry, ("between", "from", "to", "bandwidth", "latency", "streams", "interfaces"))
     keys = link.keys() & {"between", "from", "to"}
     if keys == {"between"}:
@@ -97,16 +99,18 @@ def _links(entry: object, table: NameTable, draft: Draft, ranges: bool) -> Itera
         raise InputError("a link needs either 'between', or both 'from' and 'to'")
     first, second = map(_name, ends)
     for pair in hostlist.link_ends(first, second) if ranges else [(first, second)]:
-        yield _link(link, table.node(pair[0]), table.node(pair[1]), table, draft)
+        yield _link(link, table.node(pair[0]), table.node(pair[1]), table, builder)
 
 
-def _link(link: dict[str, Any], source: int, target: int, table: NameTable, draft: Draft) -> Link:
+def _link(
+    link: dict[str, Any], source: int, target: int, table: NameTable, builder: NetworkBuilder
+) -> Link:
     with place("'interfaces'"):
         interfaces = _interfaces(link.get("interfaces") or {}, table, source, target)
     return Link(
         source=source,
         target=target,
-        bandwidth=_bandwidth(link.get("bandwidth"), draft),
+        bandwidth=_bandwidth(link.get("bandwidth"), builder),
         latency=parse_duration(link.get("latency") or "0"),
         duplex="between" in link,
         streams=link.get("streams", 1),
@@ -126,9 +130,9 @@ def _interfaces(written: object, table: NameTable, source: int, target: int) -> 
     return devices.get(source, ""), devices.get(target, "")
 
 
-def _bandwidth(written: object, draft: Draft) -> float:
+def _bandwidth(written: object, builder: NetworkBuilder) -> float:
     try:
-        return draft.speed(written)
+        return builder.speed(written)
     except InputError as error:
         raise _BandwidthError(str(error)) from None
 

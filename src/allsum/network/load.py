@@ -9,13 +9,13 @@ from typing import Any
 
 from allsum.errors import InputError
 from allsum.network import formats
+from allsum.network.builder import NetworkBuilder
 from allsum.network.copies import join_copies
 from allsum.network.documents import place, read_bytes, show
-from allsum.network.draft import Draft
 from allsum.network.formats.networkx_graph import NetworkxGraph, read_networkx
 from allsum.network.json_format import read_document
 from allsum.network.model import DisconnectedError, Network
-from allsum.network.options import Options
+from allsum.network.options import LoadOptions
 from allsum.network.shapes import EXAMPLES, build_shape, is_shape
 from allsum.network.subset import keep_ranks
 from allsum.network.units import parse_bandwidth, unit_of
@@ -40,62 +40,62 @@ def load_network(
     """Return the network in a shape, a file, standard input ("-"), a mapping or a NetworkX graph.
 
     A file's format is told by its content. `bandwidth` (text with a unit, or bytes per second) is
-    the speed of links that have none, and its unit is that of bare numbers. The keywords are the
-    options of `allsum convert`. The result's `assumptions` says what had to be assumed. Raises
+    the speed of links that have none, and its unit is that of bare numbers. The other keywords
+    fill in what a file leaves out. The result's `assumptions` says what had to be assumed. Raises
     `InputError` with the cause and its place.
     """
-    options = Options(
-        bandwidth=_speed("--bandwidth", bandwidth),
+    options = LoadOptions(
+        bandwidth=_speed("bandwidth", bandwidth),
         unit=unit_of(bandwidth) if isinstance(bandwidth, str) else "B/s",
-        machines=_whole("--machines", machines, 1),
-        nic=_speed("--nic", nic),
+        machines=_whole("machines", machines, 1),
+        nic=_speed("nic", nic),
         gpu=gpu,
-        nvswitch=None if nvswitch is None else _whole("--nvswitch", nvswitch, 0),
+        nvswitch=None if nvswitch is None else _whole("nvswitch", nvswitch, 0),
         pcie=pcie,
-        uplink=_speed("--uplink", uplink),
-        host_limit=_speed("--host-limit", host_limit),
+        uplink=_speed("uplink", uplink),
+        host_limit=_speed("host_limit", host_limit),
     )
     if nic is not None and machines == 1:
-        raise InputError("--nic needs --machines")
+        raise InputError("`nic` needs `machines`")
     if not relay and ranks is None:
-        raise InputError("--no-relay needs --ranks")
+        raise InputError("`relay=False` needs `ranks`")
     if isinstance(source, Network) and machines == 1 and ranks is None:
         formats.check_options(options)
         return source
     named = isinstance(source, str | os.PathLike) and source != ""
     with place("standard input" if source == "-" else str(source)) if named else nullcontext():
-        draft = Draft(options)
-        _read(source, draft)
+        builder = NetworkBuilder(options)
+        _read(source, builder)
         if machines > 1:
-            join_copies(draft)
+            join_copies(builder)
         if ranks is not None:
-            with place("--ranks"):
-                keep_ranks(draft, ranks, relay)
+            with place("`ranks`"):
+                keep_ranks(builder, ranks, relay)
         try:
-            return draft.build()
+            return builder.build()
         except DisconnectedError as error:
-            hint = " (--ranks plans for a part)" if named and ranks is None else ""
+            hint = " (`ranks` plans for a part)" if named and ranks is None else ""
             raise InputError(f"{error}{hint}") from None
 
 
-def _read(source: NetworkSource, draft: Draft) -> None:
+def _read(source: NetworkSource, builder: NetworkBuilder) -> None:
     if source == "-":
         if sys.stdin is None:
             raise InputError("it is closed")
-        return formats.read(read_bytes(sys.stdin.buffer), draft)
+        return formats.read(read_bytes(sys.stdin.buffer), builder)
     if isinstance(source, os.PathLike) or (isinstance(source, str) and _is_file(source)):
-        return formats.read(read_bytes(source), draft)
-    formats.check_options(draft.options)
+        return formats.read(read_bytes(source), builder)
+    formats.check_options(builder.options)
     if isinstance(source, Network):
-        draft.include(source)
+        builder.include(source)
     elif isinstance(source, str) and source:
         if not is_shape(source):
             raise InputError(f"no such file, and not a shape ({EXAMPLES})")
-        draft.include(build_shape(source, draft.options.bandwidth))
+        builder.include(build_shape(source, builder.options.bandwidth))
     elif isinstance(source, Mapping):
-        read_document(source, draft)
+        read_document(source, builder)
     elif isinstance(source, NetworkxGraph):
-        read_networkx(source, draft)
+        read_networkx(source, builder)
     else:
         raise InputError(
             f"a network is a file, a shape, a mapping or a NetworkX graph, not {show(source)}"
@@ -109,11 +109,11 @@ def _is_file(text: str) -> bool:
 def _speed(option: str, value: str | float | None) -> float | None:
     if value is None:
         return None
-    with place(option):
+    with place(f"`{option}`"):
         return parse_bandwidth(value if isinstance(value, str) else f"{value} B/s")
 
 
 def _whole(option: str, value: object, least: int) -> int:
     if not isinstance(value, Integral) or not least <= int(value) < 10**9:
-        raise InputError(f"{option}: expected a whole number from {least}, not {show(value)}")
+        raise InputError(f"`{option}`: expected a whole number from {least}, not {show(value)}")
     return int(value)

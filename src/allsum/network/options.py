@@ -1,10 +1,10 @@
-"""What a user may add to a file that leaves something unsaid."""
+"""The options that supply what a topology file leaves out."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class LoadOptions:
     """The checked keywords of `load_network`. Speeds are in bytes per second."""
 
     bandwidth: float | None = None

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from allsum.errors import InputError
+from allsum.network.builder import NetworkBuilder
 from allsum.network.documents import place, show
-from allsum.network.draft import Draft
 from allsum.network.formats.text import skip_title, whole_number
-from allsum.network.formats.yaml_values import Items, Table, parse_yaml
+from allsum.network.formats.yaml_values import YamlMapping, YamlSequence, parse_yaml
 from allsum.network.model import check_size
 from allsum.network.units import parse_duration
 
@@ -24,22 +24,22 @@ def recognises(text: str) -> bool:
     return bool(re.search(r"^[ \t]*+npus[_-]count[ \t]*+:", text, re.MULTILINE | re.IGNORECASE))
 
 
-def read(text: str, draft: Draft) -> None:
+def read(text: str, builder: NetworkBuilder) -> None:
     """Lay out each dimension in turn. The first varies fastest in a rank's number."""
     table = parse_yaml(skip_title(text, _KEY + r"|^[\w-]++:[ \t]*+&"))
     sides = _column(table, "npus_count", None, _side)
     kinds = _column(table, "topology", len(sides), _kind)
-    speeds = _column(table, "bandwidth", len(sides), lambda value: draft.speed(value, "GiB/s"))
+    speeds = _column(table, "bandwidth", len(sides), lambda value: builder.speed(value, "GiB/s"))
     latencies = _column(table, "latency", len(sides), _latency)
     known = ("npus_count", "topology", "bandwidth", "latency")
-    draft.ignore("keys", (key for key in table.lines if key not in known))
+    builder.ignore("keys", (key for key in table.lines if key not in known))
     if table.find("bandwidth") is not None:
-        draft.assume("GB/s means 2^30 bytes a second, as it does in ASTRA-sim")
+        builder.assume("GB/s means 2^30 bytes a second, as it does in ASTRA-sim")
     count = 1
     for side in sides:
         check_size(count := count * side, 0)
     for rank in range(count):
-        draft.rank(f"npu{rank}")
+        builder.rank(f"npu{rank}")
     for dimension, (side, kind) in enumerate(zip(sides, kinds, strict=True)):
         if side == 1:
             continue
@@ -48,22 +48,24 @@ def read(text: str, draft: Draft) -> None:
         for group, first in enumerate(firsts):
             members = range(first, first + side * stride, stride)
             if kind == "switch":
-                switch = draft.switch(f"switch{dimension}.{group}")
+                switch = builder.switch(f"switch{dimension}.{group}")
                 pairs = ((member, switch) for member in members)
             elif kind == "ring" and side > 2:
                 pairs = ((members[i], members[(i + 1) % side]) for i in range(side))
             else:
                 pairs = (pair for pair in itertools.combinations(members, 2))
             for source, target in pairs:
-                draft.link(source, target, speeds[dimension], latencies[dimension])
+                builder.link(source, target, speeds[dimension], latencies[dimension])
         if kind == "ring" and side == 2:
-            draft.assume("a ring of two is one link, not two")
+            builder.assume("a ring of two is one link, not two")
 
 
-def _column(table: Table, key: str, length: int | None, parse: Callable[[object], _T]) -> list[_T]:
+def _column(
+    table: YamlMapping, key: str, length: int | None, parse: Callable[[object], _T]
+) -> list[_T]:
     """Parse a key's list, which has an entry for each dimension."""
     value, line = table.find(key), table.lines.get(key, table.line)
-    if isinstance(value, Items):
+    if isinstance(value, YamlSequence):
         entries = list(zip(value.lines, value, strict=True))
     else:
         entries = [(line, value)] * (length if value is None and length else 1)

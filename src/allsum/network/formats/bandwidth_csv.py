@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from allsum.errors import InputError
 from allsum.network import hostlist
+from allsum.network.builder import NetworkBuilder
 from allsum.network.documents import place, show, suggest
-from allsum.network.draft import Draft
 from allsum.network.formats import spreadsheet
 from allsum.network.formats.csv_layout import (
     DELAYS,
@@ -73,7 +73,7 @@ def recognises(text: str) -> bool:
     return find_start(text) is not None
 
 
-def read(text: str, draft: Draft) -> None:
+def read(text: str, builder: NetworkBuilder) -> None:
     """Make a link of each figure."""
     start = find_start(text)
     assert start is not None
@@ -90,23 +90,23 @@ def read(text: str, draft: Draft) -> None:
     if above and not start.headed:
         _check_is_title(above[-1], [first, *body])
     if start.is_matrix and start.headed:
-        table = _matrix(first, body, title, draft)
+        table = _matrix(first, body, title, builder)
     elif start.is_matrix:
-        table = _bare_matrix(above, [first, *body], title, draft)
+        table = _bare_matrix(above, [first, *body], title, builder)
     elif start.headed:
-        table = _pairs(first, body, title, draft)
+        table = _pairs(first, body, title, builder)
     else:
-        draft.assume("the three columns are sender, receiver and bandwidth")
-        table = _pairs(Row(first.line, ["from", "to", "bandwidth"]), [first, *body], title, draft)
+        builder.assume("the three columns are sender, receiver and bandwidth")
+        table = _pairs(Row(first.line, ["from", "to", "bandwidth"]), [first, *body], title, builder)
     if start.is_matrix and rows_receive(table.speed_label, title):
-        draft.assume("a column sends to a row, as the title or the corner cell says")
+        builder.assume("a column sends to a row, as the title or the corner cell says")
         table.figures = [x._replace(arc=x.arc.back()) for x in table.figures]
-    measured = _measure(table, start.separator, draft)
+    measured = _measure(table, start.separator, builder)
     if sums_both_directions(f"{title} {table.speed_label}"):
-        draft.assume("a bidirectional figure is the sum of both directions, so each gets half")
+        builder.assume("a bidirectional figure is the sum of both directions, so each gets half")
         measured = {arc: x._replace(speed=x.speed / 2) for arc, x in measured.items()}
         measured |= {arc.back(): x for arc, x in measured.items() if arc.back() not in measured}
-    _add_links(table.names, _with_reverse_arcs(measured, table, start.is_matrix, draft), draft)
+    _add_links(table.names, _with_reverse_arcs(measured, table, start.is_matrix, builder), builder)
 
 
 def _check_caption(caption: str) -> None:
@@ -119,17 +119,17 @@ def _check_is_title(row: Row, table: list[Row]) -> None:
     ends = {cell for each in table for cell in each.cells[:2] if not NO_LINK.fullmatch(cell)}
     alike = any(FIGURE.fullmatch(cell) or cell in ends for cell in row.cells)
     if alike and len(row.cells) >= len(table[0].cells):
-        raise InputError(f"line {row.line}: {show(row.cells)} is neither a header nor a sound row")
+        raise InputError(f"line {row.line}: {show(row.cells)} is neither a header nor a valid row")
 
 
-def _unit(label: str, title: str, draft: Draft) -> str:
+def _unit(label: str, title: str, builder: NetworkBuilder) -> str:
     unit = rate_unit_in(label)
     if not unit and (unit := rate_unit_in(title)):
-        draft.assume(f"bare numbers are in {unit}, as the title says")
+        builder.assume(f"bare numbers are in {unit}, as the title says")
     return unit
 
 
-def _pairs(header: Row, body: list[Row], title: str, draft: Draft) -> _Table:
+def _pairs(header: Row, body: list[Row], title: str, builder: NetworkBuilder) -> _Table:
     labels = header.cells
     ports = [i for i in port_columns(labels) if not _holds_tcp_ports(body, i)]
     if named := end_columns(labels):
@@ -137,23 +137,23 @@ def _pairs(header: Row, body: list[Row], title: str, draft: Draft) -> _Table:
     else:
         columns = [i for i, label in enumerate(labels) if label]
         source, target = sorted(columns, key=lambda i: i in ports)[:2]
-        draft.assume(f"a row's ends are the columns {show([labels[source], labels[target]])}")
+        builder.assume(f"a row's ends are the columns {show([labels[source], labels[target]])}")
     count = count_column(labels)
     with place(f"line {header.line}"):
-        speed = _choose_speed(labels, {source, target, count, *ports}, draft)
-        unit = _unit(labels[speed], title, draft)
+        speed = _choose_speed(labels, {source, target, count, *ports}, builder)
+        unit = _unit(labels[speed], title, builder)
     units = find_column(labels, {"unit", "units"})
     delay = find_column(labels, DELAYS)
     ports = [i for i in ports if i not in (source, target)]
     if words(labels[speed]) & {"total", "aggregate", *_PREFERRED} or count in (source, target):
         count = None  # The speed covers all of the cables, or this counts measurements.
     if count is not None:
-        draft.assume(f"{show(labels[count])} is the number of a row's cables, each of its speed")
+        builder.assume(f"{show(labels[count])} is the number of a row's cables, each of its speed")
     used = {source, target, speed, units, delay, count, *ports}
-    draft.ignore("columns", (x for i, x in enumerate(labels) if x and i not in used))
+    builder.ignore("columns", (x for i, x in enumerate(labels) if x and i not in used))
     table = _Table(speed_label=labels[speed], latency_label="" if delay is None else labels[delay])
     for row in body:
-        if row.cells == labels or _is_note(row, draft):
+        if row.cells == labels or _is_note(row, builder):
             continue
         with place(f"line {row.line}"):
             _check_row(row, len(labels), source, target)
@@ -182,7 +182,7 @@ def _holds_tcp_ports(body: list[Row], column: int) -> bool:
     return any(re.fullmatch("[1-9][0-9]{3,4}", row.cell(column)) for row in body)
 
 
-def _choose_speed(labels: list[str], ends: set[int | None], draft: Draft) -> int:
+def _choose_speed(labels: list[str], ends: set[int | None], builder: NetworkBuilder) -> int:
     others = [column for column, label in enumerate(labels) if label and column not in ends]
     named = [column for column in speed_columns(labels) if column not in ends]
     unclear = [c for c in others if not words(labels[c]) & DELAYS]
@@ -191,17 +191,17 @@ def _choose_speed(labels: list[str], ends: set[int | None], draft: Draft) -> int
         listed = show([labels[column] for column in columns or others])
         raise InputError(f"which of {listed} is the bandwidth? Give one column alone that name")
     if len(named) != 1:
-        draft.assume(f"the bandwidth is the column {show(labels[columns[0]])}")
+        builder.assume(f"the bandwidth is the column {show(labels[columns[0]])}")
     return columns[0]
 
 
-def _is_note(row: Row, draft: Draft) -> bool:
+def _is_note(row: Row, builder: NetworkBuilder) -> bool:
     if note := sum(map(bool, row.cells)) == 1:
-        draft.assume("rows of a single cell are notes, and are left out", each="row")
+        builder.assume("rows of a single cell are notes, and are left out", each="row")
     return note
 
 
-def _matrix(header: Row, body: list[Row], title: str, draft: Draft) -> _Table:
+def _matrix(header: Row, body: list[Row], title: str, builder: NetworkBuilder) -> _Table:
     labels = header.cells
     senders = {row.cells[0].casefold() for row in body}
     # The header may lack a corner, as when it was typed with spaces.
@@ -210,11 +210,11 @@ def _matrix(header: Row, body: list[Row], title: str, draft: Draft) -> _Table:
     with place(f"line {header.line}"):
         if len(names) < len(labels) or "" in names:
             raise InputError("each column needs a name of its own")
-        unit = _unit(corner, title, draft)
+        unit = _unit(corner, title, builder)
     figures, seen = [], set()
     for row in body:
         name = names.get(row.cells[0].casefold())
-        if name is None and _is_note(row, draft):
+        if name is None and _is_note(row, builder):
             continue
         with place(f"line {row.line}"):
             if name is None:
@@ -227,12 +227,12 @@ def _matrix(header: Row, body: list[Row], title: str, draft: Draft) -> _Table:
     for figure in figures:
         if figure.arc.target not in seen and FIGURE.fullmatch(figure.speed):
             raise InputError(f"{show(figure.arc.target)} has no row; was the file cut off?")
-    draft.ignore("columns", (label for label in labels if label not in seen))
+    builder.ignore("columns", (label for label in labels if label not in seen))
     figures = [x for x in figures if x.arc.target in seen]
     return _Table([x for x in labels if x in seen], figures, corner)
 
 
-def _bare_matrix(above: list[Row], body: list[Row], title: str, draft: Draft) -> _Table:
+def _bare_matrix(above: list[Row], body: list[Row], title: str, builder: NetworkBuilder) -> _Table:
     width = max(len(row.cells) for row in body)
     # Three columns of whole numbers could as well be pairs of numbered hosts.
     like_pairs = width == 3 and not all(NO_LINK.fullmatch(x.cell(i)) for i, x in enumerate(body))
@@ -241,8 +241,8 @@ def _bare_matrix(above: list[Row], body: list[Row], title: str, draft: Draft) ->
     table = _Table([str(number) for number in range(len(body))])
     if above and len(set(above[-1].cells) - {""}) == len(above[-1].cells) == len(body):
         table.names = above[-1].cells
-    draft.assume("rows have no names, so they are in the order of the columns")
-    unit = _unit("", title, draft)
+    builder.assume("rows have no names, so they are in the order of the columns")
+    unit = _unit("", title, builder)
     for name, row in zip(table.names, body, strict=True):
         with place(f"line {row.line}"):
             table.figures += _row_of_matrix(row.line, name, row.cells, table.names, unit)
@@ -260,7 +260,7 @@ def _row_of_matrix(
     return [_Figure(line, _Arc(name, label), cell, unit) for label, cell in pairs]
 
 
-def _measure(table: _Table, separator: str, draft: Draft) -> dict[_Arc, _Measurement]:
+def _measure(table: _Table, separator: str, builder: NetworkBuilder) -> dict[_Arc, _Measurement]:
     """Parse the figures, and take the median of those that repeat."""
     figures = [x for x in table.figures if x.arc[0] != x.arc[1] and not NO_LINK.fullmatch(x.speed)]
     check_size(len(table.names), len(figures))
@@ -268,18 +268,18 @@ def _measure(table: _Table, separator: str, draft: Draft) -> dict[_Arc, _Measure
     mark = spreadsheet.decimal_mark(cells, separator)
     if any("," in cell for cell in cells) and mark:
         role = "is its decimal mark" if mark == "," else "sets off thousands"
-        draft.assume(f"a comma in a number {role}")
+        builder.assume(f"a comma in a number {role}")
     found: dict[_Arc, list[_Measurement]] = {}
     for line, row in itertools.groupby(figures, key=lambda figure: figure.line):
         with place(f"line {line}"):
             for figure in row:
-                speed = draft.speed(spreadsheet.plain_number(figure.speed, mark), figure.unit)
-                latency = _latency(spreadsheet.plain_number(figure.latency, mark), table, draft)
+                speed = builder.speed(spreadsheet.plain_number(figure.speed, mark), figure.unit)
+                latency = _latency(spreadsheet.plain_number(figure.latency, mark), table, builder)
                 found.setdefault(figure.arc, []).append(_Measurement(speed, latency, figure.cables))
     medians = {arc: repeats[0] for arc, repeats in found.items()}
     for arc, repeats in found.items():
         if len(repeats) > 1:
-            draft.assume(
+            builder.assume(
                 "a pair with several rows has their median; a column of ports would make them "
                 "parallel cables",
                 each="pair",
@@ -289,22 +289,22 @@ def _measure(table: _Table, separator: str, draft: Draft) -> dict[_Arc, _Measure
     return medians
 
 
-def _latency(cell: str, table: _Table, draft: Draft) -> float:
+def _latency(cell: str, table: _Table, builder: NetworkBuilder) -> float:
     if NO_LINK.fullmatch(cell):
         return 0.0
     if cell[-1].isdecimal():
         if not (unit := time_unit_in(table.latency_label)):
-            draft.assume("latencies with no unit are ignored", each="row")
+            builder.assume("latencies with no unit are ignored", each="row")
             return 0.0
         cell = f"{cell} {unit}"
     if words(table.latency_label) & {"rtt", "ping"}:
-        draft.assume("latency is half of the round trip")
+        builder.assume("latency is half of the round trip")
         return parse_duration(cell) / 2
     return parse_duration(cell)
 
 
 def _with_reverse_arcs(
-    measured: dict[_Arc, _Measurement], table: _Table, is_matrix: bool, draft: Draft
+    measured: dict[_Arc, _Measurement], table: _Table, is_matrix: bool, builder: NetworkBuilder
 ) -> dict[_Arc, _Measurement]:
     """Make the links duplex if this is a triangle or a list of cables."""
     listed = (
@@ -314,14 +314,16 @@ def _with_reverse_arcs(
     if not single:
         return measured
     if any(single[0].ports):
-        draft.assume("a cable that is listed from one end runs at its speed in both directions")
+        builder.assume("a cable that is listed from one end runs at its speed in both directions")
     elif any(arc.back() in listed for arc in listed):
         return measured
     elif is_matrix and _all_reach_each_other(table.names, single):
-        draft.assume("a row sends to a column, and no pair has both figures, so links are one-way")
+        builder.assume(
+            "a row sends to a column, and no pair has both figures, so links are one-way"
+        )
         return measured
     else:
-        draft.assume("no pair is listed both ways, so each figure holds in both directions")
+        builder.assume("no pair is listed both ways, so each figure holds in both directions")
     return measured | {arc.back(): measured[arc] for arc in single}
 
 
@@ -332,22 +334,27 @@ def _all_reach_each_other(names: list[str], arcs: list[_Arc]) -> bool:
     return all(len(reachable(0, each)) == len(names) for each in (forth, back))
 
 
-def _add_links(names: list[str], measured: dict[_Arc, _Measurement], draft: Draft) -> None:
-    ranks = {name: draft.rank(name) for name in names}
+def _add_links(
+    names: list[str], measured: dict[_Arc, _Measurement], builder: NetworkBuilder
+) -> None:
+    ranks = {name: builder.rank(name) for name in names}
     if missing := len(ranks) * (len(ranks) - 1) - len({arc[:2] for arc in measured}):
-        draft.assume(f"a direction with no figure, or with 0, has no link ({missing:,} of them)")
-    senders, receivers, limit = dict(ranks), dict(ranks), draft.options.host_limit
+        builder.assume(f"a direction with no figure, or with 0, has no link ({missing:,} of them)")
+    senders, receivers, limit = dict(ranks), dict(ranks), builder.options.host_limit
     if limit is None:
-        draft.assume(
+        builder.assume(
             "all pairs reach their figures at once, which overstates the rate if a host's pairs "
-            "share its port; --host-limit caps each host"
+            "share its port; `host_limit` caps each host"
         )
     else:
-        draft.assume(f"a host sends {format_bandwidth(limit)} at most, and receives as much")
+        builder.assume(f"a host sends {format_bandwidth(limit)} at most, and receives as much")
         for name, rank in ranks.items():
-            senders[name], receivers[name] = draft.switch(f"{name}/out"), draft.switch(f"{name}/in")
-            draft.link(rank, senders[name], limit, duplex=False)
-            draft.link(receivers[name], rank, limit, duplex=False)
+            senders[name], receivers[name] = (
+                builder.switch(f"{name}/out"),
+                builder.switch(f"{name}/in"),
+            )
+            builder.link(rank, senders[name], limit, duplex=False)
+            builder.link(receivers[name], rank, limit, duplex=False)
     for arc, (speed, latency, cables) in measured.items():
         for _ in range(cables):
-            draft.link(senders[arc.source], receivers[arc.target], speed, latency, duplex=False)
+            builder.link(senders[arc.source], receivers[arc.target], speed, latency, duplex=False)

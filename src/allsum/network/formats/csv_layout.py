@@ -27,7 +27,7 @@ _MAX_TITLE_ROWS = 50
 _Cells = list[str]
 
 
-class Start(NamedTuple):
+class TableStart(NamedTuple):
     """A table's first row, counting those that hold anything, and whether it is a header."""
 
     separator: str
@@ -36,8 +36,8 @@ class Start(NamedTuple):
     headed: bool
 
 
-def find_start(text: str) -> Start | None:
-    """Try the surest signs first, with each separator."""
+def find_start(text: str) -> TableStart | None:
+    """Find the table's first row. The most reliable tests go first, with each separator."""
     samples = {}
     for separator in spreadsheet.SEPARATORS if "\0" not in text else ():
         try:
@@ -53,7 +53,7 @@ def find_start(text: str) -> Start | None:
         for separator, sample in samples.items():
             for (index, first), (test, is_matrix, headed) in product(enumerate(sample), tests):
                 if len(first) > 1 and test(first, sample[index + 1 :]):
-                    return Start(separator, index, is_matrix, headed)
+                    return TableStart(separator, index, is_matrix, headed)
     return None
 
 

@@ -5,9 +5,9 @@ import re
 from typing import NamedTuple
 
 from allsum.errors import InputError
+from allsum.network.builder import NetworkBuilder
 from allsum.network.documents import show
-from allsum.network.draft import Draft
-from allsum.network.formats.graphs import Attributes, Edge, Node, add_graph
+from allsum.network.formats.graphs import Attributes, GraphEdge, GraphNode, add_graph
 from allsum.network.formats.text import skip_title
 
 _START = r"(?:^|(?<=\"))[ \t]*+graph\s*+\["
@@ -27,7 +27,7 @@ def recognises(text: str) -> bool:
     return bool(re.search(_START, text, re.MULTILINE | re.IGNORECASE))
 
 
-def read(text: str, draft: Draft) -> None:
+def read(text: str, builder: NetworkBuilder) -> None:
     """Read the graph. Parallel edges count whether or not it is declared a multigraph."""
     graphs = _lists(_parse(skip_title(text, _START)), "graph")
     if len(graphs) != 1:
@@ -38,9 +38,11 @@ def read(text: str, draft: Draft) -> None:
     for node in (_attributes(*each) for each in _lists(graph, "node")):
         if not node.text("id"):
             raise InputError(f"{node.where}: the node has no id")
-        nodes.append(Node(node.text("id"), node.text("label") or node.text("name"), node))
+        nodes.append(GraphNode(node.text("id"), node.text("label") or node.text("name"), node))
     edges = (_attributes(*each) for each in _lists(graph, "edge"))
-    add_graph(nodes, (Edge(e.text("source"), e.text("target"), directed, e) for e in edges), draft)
+    add_graph(
+        nodes, (GraphEdge(e.text("source"), e.text("target"), directed, e) for e in edges), builder
+    )
 
 
 def _lists(pairs: list[_Pair], wanted: str) -> list[tuple[int, list[_Pair]]]:

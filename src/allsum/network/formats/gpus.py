@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from allsum.errors import InputError
+from allsum.network.builder import NetworkBuilder
 from allsum.network.documents import show
-from allsum.network.draft import Draft
 from allsum.network.model import reachable
 
 GIGA = 1e9
@@ -15,7 +15,7 @@ USUAL_PCIE = 16 * PCIE_LANE[8]
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
+class GpuModel:
     """A GPU: its compute capability, its NVLinks, and its PCIe speed in GT/s."""
 
     name: str
@@ -25,30 +25,30 @@ class Model:
 
 
 MODELS = (
-    Model("P100", 60, 4, 8),
-    Model("V100", 70, 6, 8),
-    Model("A100", 80, 12, 16),
-    Model("A800", 80, 8, 16),
-    Model("A40", 86, 4, 16),
-    Model("A6000", 86, 4, 16),
-    Model("3090", 86, 4, 16),
-    Model("H100", 90, 18, 32),
-    Model("H200", 90, 18, 32),
-    Model("H800", 90, 8, 32),
-    Model("H20", 90, 18, 32),
-    Model("B200", 100, 18, 32),
-    Model("GB200", 100, 18, 32),
+    GpuModel("P100", 60, 4, 8),
+    GpuModel("V100", 70, 6, 8),
+    GpuModel("A100", 80, 12, 16),
+    GpuModel("A800", 80, 8, 16),
+    GpuModel("A40", 86, 4, 16),
+    GpuModel("A6000", 86, 4, 16),
+    GpuModel("3090", 86, 4, 16),
+    GpuModel("H100", 90, 18, 32),
+    GpuModel("H200", 90, 18, 32),
+    GpuModel("H800", 90, 8, 32),
+    GpuModel("H20", 90, 18, 32),
+    GpuModel("B200", 100, 18, 32),
+    GpuModel("GB200", 100, 18, 32),
 )
 
 
-def find_model(name: str) -> Model:
+def find_model(name: str) -> GpuModel:
     """Return the GPU in a name such as "h100" or "NVIDIA A100-SXM4-80GB"."""
     words = re.findall(r"[A-Z0-9]+", str(name).upper().replace("RTX", " "))
     for model in MODELS:
         if model.name in words:
             return model
     known = ", ".join(model.name for model in MODELS)
-    raise InputError(f"--gpu: {show(name)} is not one of {known}")
+    raise InputError(f"`gpu`: {show(name)} is not one of {known}")
 
 
 def nvlink_speed(sm: int) -> float:
@@ -63,31 +63,31 @@ def gigabytes(bytes_per_s: float) -> str:
     return f"{bytes_per_s / GIGA:.4g} GB/s"
 
 
-def needs_pcie(draft: Draft, fabric: str) -> bool:
-    """Say whether to add PCIe to a draft that holds only the GPUs' own links so far."""
-    if draft.options.pcie or draft.options.machines > 1:
+def needs_pcie(builder: NetworkBuilder, fabric: str) -> bool:
+    """Say whether to add PCIe to a builder that holds only the GPUs' own links so far."""
+    if builder.options.pcie or builder.options.machines > 1:
         return True
-    arcs = [(link.source, link.target) for link in draft.links]
-    arcs += [(link.target, link.source) for link in draft.links if link.duplex]
+    arcs = [(link.source, link.target) for link in builder.links]
+    arcs += [(link.target, link.source) for link in builder.links if link.duplex]
     for each in arcs, [(target, source) for source, target in arcs]:
-        if not reachable(draft.ranks[0], each).issuperset(draft.ranks):
+        if not reachable(builder.ranks[0], each).issuperset(builder.ranks):
             return True
     if arcs:
-        draft.assume(f"{fabric} joins all the GPUs, so PCIe is left out; --pcie adds it")
+        builder.assume(f"{fabric} joins all the GPUs, so PCIe is left out; `pcie` adds it")
     return False
 
 
-def add_switched(draft: Draft, speeds: Mapping[int, float]) -> None:
+def add_switched(builder: NetworkBuilder, speeds: Mapping[int, float]) -> None:
     """Join these GPUs to one NVSwitch."""
     if speeds:
-        switch = draft.switch("NVSwitch")
+        switch = builder.switch("NVSwitch")
         for gpu, speed in speeds.items():
-            draft.link(gpu, switch, speed)
+            builder.link(gpu, switch, speed)
 
 
-def join_sockets(draft: Draft, cpus: Sequence[int], speed: float, why: str) -> None:
+def join_sockets(builder: NetworkBuilder, cpus: Sequence[int], speed: float, why: str) -> None:
     """Link every two NUMA nodes."""
     for index, cpu in enumerate(cpus):
         for other in cpus[:index]:
-            draft.link(other, cpu, speed)
-            draft.assume(f"every two NUMA nodes are joined at {gigabytes(speed)}, {why}")
+            builder.link(other, cpu, speed)
+            builder.assume(f"every two NUMA nodes are joined at {gigabytes(speed)}, {why}")

@@ -1,8 +1,8 @@
 """GraphML, as the Topology Zoo, NetworkX, igraph, Gephi and yEd write it."""
 
 from allsum.errors import InputError
-from allsum.network.draft import MAX_NAME, Draft
-from allsum.network.formats.graphs import Attributes, Edge, Node, add_graph
+from allsum.network.builder import MAX_NAME, NetworkBuilder
+from allsum.network.formats.graphs import Attributes, GraphEdge, GraphNode, add_graph
 from allsum.network.formats.xml_tree import Element, has_tag, parse_xml
 
 _MAX_DEFAULTS = 64
@@ -13,7 +13,7 @@ def recognises(text: str) -> bool:
     return has_tag(text, "graphml")
 
 
-def read(text: str, draft: Draft) -> None:
+def read(text: str, builder: NetworkBuilder) -> None:
     """Read the graph, with any nested in it. A node that only groups others is left out."""
     root = parse_xml(text)
     if len(root.each("graph")) != 1:
@@ -27,7 +27,7 @@ def read(text: str, draft: Draft) -> None:
         usual = str(graph.get("edgedefault").lower() == "directed")
         for edge in graph.each("edge"):
             directed = edge.get("directed", usual).lower() in ("true", "1")
-            edges.append(Edge(edge.get("source"), edge.get("target"), directed, keys.of(edge)))
+            edges.append(GraphEdge(edge.get("source"), edge.get("target"), directed, keys.of(edge)))
     ends = {end for edge in edges for end in (edge.source, edge.target)}
     nodes = []
     for node in elements:
@@ -35,8 +35,10 @@ def read(text: str, draft: Draft) -> None:
             attributes = keys.of(node)
             drawn = (x for data in node.each("data") for x in data.walk() if x.tag == "nodelabel")
             label = attributes.text("label") or attributes.text("name")
-            nodes.append(Node(node.get("id"), label or next(map(_text, drawn), ""), attributes))
-    add_graph(nodes, edges, draft)
+            nodes.append(
+                GraphNode(node.get("id"), label or next(map(_text, drawn), ""), attributes)
+            )
+    add_graph(nodes, edges, builder)
 
 
 class _Keys:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from allsum.errors import InputError
+from allsum.network.builder import NetworkBuilder
 from allsum.network.documents import place, show
-from allsum.network.draft import Draft
 from allsum.network.formats.text import rate_unit_in, time_unit_in, whole_number, words
 from allsum.network.units import parse_duration
 
@@ -60,7 +60,7 @@ class Attributes:
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class GraphNode:
     """`label` is the name to use if no other node has it."""
 
     id: Hashable
@@ -69,7 +69,7 @@ class Node:
 
 
 @dataclass(frozen=True, slots=True)
-class Edge:
+class GraphEdge:
     """An edge between two ids."""
 
     source: Hashable
@@ -78,7 +78,9 @@ class Edge:
     attributes: Attributes
 
 
-def add_graph(nodes: Sequence[Node], edges: Iterable[Edge], draft: Draft) -> None:
+def add_graph(
+    nodes: Sequence[GraphNode], edges: Iterable[GraphEdge], builder: NetworkBuilder
+) -> None:
     """Make each node a rank, unless it is marked as a switch, and each edge a link."""
     uses = Counter(node.label for node in nodes)
     numbers: dict[Hashable, int] = {}
@@ -89,9 +91,9 @@ def add_graph(nodes: Sequence[Node], edges: Iterable[Edge], draft: Draft) -> Non
             name = node.label or str(node.id)
             if node.label and uses[node.label] > 1:
                 name = f"{name} ({node.id})"
-            numbers[node.id] = (draft.switch if _is_switch(node, draft) else draft.rank)(name)
-    spots = {node.id: _spot(node.attributes) for node in nodes}
-    draft.ignore("attributes of nodes", (key for x in nodes for key in x.attributes.unread()))
+            numbers[node.id] = (builder.switch if _is_switch(node, builder) else builder.rank)(name)
+    coordinates = {node.id: _coordinates(node.attributes) for node in nodes}
+    builder.ignore("attributes of nodes", (key for x in nodes for key in x.attributes.unread()))
     unread: dict[str, None] = {}
     for edge in edges:
         for end in edge.source, edge.target:
@@ -99,31 +101,33 @@ def add_graph(nodes: Sequence[Node], edges: Iterable[Edge], draft: Draft) -> Non
                 raise InputError(f"{edge.attributes.where}: no node has the id {show(end)}")
         source, target = numbers[edge.source], numbers[edge.target]
         if source == target:
-            draft.link(source, target, 0)
+            builder.link(source, target, 0)
             continue
-        speed = _speed(edge.attributes, draft)
-        latency = _latency(edge.attributes, spots[edge.source], spots[edge.target], draft)
-        for _ in range(_cables(edge.attributes, draft)):
-            draft.link(source, target, speed, latency, duplex=not edge.directed)
+        speed = _speed(edge.attributes, builder)
+        latency = _latency(
+            edge.attributes, coordinates[edge.source], coordinates[edge.target], builder
+        )
+        for _ in range(_cables(edge.attributes, builder)):
+            builder.link(source, target, speed, latency, duplex=not edge.directed)
         unread |= dict.fromkeys(edge.attributes.unread())
-    draft.ignore("attributes of edges", unread)
+    builder.ignore("attributes of edges", unread)
 
 
-def _cables(attributes: Attributes, draft: Draft) -> int:
+def _cables(attributes: Attributes, builder: NetworkBuilder) -> int:
     for key in filter(attributes.text, _COUNT_KEYS):
-        draft.assume(f"{key!r} is the number of an edge's cables, each of the edge's speed")
+        builder.assume(f"{key!r} is the number of an edge's cables, each of the edge's speed")
         with place(attributes.where):
             return whole_number(attributes.text(key).removesuffix(".0"), repr(key))
     return 1
 
 
-def _is_switch(node: Node, draft: Draft) -> bool:
+def _is_switch(node: GraphNode, builder: NetworkBuilder) -> bool:
     text = node.attributes.text
     if text("hyperedge") == "1":
-        draft.assume("junctions (hyperedge 1) are switches", each="node")
+        builder.assume("junctions (hyperedge 1) are switches", each="node")
         return True
     if text("internal") == "0":
-        draft.assume("outside peers (Internal 0) are ranks; --ranks leaves them out", each="node")
+        builder.assume("outside peers (Internal 0) are ranks; `ranks` leaves them out", each="node")
     if text("internal"):  # The Topology Zoo's types only repeat the legend of a map.
         return False
     role = " ".join(filter(None, map(text, _ROLE_KEYS)))
@@ -132,11 +136,11 @@ def _is_switch(node: Node, draft: Draft) -> bool:
         return flag.lower() in ("1", "true", "yes")
     switch = bool(kinds & _SWITCH_KINDS or (kinds & _SWITCH_TIERS and not kinds & _HOST_KINDS))
     if role and kinds != {"switch"} and (switch or not kinds & _HOST_KINDS):
-        draft.assume(f"{show(role)} marks a {'switch' if switch else 'rank'}", each="node")
+        builder.assume(f"{show(role)} marks a {'switch' if switch else 'rank'}", each="node")
     return switch
 
 
-def _speed(attributes: Attributes, draft: Draft) -> float:
+def _speed(attributes: Attributes, builder: NetworkBuilder) -> float:
     if raw := attributes.measure("linkspeedraw"):
         (_, value, where), unit = raw, "bit/s"
     elif found := attributes.measure(*_SPEED_KEYS):
@@ -146,13 +150,16 @@ def _speed(attributes: Attributes, draft: Draft) -> float:
     else:
         value, where, unit = None, attributes.where, ""
         if attributes.text("weight"):
-            draft.assume("'weight' is not a bandwidth; name the attribute 'bandwidth' if it is")
+            builder.assume("'weight' is not a bandwidth; name the attribute 'bandwidth' if it is")
     with place(where):
-        return draft.speed(value, unit)
+        return builder.speed(value, unit)
 
 
 def _latency(
-    attributes: Attributes, start: Mapping[str, float], end: Mapping[str, float], draft: Draft
+    attributes: Attributes,
+    start: Mapping[str, float],
+    end: Mapping[str, float],
+    builder: NetworkBuilder,
 ) -> float:
     if found := attributes.measure("latency", "delay"):
         key, value, where = found
@@ -160,24 +167,28 @@ def _latency(
         if not bare or time_unit_in(key):
             with place(where):
                 return parse_duration(f"{value} {time_unit_in(key) if bare else ''}")
-        draft.assume("latencies with no unit are ignored", each="link")
+        builder.assume("latencies with no unit are ignored", each="link")
     if not start or not end:
         return 0.0
-    draft.assume("latency is 5 us for each km of the great circle between sites", each="link")
+    builder.assume("latency is 5 us for each km of the great circle between sites", each="link")
     north, east = (math.sin((end[key] - start[key]) / 2) ** 2 for key in ("latitude", "longitude"))
     haversine = north + east * math.cos(start["latitude"]) * math.cos(end["latitude"])
     km = 2 * _EARTH_KM * math.asin(math.sqrt(min(max(haversine, 0), 1)))
     return round(km * _FIBRE_SECONDS_PER_KM, 6)
 
 
-def _spot(attributes: Attributes) -> dict[str, float]:
+def _coordinates(attributes: Attributes) -> dict[str, float]:
     """Return a node's latitude and longitude in radians, if it has both."""
     try:
-        spot = {k: float(attributes.text(k).replace(",", ".")) for k in ("latitude", "longitude")}
+        degrees_by_key = {
+            k: float(attributes.text(k).replace(",", ".")) for k in ("latitude", "longitude")
+        }
     except ValueError:
         return {}
-    on_earth = abs(spot["latitude"]) <= 90 and abs(spot["longitude"]) <= 360
-    return {key: math.radians(degrees) for key, degrees in spot.items()} if on_earth else {}
+    on_earth = abs(degrees_by_key["latitude"]) <= 90 and abs(degrees_by_key["longitude"]) <= 360
+    return (
+        {key: math.radians(degrees) for key, degrees in degrees_by_key.items()} if on_earth else {}
+    )
 
 
 def _is_time_unit(text: str) -> bool:

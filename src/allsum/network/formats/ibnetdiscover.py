@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from allsum.errors import InputError
+from allsum.network.builder import NetworkBuilder
 from allsum.network.documents import place, show
-from allsum.network.draft import Draft
 from allsum.network.formats.text import numbered_lines
 from allsum.network.model import check_size
 
@@ -31,7 +31,7 @@ _Port = tuple[str, int]
 
 
 @dataclass
-class _Fabric:
+class _IbFabric:
     """Devices by id, and each cable's line and the speeds that its ends report."""
 
     descriptions: dict[str, str] = field(default_factory=dict)
@@ -53,9 +53,9 @@ def recognises(text: str) -> bool:
     return bool(re.search(pattern, text, re.MULTILINE | re.IGNORECASE))
 
 
-def read(text: str, draft: Draft) -> None:
+def read(text: str, builder: NetworkBuilder) -> None:
     """Pair the ends of each cable, and group adapters into hosts."""
-    fabric, current = _Fabric(), ""
+    fabric, current = _IbFabric(), ""
     for number, line in numbered_lines(text):
         with place(f"line {number}"):
             if record := _RECORD.match(line):
@@ -70,21 +70,21 @@ def read(text: str, draft: Draft) -> None:
                 fabric.cable((current, int(cable[1])), (cable[2], int(cable[3])), number, speed)
             elif re.match(r"\[[0-9]+\]|(?:ca|sw|rt|switch)\s+[0-9]", line, re.IGNORECASE):
                 raise InputError(f"cannot read the port or record {show(line)}")
-    nodes = _add_nodes(fabric, draft)
-    draft.assume("a link carries the data rate of its lanes, such as 200 Gbit/s for 4xHDR")
-    draft.assume("traffic may take any cable, though the fabric's routing tables may not let it")
+    nodes = _add_nodes(fabric, builder)
+    builder.assume("a link carries the data rate of its lanes, such as 200 Gbit/s for 4xHDR")
+    builder.assume("traffic may take any cable, though the fabric's routing tables may not let it")
     for ((near, _), (far, _)), (number, speeds) in fabric.cables.items():
         if near in nodes and far in nodes:
             known = {speed for speed in speeds if speed}
             if len(known) > 1:
-                draft.assume("where a cable's ends disagree, the lower speed holds", each="cable")
+                builder.assume("where a cable's ends disagree, the lower speed holds", each="cable")
             if len(speeds) == 1:
-                draft.assume("cables that only one end lists are there", each="cable")
+                builder.assume("cables that only one end lists are there", each="cable")
             with place(f"line {number}"):
-                draft.link(nodes[near], nodes[far], min(known) if known else draft.speed(None))
+                builder.link(nodes[near], nodes[far], min(known) if known else builder.speed(None))
 
 
-def _read_port(port: re.Match[str], line: int, fabric: _Fabric) -> None:
+def _read_port(port: re.Match[str], line: int, fabric: _IbFabric) -> None:
     kind, number, guid, width, rate, rest = port.groups()
     if peer := _PEER.match(rest):
         near, far = guid.lower(), peer[3].lower()
@@ -108,23 +108,23 @@ def _speed(text: str) -> float | None:
     return int(match[1]) * lane * 125e6 if match and lane else None
 
 
-def _add_nodes(fabric: _Fabric, draft: Draft) -> dict[str, int]:
+def _add_nodes(fabric: _IbFabric, builder: NetworkBuilder) -> dict[str, int]:
     """Return the node of each device. Hosts are ranked in the order of their names."""
     adapters = {id: text for id, text in fabric.descriptions.items() if fabric.is_adapter[id]}
     for id in [id for id, text in adapters.items() if "aggregation node" in text.lower()]:
-        draft.assume("aggregation nodes lie inside switches, and are left out", each="node")
+        builder.assume("aggregation nodes lie inside switches, and are left out", each="node")
         del adapters[id]
-    hosts = _hosts(adapters, fabric, draft)
-    ranks = {name: draft.rank(name) for name in sorted(set(hosts.values()), key=_natural)}
+    hosts = _hosts(adapters, fabric, builder)
+    ranks = {name: builder.rank(name) for name in sorted(set(hosts.values()), key=_natural)}
     nodes = {id: ranks[name] for id, name in hosts.items()}
     uses = Counter(fabric.descriptions.values())
     for id, text in fabric.descriptions.items():
         if not fabric.is_adapter[id]:
-            nodes[id] = draft.switch(text if text and uses[text] == 1 else id)
+            nodes[id] = builder.switch(text if text and uses[text] == 1 else id)
     return nodes
 
 
-def _hosts(adapters: dict[str, str], fabric: _Fabric, draft: Draft) -> dict[str, str]:
+def _hosts(adapters: dict[str, str], fabric: _IbFabric, builder: NetworkBuilder) -> dict[str, str]:
     """Return the name of each adapter's host."""
     ports = {port for cable in fabric.cables for port in cable if port[0] in adapters}
     uses = Counter((adapters[id], number) for id, number in ports)
@@ -134,11 +134,11 @@ def _hosts(adapters: dict[str, str], fabric: _Fabric, draft: Draft) -> dict[str,
     for id, text in adapters.items():
         hosts[id] = text.partition(" ")[0]
         if text in cloned or _FACTORY.fullmatch(hosts[id]):
-            draft.assume("an adapter that names no host is a host of its own", each="adapter")
+            builder.assume("an adapter that names no host is a host of its own", each="adapter")
             hosts[id] = id
     for count in Counter(hosts.values()).values():
         if count > 1:
-            draft.assume("adapters whose descriptions start alike are one host", each="host")
+            builder.assume("adapters whose descriptions start alike are one host", each="host")
     return hosts
 
 

@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 
 from allsum.errors import InputError
+from allsum.network.builder import NetworkBuilder
 from allsum.network.documents import place, show
-from allsum.network.draft import Draft
 from allsum.network.formats import gpus
 from allsum.network.formats.gpus import GIGA, gigabytes
 from allsum.network.formats.text import whole_number
@@ -25,7 +25,7 @@ def recognises(text: str) -> bool:
     return any(has_tag(text, tag) for tag in ("system", "graphs", "algo"))
 
 
-def read(text: str, draft: Draft) -> None:
+def read(text: str, builder: NetworkBuilder) -> None:
     """Read GPUs and their own links, then PCIe if it is needed."""
     if not has_tag(text, "system"):
         raise InputError("this is an algorithm, not a topology; use NCCL_TOPO_DUMP_FILE's file")
@@ -33,29 +33,29 @@ def read(text: str, draft: Draft) -> None:
     for element in system.walk():  # A mistake is named even in a part that is then left out.
         if check := {"pci": _pcie_lane, "net": _net_speed}.get(element.tag):
             check(element)
-    _Reader(system, draft).read()
+    _Reader(system, builder).read()
 
 
 class _Reader:
-    def __init__(self, system: Element, draft: Draft) -> None:
-        self._draft = draft
+    def __init__(self, system: Element, builder: NetworkBuilder) -> None:
+        self._draft = builder
         self._cpus = system.each("cpu")
-        self._model = None if draft.options.gpu is None else gpus.find_model(draft.options.gpu)
+        self._model = None if builder.options.gpu is None else gpus.find_model(builder.options.gpu)
         self._gpus: dict[Element, int] = {}
         self._hosts: dict[Element, str] = {}
         self._nodes: dict[_Address, int] = {}
         self._nics: dict[tuple[int, int], tuple[int, list[Element]]] = {}
 
     def read(self) -> None:
-        draft = self._draft
+        builder = self._draft
         self._add_gpus()
         self._add_fabric()
         amd = any(each.tag == "xgmi" for pci in self._gpus for each in pci.walk())
-        if gpus.needs_pcie(draft, "xGMI" if amd else "NVLink"):
+        if gpus.needs_pcie(builder, "xGMI" if amd else "NVLink"):
             self._add_cpus()
             for node, nets in self._nics.values():
-                draft.ports += ((node, speed) for speed in self._port_speeds(node, nets))
-            draft.prune(spare=(node for node, _ in draft.ports))
+                builder.ports += ((node, speed) for speed in self._port_speeds(node, nets))
+            builder.prune(spare=(node for node, _ in builder.ports))
 
     def _add_gpus(self) -> None:
         found = []
@@ -97,10 +97,10 @@ class _Reader:
 
     def _add_fabric(self) -> None:
         """Add the links from GPU to GPU and to the NVSwitch."""
-        draft, count = self._draft, self._draft.options.nvswitch
+        builder, count = self._draft, self._draft.options.nvswitch
         if count:
             speeds = {node: count * self._lane(pci, "nvlink") for pci, node in self._gpus.items()}
-            return gpus.add_switched(draft, speeds)
+            return gpus.add_switched(builder, speeds)
         direct, switched = (
             defaultdict[tuple[int, int], float](float),
             defaultdict[int, float](float),
@@ -114,21 +114,21 @@ class _Reader:
                     continue
                 if peer == node or (peer is None and kind.startswith(_GPU_CLASSES)):
                     where = "itself" if peer == node else "a GPU outside the file"
-                    draft.assume(f"links from a GPU to {where} are left out", each="element")
+                    builder.assume(f"links from a GPU to {where} are left out", each="element")
                 elif peer is None:
                     switched[node] += self._speed(pci, entry)
-                    draft.assume("all NVSwitches act as one, as in NCCL")
+                    builder.assume("all NVSwitches act as one, as in NCCL")
                 else:
                     direct[node, peer] += self._speed(pci, entry)
         for (node, peer), speed in direct.items():
             duplex = direct.get((peer, node)) == speed
             if node < peer or not duplex:
-                draft.link(node, peer, speed, duplex=duplex)
-        gpus.add_switched(draft, switched)
-        if count is None and not draft.links and not all(pci.each("gpu") for pci in self._gpus):
-            draft.assume(
+                builder.link(node, peer, speed, duplex=duplex)
+        gpus.add_switched(builder, switched)
+        if count is None and not builder.links and not all(pci.each("gpu") for pci in self._gpus):
+            builder.assume(
                 "there is no NVLink, but this is a hint file, which would not show any; if there "
-                "is, use NCCL_TOPO_DUMP_FILE's file, or options like --gpu A100 --nvswitch 12"
+                "is, use NCCL_TOPO_DUMP_FILE's file, or options like `gpu='A100'` `nvswitch=12`"
             )
 
     def _speed(self, pci: Element, entry: Element) -> float:
@@ -136,68 +136,68 @@ class _Reader:
 
     def _lane(self, pci: Element, tag: str) -> float:
         """Return the speed of one of this GPU's NVLinks or xGMI links."""
-        draft, gpu = self._draft, next(iter(pci.each("gpu")), pci)
+        builder, gpu = self._draft, next(iter(pci.each("gpu")), pci)
         if tag == "xgmi":
             chip = gpu.get("gcn").lower().removeprefix("gfx")
             speed = (
                 36 if chip.startswith(("910", "90a")) else 48 if chip[:2] in ("94", "95") else 24
             )
-            draft.assume(f"an xGMI link carries {speed} GB/s, after RCCL's figures")
+            builder.assume(f"an xGMI link carries {speed} GB/s, after RCCL's figures")
             return speed * GIGA
-        if not self._model and not gpu.get("sm") and draft.options.bandwidth:
-            draft.assume(
-                f"an NVLink carries {gigabytes(draft.options.bandwidth)}, from --bandwidth"
+        if not self._model and not gpu.get("sm") and builder.options.bandwidth:
+            builder.assume(
+                f"an NVLink carries {gigabytes(builder.options.bandwidth)}, from `bandwidth`"
             )
-            return draft.options.bandwidth
+            return builder.options.bandwidth
         sm = self._model.sm if self._model else _number(gpu, "sm", 80)
         lane = gpus.nvlink_speed(sm)
-        draft.assume(f"an NVLink carries {gigabytes(lane)}, NCCL's figure for sm {sm}")
+        builder.assume(f"an NVLink carries {gigabytes(lane)}, NCCL's figure for sm {sm}")
         return lane
 
     def _add_cpus(self) -> None:
-        draft, machines = self._draft, defaultdict[str, dict[int, Element]](dict)
-        draft.assume("PCIe runs at NCCL's figures, such as 24 GB/s for 16 lanes of 16 GT/s")
+        builder, machines = self._draft, defaultdict[str, dict[int, Element]](dict)
+        builder.assume("PCIe runs at NCCL's figures, such as 24 GB/s for 16 lanes of 16 GT/s")
         for index, cpu in enumerate(self._cpus):
-            node = draft.switch(f"CPU{index}")
+            node = builder.switch(f"CPU{index}")
             machines[cpu.get("host_hash")][node] = cpu
             for pci in cpu.each("pci"):
                 self._add_pci(pci, node, node)
-            for nic in cpu.each("nic") if draft.options.machines > 1 else ():
+            for nic in cpu.each("nic") if builder.options.machines > 1 else ():
                 self._nics.setdefault((node, -1), (node, []))[1].extend(nic.each("net"))
             if cpu.get("vendor").lower() == "genuineintel":
-                draft.assume("an Intel CPU forwards at full speed, though NCCL reckons with 5/6")
+                builder.assume("an Intel CPU forwards at full speed, though NCCL reckons with 5/6")
         for cpus in machines.values():
             speed = _socket_speed(next(iter(cpus.values())))
-            gpus.join_sockets(draft, list(cpus), speed, "NCCL's figure for the CPU")
+            gpus.join_sockets(builder, list(cpus), speed, "NCCL's figure for the CPU")
         for pci, host in self._hosts.items():
             for entry in pci.each("pcilink"):
                 target = host, _bus_id(entry.get("target"))
                 ends = self._nodes.get(self._address(pci)), self._nodes.get(target)
                 if ends[0] is not None and ends[1] is not None and ends[0] != ends[1]:
-                    draft.link(ends[0], ends[1], _INSIDE, duplex=False)
-                    draft.assume("a pcilink between two bridges never limits, as in NCCL")
+                    builder.link(ends[0], ends[1], _INSIDE, duplex=False)
+                    builder.assume("a pcilink between two bridges never limits, as in NCCL")
 
     def _add_pci(self, pci: Element, parent: int, cpu: int) -> None:
-        draft, role = self._draft, self._role(pci)
+        builder, role = self._draft, self._role(pci)
         name = pci.get("busid") or f"line{pci.line}"
         if role == "gpu":
-            draft.link(self._gpus[pci], parent, self._pcie_speed(pci))
+            builder.link(self._gpus[pci], parent, self._pcie_speed(pci))
             self._add_links_to_cpu(pci, cpu)
         elif role == "bridge":
-            node = self._nodes[self._address(pci)] = draft.switch(f"PCI-{name}")
-            draft.link(node, parent, self._pcie_speed(pci))
+            node = self._nodes[self._address(pci)] = builder.switch(f"PCI-{name}")
+            builder.link(node, parent, self._pcie_speed(pci))
             for child in pci.each("pci"):
                 inner = _is_inner_level(pci, child)
                 if inner:
                     self._nodes[self._address(child)] = node
-                    draft.assume("the two levels of a Broadcom switch are one, as in NCCL")
+                    builder.assume("the two levels of a Broadcom switch are one, as in NCCL")
                 for device in child.each("pci") if inner else [child]:
                     self._add_pci(device, node, cpu)
-        elif draft.options.machines > 1:
+        elif builder.options.machines > 1:
             card = cpu, _bus_id(name) >> 4 if pci.get("busid") else -pci.line - 1
             if card not in self._nics:  # The functions of one card share its slot.
-                self._nics[card] = draft.switch(f"NIC{len(self._nics)}"), []
-                draft.link(self._nics[card][0], parent, self._pcie_speed(pci))
+                self._nics[card] = builder.switch(f"NIC{len(self._nics)}"), []
+                builder.link(self._nics[card][0], parent, self._pcie_speed(pci))
             self._nics[card][1].extend(each for each in pci.walk() if each.tag == "net")
 
     def _add_links_to_cpu(self, pci: Element, cpu: int) -> None:
@@ -219,7 +219,7 @@ class _Reader:
         return (width or 16) * (lane or gpus.PCIE_LANE[8])
 
     def _port_speeds(self, node: int, nets: list[Element]) -> list[float]:
-        draft, options = self._draft, self._draft.options
+        builder, options = self._draft, self._draft.options
         names, ports = {net.get("name") for net in nets}, {}
         for net in nets:  # A virtual device repeats a port, or is named after those it bonds.
             parts = net.get("name").split("+")
@@ -229,12 +229,12 @@ class _Reader:
                 ports[key] = _net_speed(net)
         if options.nic:
             return [options.nic] * max(len(ports), 1)
-        slot = next((link.bandwidth for link in draft.links if link.source == node), 1.25e9)
+        slot = next((link.bandwidth for link in builder.links if link.source == node), 1.25e9)
         usual = options.bandwidth or (1.25e9 if nets else slot)
         speeds = list(ports.values()) or [0]
         for _ in range(speeds.count(0)):
             speed = format_bandwidth(usual)
-            draft.assume(f"NICs of unknown speed carry {speed}; --nic sets it", each="port")
+            builder.assume(f"NICs of unknown speed carry {speed}; `nic` sets it", each="port")
         return [speed or usual for speed in speeds]
 
 

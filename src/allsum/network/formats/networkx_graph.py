@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
 
+from allsum.network.builder import NetworkBuilder
 from allsum.network.documents import show
-from allsum.network.draft import Draft
-from allsum.network.formats.graphs import Attributes, Edge, Node, add_graph
+from allsum.network.formats.graphs import Attributes, GraphEdge, GraphNode, add_graph
 
 
 @runtime_checkable
@@ -21,17 +21,17 @@ class NetworkxGraph(Protocol):
     def is_directed(self) -> bool: ...
 
 
-def read_networkx(graph: NetworkxGraph, draft: Draft) -> None:
+def read_networkx(graph: NetworkxGraph, builder: NetworkBuilder) -> None:
     """Name each node as `str` does."""
     nodes = [
-        Node(node, "", _attributes(f"node {show(node)}", data))
+        GraphNode(node, "", _attributes(f"node {show(node)}", data))
         for node, data in graph.nodes(data=True)
     ]
     edges = (
-        Edge(a, b, graph.is_directed(), _attributes(f"edge {show((a, b))}", data))
+        GraphEdge(a, b, graph.is_directed(), _attributes(f"edge {show((a, b))}", data))
         for a, b, data in graph.edges(data=True)
     )
-    add_graph(nodes, edges, draft)
+    add_graph(nodes, edges, builder)
 
 
 def _attributes(where: str, data: Mapping[object, object]) -> Attributes:

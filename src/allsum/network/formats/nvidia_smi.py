@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from allsum.errors import InputError
+from allsum.network.builder import NetworkBuilder
 from allsum.network.documents import show
-from allsum.network.draft import Draft
 from allsum.network.formats import gpus
 from allsum.network.formats.gpus import gigabytes
 from allsum.network.formats.text import numbered_lines
@@ -51,14 +51,14 @@ def recognises(text: str) -> bool:
     return bool(re.search(pattern, text, re.IGNORECASE))
 
 
-def read(text: str, draft: Draft) -> None:
+def read(text: str, builder: NetworkBuilder) -> None:
     """Read NVLink, and PCIe if it is needed."""
     matrix = _parse(text)
-    nodes = {gpu: draft.rank(matrix.names[gpu].upper()) for gpu in matrix.gpus}
-    model = None if draft.options.gpu is None else gpus.find_model(draft.options.gpu)
-    model = _add_nvlinks(matrix, nodes, model, draft)
-    if gpus.needs_pcie(draft, "NVLink"):
-        _add_pcie(matrix, nodes, model, draft)
+    nodes = {gpu: builder.rank(matrix.names[gpu].upper()) for gpu in matrix.gpus}
+    model = None if builder.options.gpu is None else gpus.find_model(builder.options.gpu)
+    model = _add_nvlinks(matrix, nodes, model, builder)
+    if gpus.needs_pcie(builder, "NVLink"):
+        _add_pcie(matrix, nodes, model, builder)
 
 
 def _parse(text: str) -> _Matrix:
@@ -78,7 +78,7 @@ def _parse(text: str) -> _Matrix:
     if not firsts:
         raise InputError("this is `nvidia-smi topo -p2p`; give the output of `nvidia-smi topo -m`")
     if len(firsts) > 1:
-        raise InputError(f"line {lines[firsts[1]]}: a second matrix; give one, and --machines")
+        raise InputError(f"line {lines[firsts[1]]}: a second matrix; give one, and `machines`")
     columns = _columns(words, firsts[0])
     matrix, at = _Matrix([written[i] for i in columns], {}, {}), firsts[0]
     for row, name in enumerate(words[i] for i in columns):
@@ -91,7 +91,7 @@ def _parse(text: str) -> _Matrix:
                 raise InputError(f"the row of {name} is missing; was the matrix cut off?")
         for column in range(len(columns)):
             at = start + 1 + column
-            if problem := _fault(matrix, row, column, words[at]):
+            if problem := _cell_error(matrix, row, column, words[at]):
                 raise InputError(f"line {lines[at if words[at] else start]}: {problem}")
             matrix.cells[row, column] = matrix.cells[column, row] = words[at]
         if _CELL.fullmatch(words[at + 1]):
@@ -114,7 +114,7 @@ def _columns(words: list[str], first: int) -> list[int]:
     return columns
 
 
-def _fault(matrix: _Matrix, row: int, column: int, cell: str) -> str:
+def _cell_error(matrix: _Matrix, row: int, column: int, cell: str) -> str:
     where = f"from {show(matrix.names[row])} to {show(matrix.names[column])}"
     if row == column:
         return "" if cell == "X" else f"the cell {where} must be X, not {show(cell)}"
@@ -137,10 +137,10 @@ def _groups(devices: list[int], joined: Callable[[int, int], object]) -> list[li
 
 
 def _add_nvlinks(
-    matrix: _Matrix, nodes: dict[int, int], model: gpus.Model | None, draft: Draft
-) -> gpus.Model | None:
+    matrix: _Matrix, nodes: dict[int, int], model: gpus.GpuModel | None, builder: NetworkBuilder
+) -> gpus.GpuModel | None:
     """Return the model of GPU: the one given, else the one that its count of links suggests."""
-    options, direct, stars = draft.options, [], []
+    options, direct, stars = builder.options, [], []
     if options.nvswitch:
         stars.append((matrix.gpus, options.nvswitch))
     for group in [] if options.nvswitch else _groups(matrix.gpus, matrix.nvlinks):
@@ -150,37 +150,41 @@ def _add_nvlinks(
             # With no model named: no board wires more than six links between each pair.
             fits = count * (len(group) - 1) <= (model.nvlinks if model else 18 * (count <= 6))
             if not fits:
-                draft.assume(f"NV{count} everywhere means {count} links from each GPU to a switch")
+                builder.assume(
+                    f"NV{count} everywhere means {count} links from each GPU to a switch"
+                )
                 stars.append((group, count))
                 continue
-            draft.assume(f"NV{count} everywhere means direct links; else give --nvswitch {count}")
+            builder.assume(f"NV{count} everywhere means direct links; else give `nvswitch={count}`")
         direct += [pair for pair in pairs if matrix.nvlinks(*pair)]
     if not direct and not stars:
         return model
     used = [sum(matrix.nvlinks(*pair) for pair in direct if gpu in pair) for gpu in nodes]
     most = max(used + [count for _, count in stars])
     model = model or gpus.find_model("V100" if most <= 6 else "A100" if most <= 12 else "H100")
-    lane = _choose(draft, "an NVLink", gpus.nvlink_speed(model.sm), model)
+    lane = _choose(builder, "an NVLink", gpus.nvlink_speed(model.sm), model)
     for first, second in direct:
-        draft.link(nodes[first], nodes[second], lane * matrix.nvlinks(first, second))
+        builder.link(nodes[first], nodes[second], lane * matrix.nvlinks(first, second))
     for group, count in stars:
-        gpus.add_switched(draft, {nodes[gpu]: lane * count for gpu in group})
+        gpus.add_switched(builder, {nodes[gpu]: lane * count for gpu in group})
     return model
 
 
-def _choose(draft: Draft, what: str, figure: float, model: gpus.Model | None) -> float:
-    """Return the figure for the GPU that was named, else `--bandwidth`, else that for a guess."""
-    options = draft.options
+def _choose(
+    builder: NetworkBuilder, what: str, figure: float, model: gpus.GpuModel | None
+) -> float:
+    """Return the figure for the GPU that was named, else `bandwidth`, else that for a guess."""
+    options = builder.options
     if options.gpu is None and options.bandwidth:
-        draft.assume(f"{what} carries {gigabytes(options.bandwidth)}, from --bandwidth")
+        builder.assume(f"{what} carries {gigabytes(options.bandwidth)}, from `bandwidth`")
         return options.bandwidth
     basis = f"figure for the {model.name}" if model else "default"
-    hint = "" if options.gpu else "; the matrix names no GPU, so give --gpu or --bandwidth"
-    draft.assume(f"{what} carries {gigabytes(figure)}, NCCL's {basis}{hint}")
+    hint = "" if options.gpu else "; the matrix names no GPU, so give `gpu` or `bandwidth`"
+    builder.assume(f"{what} carries {gigabytes(figure)}, NCCL's {basis}{hint}")
     return figure
 
 
-def _levels(matrix: _Matrix, draft: Draft) -> dict[tuple[int, int], int]:
+def _levels(matrix: _Matrix, builder: NetworkBuilder) -> dict[tuple[int, int], int]:
     """Return how far apart devices are on PCIe. Behind an NV cell, only the NUMA node is known."""
     levels = {pair: _LEVELS[cell] for pair, cell in matrix.cells.items() if cell in _LEVELS}
     devices = range(len(matrix.names))
@@ -190,26 +194,28 @@ def _levels(matrix: _Matrix, draft: Draft) -> dict[tuple[int, int], int]:
         if (a, b) not in levels:
             apart = matrix.affinity[a] != matrix.affinity[b] or far[a] & near[b] or far[b] & near[a]
             levels[a, b] = _SOCKETS if apart else _NUMA
-            draft.assume("where NV hides PCIe, it follows from the other cells and the affinities")
+            builder.assume(
+                "where NV hides PCIe, it follows from the other cells and the affinities"
+            )
     return levels
 
 
 def _add_pcie(
-    matrix: _Matrix, nodes: dict[int, int], model: gpus.Model | None, draft: Draft
+    matrix: _Matrix, nodes: dict[int, int], model: gpus.GpuModel | None, builder: NetworkBuilder
 ) -> None:
     """Give each of the nested groups a switch, with one link to the group around it."""
-    options, levels = draft.options, _levels(matrix, draft)
+    options, levels = builder.options, _levels(matrix, builder)
     figure = 16 * gpus.PCIE_LANE[model.transfers] if model else gpus.USUAL_PCIE
-    speed = _choose(draft, "a PCIe link", figure, model)
+    speed = _choose(builder, "a PCIe link", figure, model)
     serials = [itertools.count() for _ in range(_NUMA + 1)]
     devices = list(range(len(matrix.names)))
     for nic in (device for device in devices if device not in matrix.gpus):
-        nodes[nic] = draft.switch(matrix.names[nic])
+        nodes[nic] = builder.switch(matrix.names[nic])
         if options.machines > 1:
             port = options.nic or options.bandwidth or speed
-            draft.ports.append((nodes[nic], port))
+            builder.ports.append((nodes[nic], port))
             if not options.nic:
-                draft.assume(f"NICs carry {format_bandwidth(port)}; --nic sets it", each="NIC")
+                builder.assume(f"NICs carry {format_bandwidth(port)}; `nic` sets it", each="NIC")
 
     def split(group: list[int], level: int) -> list[list[int]]:
         return _groups(group, lambda a, b: levels.get((a, b), _SOCKETS) < level)
@@ -223,12 +229,12 @@ def _add_pcie(
             return add(group, level - 1) if level else nodes[group[0]]
         else:
             below = level - 1
-        switch = draft.switch(f"{('PIX', 'PXB', 'PHB', 'CPU')[level]}{next(serials[level])}")
+        switch = builder.switch(f"{('PIX', 'PXB', 'PHB', 'CPU')[level]}{next(serials[level])}")
         for part in parts:
-            draft.link(add(part, below) if level else nodes[part[0]], switch, speed)
+            builder.link(add(part, below) if level else nodes[part[0]], switch, speed)
         return switch
 
     cpus = [add(group, _NUMA) for group in split(devices, _SOCKETS)]
-    why = "from --bandwidth" if options.bandwidth else "NCCL's figure for Skylake"
-    gpus.join_sockets(draft, cpus, options.bandwidth or _USUAL_SOCKET, why)
-    draft.prune(spare=(node for node, _ in draft.ports))
+    why = "from `bandwidth`" if options.bandwidth else "NCCL's figure for Skylake"
+    gpus.join_sockets(builder, cpus, options.bandwidth or _USUAL_SOCKET, why)
+    builder.prune(spare=(node for node, _ in builder.ports))

@@ -3,8 +3,8 @@
 import json
 import re
 
+from allsum.network.builder import NetworkBuilder
 from allsum.network.documents import parse_json
-from allsum.network.draft import Draft
 from allsum.network.formats.text import line_at, skip_title
 from allsum.network.json_format import read_document
 
@@ -18,11 +18,11 @@ def recognises(text: str) -> bool:
     return bool(re.search(_START, text, re.M) and re.search(r'"ranks"\s*+:', text, re.I))
 
 
-def read(text: str, draft: Draft) -> None:
+def read(text: str, builder: NetworkBuilder) -> None:
     """Read the document, below any title."""
     if not text.lstrip().startswith(("{", "[")):
         text = skip_title(text, _START)
-    read_document(parse_json(text), draft, lambda index, key: _locate(text, index, key))
+    read_document(parse_json(text), builder, lambda index, key: _locate(text, index, key))
 
 
 def _locate(text: str, index: int, key: str) -> int:

@@ -2,9 +2,9 @@
 
 import re
 
-from allsum.network.draft import Draft
+from allsum.network.builder import NetworkBuilder
 from allsum.network.formats.text import skip_title
-from allsum.network.formats.yaml_values import Table, parse_yaml
+from allsum.network.formats.yaml_values import YamlMapping, parse_yaml
 from allsum.network.json_format import read_document
 
 
@@ -14,12 +14,12 @@ def recognises(text: str) -> bool:
     return bool(re.search(key, text, re.MULTILINE | re.IGNORECASE))
 
 
-def read(text: str, draft: Draft) -> None:
+def read(text: str, builder: NetworkBuilder) -> None:
     """Read the document, below any title."""
     document = parse_yaml(skip_title(text, r"^[ \t]*+(?:[-%{]|[\w$\"']++[ \t]*+:)"))
 
     def locate(index: int, key: str) -> int:
         entry = document.find("links")[index]
-        return entry.lines.get(key, entry.line) if isinstance(entry, Table) else 0
+        return entry.lines.get(key, entry.line) if isinstance(entry, YamlMapping) else 0
 
-    read_document(document, draft, locate)
+    read_document(document, builder, locate)

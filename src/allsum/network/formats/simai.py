@@ -3,8 +3,8 @@
 import re
 
 from allsum.errors import InputError
+from allsum.network.builder import NetworkBuilder
 from allsum.network.documents import place, show
-from allsum.network.draft import Draft
 from allsum.network.formats.text import numbered_lines, whole_number
 from allsum.network.model import check_size
 from allsum.network.units import parse_duration
@@ -24,7 +24,7 @@ def recognises(text: str) -> bool:
     )
 
 
-def read(text: str, draft: Draft) -> None:
+def read(text: str, builder: NetworkBuilder) -> None:
     """Read as many nodes and links as the header says."""
     rows = _rows(text)
     (line, header), *rest = rows[_find_header(rows) :]
@@ -47,17 +47,17 @@ def read(text: str, draft: Draft) -> None:
     names = {node: "nvswitch" if i < nvswitches else "switch" for i, node in enumerate(ids)}
     for node in range(count):
         if node in names:
-            draft.switch(f"{names[node]}{node}")
+            builder.switch(f"{names[node]}{node}")
         else:
-            draft.rank(f"gpu{node}")
+            builder.rank(f"gpu{node}")
     for index in range(links):
         if (row := next(body, None)) is None:
             raise InputError(f"line {line}: the header promises {links} links, but {index} follow")
         with place(f"line {row[0]}"):
-            _add_link(row[1], count, draft)
+            _add_link(row[1], count, builder)
     for _, words in body:
         if words[0].isdecimal():
-            draft.assume("links beyond the header's count are left out", each="link")
+            builder.assume("links beyond the header's count are left out", each="link")
 
 
 def _rows(text: str) -> list[tuple[int, list[str]]]:
@@ -83,10 +83,12 @@ def _node(word: str, count: int, what: str = "a link's end") -> int:
     return node
 
 
-def _add_link(words: list[str], count: int, draft: Draft) -> None:
+def _add_link(words: list[str], count: int, builder: NetworkBuilder) -> None:
     if not 3 <= len(words) <= 5:
         raise InputError(f"expected a link like '0 8 400Gbps 1us 0', not {show(' '.join(words))}")
     source, target, rate, delay, loss = (*words, "0", "0")[:5]
-    draft.link(_node(source, count), _node(target, count), draft.speed(rate), parse_duration(delay))
+    builder.link(
+        _node(source, count), _node(target, count), builder.speed(rate), parse_duration(delay)
+    )
     if loss.strip("0.,"):
-        draft.assume("loss rates are ignored", each="link")
+        builder.assume("loss rates are ignored", each="link")

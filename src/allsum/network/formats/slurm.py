@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from allsum.errors import InputError
 from allsum.network import hostlist
+from allsum.network.builder import NetworkBuilder
 from allsum.network.documents import place, show, suggest
-from allsum.network.draft import Draft
 from allsum.network.formats.text import numbered_lines
 from allsum.network.units import counted, format_bandwidth
 
@@ -30,20 +30,20 @@ def recognises(text: str) -> bool:
     return any(re.search(each, text, re.IGNORECASE | re.MULTILINE) for each in (_DEFINES, *_UNREAD))
 
 
-def read(text: str, draft: Draft) -> None:
+def read(text: str, builder: NetworkBuilder) -> None:
     """Link each switch to its children, and blocks to one switch above them."""
     for pattern, advice in _UNREAD.items():
         if re.search(pattern, text, re.IGNORECASE | re.MULTILINE):
             raise InputError(advice)
     entries = _definitions(text)
-    bandwidth = draft.options.bandwidth
+    bandwidth = builder.options.bandwidth
     if bandwidth is None:
         raise InputError(
-            "topology.conf gives no bandwidth; give that of a host, as in --bandwidth 100Gbit/s, "
-            "and that between switches with --uplink"
+            "topology.conf gives no bandwidth; give that of a host, as in `bandwidth='100Gbit/s'`, "
+            "and that between switches with `uplink`"
         )
-    draft.assume(f"a host's link carries {format_bandwidth(bandwidth)}, from --bandwidth")
-    switches = {name: draft.switch(name) for name in entries}
+    builder.assume(f"a host's link carries {format_bandwidth(bandwidth)}, from `bandwidth`")
+    switches = {name: builder.switch(name) for name in entries}
     hosts: dict[str, int] = {}
     for name, (line, entry) in entries.items():
         with place(f"line {line}"):
@@ -51,34 +51,34 @@ def read(text: str, draft: Draft) -> None:
             nodes = "" if entry.get("level", "0") != "0" else entry.get("nodes", "")
             for host in dict.fromkeys(hostlist.expand(nodes)):
                 if host in hosts:
-                    draft.assume("a host under several switches has a link to each")
+                    builder.assume("a host under several switches has a link to each")
                 else:
-                    hosts[host] = draft.rank(host)
-                draft.link(hosts[host], switches[name], bandwidth)
+                    hosts[host] = builder.rank(host)
+                builder.link(hosts[host], switches[name], bandwidth)
             for child in dict.fromkeys(hostlist.expand(entry.get("switches", ""))):
                 if child not in switches:
                     raise InputError(f"no switch is named {show(child)}{suggest(child, switches)}")
-                draft.link(switches[child], switches[name], _uplink(draft, bandwidth))
+                builder.link(switches[child], switches[name], _uplink(builder, bandwidth))
         if "linkspeed" in entry:
-            draft.assume("LinkSpeed is ignored: it has no unit, and Slurm does not use it")
+            builder.assume("LinkSpeed is ignored: it has no unit, and Slurm does not use it")
     blocks = [name for name, (_, e) in entries.items() if "blockname" in e and e.get("nodes")]
     if len(blocks) > 1:
-        draft.assume(
+        builder.assume(
             f"the {counted(len(blocks), 'block')} have no parent, so one switch joins them"
         )
-        root = draft.switch("root")
+        root = builder.switch("root")
         for name in blocks:
-            draft.link(switches[name], root, _uplink(draft, bandwidth))
+            builder.link(switches[name], root, _uplink(builder, bandwidth))
 
 
-def _uplink(draft: Draft, bandwidth: float) -> float:
-    if draft.options.uplink is None:
-        draft.assume(
+def _uplink(builder: NetworkBuilder, bandwidth: float) -> float:
+    if builder.options.uplink is None:
+        builder.assume(
             f"a link between switches is one cable of {format_bandwidth(bandwidth)}, like a "
-            "host's; --uplink sets it",
+            "host's; `uplink` sets it",
             each="link",
         )
-    return draft.options.uplink or bandwidth
+    return builder.options.uplink or bandwidth
 
 
 def _definitions(text: str) -> dict[str, tuple[int, dict[str, str]]]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from allsum.errors import InputError
 from allsum.network.model import Network
 from allsum.network.shapes import layouts
-from allsum.network.shapes.assembly import Layout, assemble
-from allsum.network.shapes.syntax import Options, parse_shape, shape_name
+from allsum.network.shapes.assembly import ShapeLayout, assemble
+from allsum.network.shapes.syntax import ShapeOptions, parse_shape, shape_name
 
 _SERVER = ("inner", "inner-latency")
 _EVERYWHERE = ("latency", "uneven", "seed", "gpus", *_SERVER)
@@ -19,7 +19,7 @@ _TIERED = (*_SWITCHED, "uplink", "uplink-latency", "oversubscription")
 class _Shape:
     """`dimensions` lists how many numbers the size may have; None allows any."""
 
-    lay_out: Callable[..., Layout]
+    lay_out: Callable[..., ShapeLayout]
     size: str
     dimensions: tuple[int, ...] | None = (1,)
     options: tuple[str, ...] = _EVERYWHERE
@@ -65,7 +65,7 @@ def build_shape(text: str, bandwidth: float | None = None) -> Network:
     return assemble(shape.lay_out(options, *sides), options)
 
 
-def _check_together(options: Options) -> None:
+def _check_together(options: ShapeOptions) -> None:
     if options.uplink and options.oversubscription:
         raise InputError("give uplink or oversubscription, not both: each sets the other")
     if options.inner_latency and not options.inner:

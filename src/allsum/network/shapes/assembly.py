@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from allsum.network.model import MAX_LINKS, Link, Machine, Network, check_size
-from allsum.network.shapes.syntax import Options
+from allsum.network.shapes.syntax import ShapeOptions
 
 Pairs = Iterable[tuple[int, int]]
 
@@ -27,7 +27,7 @@ class Tier:
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class ShapeLayout:
     """Machines of `gpus` ranks each, switches, and the links among them."""
 
     machines: int
@@ -36,7 +36,7 @@ class Layout:
     tiers: list[Tier]
 
 
-def assemble(layout: Layout, options: Options) -> Network:
+def assemble(layout: ShapeLayout, options: ShapeOptions) -> Network:
     """Build the network, or refuse it before much memory is spent if it is too large."""
     ranks = layout.machines * layout.gpus
     # A server is one more node: a machine, or the switch of its inner fabric.
@@ -70,14 +70,14 @@ def assemble(layout: Layout, options: Options) -> Network:
     return Network(names, tuple(links), tuple(switches), tuple(machines))
 
 
-def _ends(layout: Layout, nodes: list[int]) -> Iterator[tuple[int, int, Tier]]:
+def _ends(layout: ShapeLayout, nodes: list[int]) -> Iterator[tuple[int, int, Tier]]:
     for tier in layout.tiers:
         for source, target in tier.pairs:
             for _ in range(tier.copies):
                 yield source if tier.per_gpu else nodes[source], nodes[target], tier
 
 
-def _shares(options: Options) -> Iterator[float]:
+def _shares(options: ShapeOptions) -> Iterator[float]:
     """Yield each link's share of its nominal speed. Python keeps `random()` the same for a seed."""
     generator, least = random.Random(options.seed), 1 / options.uneven
     while True:

@@ -5,30 +5,30 @@ import math
 from collections.abc import Iterator
 
 from allsum.network.model import MAX_NODES, check_size
-from allsum.network.shapes.assembly import Layout, Pairs, Tier
-from allsum.network.shapes.syntax import Options
+from allsum.network.shapes.assembly import Pairs, ShapeLayout, Tier
+from allsum.network.shapes.syntax import ShapeOptions
 
 _SITE_SLOWDOWN = 10
 
 
-def complete(options: Options, count: int) -> Layout:
+def complete(options: ShapeOptions, count: int) -> ShapeLayout:
     """A cable between every two machines."""
     check_size(count, count * (count - 1) // 2)
     return _cabled(options, count, _all_pairs(0, count))
 
 
-def cycle(options: Options, count: int) -> Layout:
+def cycle(options: ShapeOptions, count: int) -> ShapeLayout:
     """A one-way ring."""
     pairs = ((node, (node + 1) % count) for node in range(count) if count > 1)
     return _cabled(options, count, pairs, duplex=False)
 
 
-def line(options: Options, count: int) -> Layout:
+def line(options: ShapeOptions, count: int) -> ShapeLayout:
     """A ring without its last cable."""
     return _cabled(options, count, itertools.pairwise(range(count)))
 
 
-def torus(options: Options, *sides: int) -> Layout:
+def torus(options: ShapeOptions, *sides: int) -> ShapeLayout:
     """A ring in each dimension; the last varies fastest."""
     count = math.prod(sides)
 
@@ -46,36 +46,38 @@ def torus(options: Options, *sides: int) -> Layout:
     return _cabled(options, count, pairs())
 
 
-def hypercube(options: Options, dimensions: int) -> Layout:
+def hypercube(options: ShapeOptions, dimensions: int) -> ShapeLayout:
     """A torus whose sides are all 2."""
     return torus(options, *[2] * min(dimensions, MAX_NODES.bit_length()))
 
 
-def star(options: Options, count: int) -> Layout:
+def star(options: ShapeOptions, count: int) -> ShapeLayout:
     """Machines on one switch."""
     return rails(options, count, 1)
 
 
-def servers(options: Options, count: int, gpus: int) -> Layout:
+def servers(options: ShapeOptions, count: int, gpus: int) -> ShapeLayout:
     """Servers of GPUs on one switch."""
-    return Layout(count, gpus, 1, [_leaves(options, count, count)])
+    return ShapeLayout(count, gpus, 1, [_leaves(options, count, count)])
 
 
-def rails(options: Options, count: int, switches: int) -> Layout:
+def rails(options: ShapeOptions, count: int, switches: int) -> ShapeLayout:
     """Every machine on every switch."""
     pairs = ((node, count + rail) for rail in range(switches) for node in range(count))
-    return Layout(count, options.gpus, switches, [_ports(options, pairs)])
+    return ShapeLayout(count, options.gpus, switches, [_ports(options, pairs)])
 
 
-def sites(options: Options, count: int, each: int) -> Layout:
+def sites(options: ShapeOptions, count: int, each: int) -> ShapeLayout:
     """A switch for each site, and a long link between every two."""
     machines = count * each
     speed = _uplink(options, each, count - 1, options.bandwidth / _SITE_SLOWDOWN)
     long_links = _uplinks(options, _all_pairs(machines, count), speed)
-    return Layout(machines, options.gpus, count, [_leaves(options, machines, each), long_links])
+    return ShapeLayout(
+        machines, options.gpus, count, [_leaves(options, machines, each), long_links]
+    )
 
 
-def fat_tree(options: Options, *sides: int) -> Layout:
+def fat_tree(options: ShapeOptions, *sides: int) -> ShapeLayout:
     """Leaves under spines. With several pods, spine j of every pod is joined to core switch j."""
     pods, leaves, each = (1, *sides)[-3:]
     machines, spines = pods * leaves * each, options.spines
@@ -89,13 +91,13 @@ def fat_tree(options: Options, *sides: int) -> Layout:
     )
     tiers = [_leaves(options, machines, each), _uplinks(options, lower, speed)]
     if pods == 1:
-        return Layout(machines, options.gpus, first_core - machines, tiers)
+        return ShapeLayout(machines, options.gpus, first_core - machines, tiers)
     upper = ((first_spine + spine, first_core + spine % spines) for spine in range(pods * spines))
     tiers.append(_uplinks(options, upper, speed * leaves))
-    return Layout(machines, options.gpus, first_core + spines - machines, tiers)
+    return ShapeLayout(machines, options.gpus, first_core + spines - machines, tiers)
 
 
-def rail_optimised(options: Options, count: int, gpus: int) -> Layout:
+def rail_optimised(options: ShapeOptions, count: int, gpus: int) -> ShapeLayout:
     """GPU u of every server on switch u, and those switches under spines."""
     pairs = ((rank, count + rank % gpus) for rank in range(count * gpus))
     ports = Tier(pairs, options.bandwidth, options.latency, options.ports, per_gpu=True)
@@ -105,10 +107,10 @@ def rail_optimised(options: Options, count: int, gpus: int) -> Layout:
         for spine in range(options.spines)
     )
     uplinks = _uplinks(options, upper, _uplink(options, count, options.spines))
-    return Layout(count, gpus, gpus + options.spines, [ports, uplinks])
+    return ShapeLayout(count, gpus, gpus + options.spines, [ports, uplinks])
 
 
-def dragonfly(options: Options, groups: int, routers: int, each: int) -> Layout:
+def dragonfly(options: ShapeOptions, groups: int, routers: int, each: int) -> ShapeLayout:
     """Groups of fully joined switches, with one link between every two groups."""
     machines = groups * routers * each
 
@@ -125,33 +127,35 @@ def dragonfly(options: Options, groups: int, routers: int, each: int) -> Layout:
         Tier(local, options.bandwidth, options.latency),
         _uplinks(options, between, speed),
     ]
-    return Layout(machines, options.gpus, groups * routers, tiers)
+    return ShapeLayout(machines, options.gpus, groups * routers, tiers)
 
 
 def _all_pairs(first: int, count: int) -> Pairs:
     return ((a, b) for a in range(first, first + count) for b in range(a + 1, first + count))
 
 
-def _cabled(options: Options, count: int, pairs: Pairs, duplex: bool = True) -> Layout:
+def _cabled(options: ShapeOptions, count: int, pairs: Pairs, duplex: bool = True) -> ShapeLayout:
     cables = Tier(pairs, options.bandwidth, options.latency, duplex=duplex)
-    return Layout(count, options.gpus, 0, [cables])
+    return ShapeLayout(count, options.gpus, 0, [cables])
 
 
-def _ports(options: Options, pairs: Pairs) -> Tier:
+def _ports(options: ShapeOptions, pairs: Pairs) -> Tier:
     return Tier(pairs, options.bandwidth, options.latency, options.ports)
 
 
-def _leaves(options: Options, machines: int, each: int) -> Tier:
+def _leaves(options: ShapeOptions, machines: int, each: int) -> Tier:
     """Join each run of `each` machines to the next switch."""
     return _ports(options, ((node, machines + node // each) for node in range(machines)))
 
 
-def _uplinks(options: Options, pairs: Pairs, speed: float) -> Tier:
+def _uplinks(options: ShapeOptions, pairs: Pairs, speed: float) -> Tier:
     latency = options.latency if options.uplink_latency is None else options.uplink_latency
     return Tier(pairs, speed, latency)
 
 
-def _uplink(options: Options, machines: int, uplinks: int, default: float | None = None) -> float:
+def _uplink(
+    options: ShapeOptions, machines: int, uplinks: int, default: float | None = None
+) -> float:
     """Return the speed of each of the `uplinks` that `machines` share. The default is full rate."""
     full = machines * options.ports * options.bandwidth / max(uplinks, 1)
     if options.oversubscription:

@@ -15,7 +15,7 @@ _HUGE = 10**20  # Stands for any longer number, which the limits then refuse.
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class ShapeOptions:
     """What follows a shape's size. docs/networks.md gives the meanings."""
 
     bandwidth: float
@@ -44,7 +44,7 @@ def parse_shape(
     dimensions: Collection[int] | None,
     allowed: Sequence[str],
     bandwidth: float | None,
-) -> tuple[list[int], Options]:
+) -> tuple[list[int], ShapeOptions]:
     """Return the numbers of the size, and the options. `bandwidth` serves if there is no `@`."""
     # A comma before a digit belongs to a number, as in 2,5Gbit/s.
     head, *parts = re.split(r"(?=@)|,(?!\s*\d)", text)
@@ -63,7 +63,7 @@ def parse_shape(
             raise InputError(f"{name} is given twice")
         values[name] = value
     values.setdefault("bandwidth", bandwidth or DEFAULT_BANDWIDTH)
-    return counts, Options(**{name.replace("-", "_"): value for name, value in values.items()})
+    return counts, ShapeOptions(**{name.replace("-", "_"): value for name, value in values.items()})
 
 
 def _read_part(part: str, allowed: Sequence[str]) -> tuple[str, Any]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from allsum.errors import InputError
 from allsum.network.documents import show
 from allsum.network.model import Link, Machine, Network, check_names, check_size
-from allsum.network.options import Options
+from allsum.network.options import LoadOptions
 from allsum.network.units import MissingUnitError, counted, format_bandwidth, parse_bandwidth
 
 MAX_NAME = 1000
@@ -16,10 +16,10 @@ _IMPLAUSIBLE_BYTES_PER_S = 1e15
 _PORT_SPEED = re.compile(r"([0-9][0-9.,]*) ?([MGT])(?:bE|E|ig|igE|BASE-?\w+)?", re.IGNORECASE)
 
 
-class Draft:
+class NetworkBuilder:
     """Nodes are numbered as they are added. Adding past the limits of a `Network` is refused."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: LoadOptions) -> None:
         self.options = options
         self.names: list[str] = []
         self.ranks: list[int] = []
@@ -30,7 +30,7 @@ class Draft:
         self._assumed: Counter[tuple[str, str]] = Counter()
 
     def include(self, network: Network) -> None:
-        """Fill an empty draft with a finished network."""
+        """Fill an empty builder with a finished network."""
         for name in network.ranks:
             self.rank(name)
         for name in network.switches:
@@ -84,13 +84,15 @@ class Draft:
             self.assume(f"these {kind} are ignored: {listed}")
 
     def speed(self, written: object, unit: str = "") -> float:
-        """Read a link's speed. A bare number is in `unit`; `--bandwidth` fills in what is left."""
+        """Read a link's speed. A bare number is in `unit`; `bandwidth` fills in what is left."""
         default = self.options.bandwidth
         if written is None or written == "":
             if default is None:
-                raise InputError("the link has no bandwidth; give one, as in --bandwidth 25Gbit/s")
+                raise InputError(
+                    "the link has no bandwidth; give one, as in `bandwidth='25Gbit/s'`"
+                )
             speed = format_bandwidth(default)
-            self.assume(f"links with no speed run at {speed}, from --bandwidth", each="link")
+            self.assume(f"links with no speed run at {speed}, from `bandwidth`", each="link")
             return default
         in_bytes = "B" in unit and "bit" not in unit.lower()
         if not in_bytes and (port := _PORT_SPEED.fullmatch(str(written).strip())):
@@ -102,10 +104,12 @@ class Draft:
                 return parse_bandwidth(str(written))
         except MissingUnitError as error:
             if not known:
-                raise InputError(f"{error}, or name the unit, as in --bandwidth 1Gbit/s") from None
+                raise InputError(
+                    f"{error}, or name the unit, as in `bandwidth='1Gbit/s'`"
+                ) from None
         value = parse_bandwidth(f"{written} {unit or self.options.unit}")
         if not unit:
-            self.assume(f"bare numbers are in {self.options.unit}, the unit of --bandwidth")
+            self.assume(f"bare numbers are in {self.options.unit}, the unit of `bandwidth`")
             if value > _IMPLAUSIBLE_BYTES_PER_S:
                 self.assume("that unit gives speeds beyond any real link; is it 1bit/s?")
         return value
