@@ -38,6 +38,7 @@ def test_the_title_of_a_matrix(title, forth, back):
     [
         ("from,to,cables,GB/s\na,b,3,2", 6),
         ("from,to,GB/s,Number of links\na,b,2,3", 6),
+        ("GB/s,to,from,cables\n2,b,a,3.0", 6),
         ("from,to,cables,total GB/s\na,b,3,2", 2),
         ("from,to,count,mean GB/s\na,b,30,2", 2),
         ("src_port,src,dst_port,dst,GB/s\ne0,a,e0,b,2\ne1,a,e1,b,3", 5),

@@ -51,7 +51,7 @@ def encoding_of(data: bytes) -> str:
     import chardet
 
     # Terminal colours and end-of-file padding are text here, but binary data to chardet.
-    sample = data.translate(bytes.maketrans(b"\x1a\x1b", b"  ")).rstrip(b"\0")
+    sample = data.translate(bytes.maketrans(b"\x1a\x1b", b"  ")).replace(bytes(4), b"")
     found = chardet.detect(sample, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
     if found["encoding"] is None:
         raise InputError("this is not text; save it as plain text or CSV, or unpack it")

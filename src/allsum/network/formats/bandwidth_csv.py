@@ -187,6 +187,8 @@ def _choose_speed(labels: list[str], ends: set[int | None], builder: NetworkBuil
     named = [column for column in speed_columns(labels) if column not in ends]
     unclear = [c for c in others if not words(labels[c]) & DELAYS]
     columns = [c for c in named if words(labels[c]) & _PREFERRED] or named or unclear
+    if not others:
+        raise InputError("no column holds the bandwidth; add one, named 'bandwidth'")
     if len(columns) != 1:
         listed = show([labels[column] for column in columns or others])
         raise InputError(f"which of {listed} is the bandwidth? Give one column alone that name")

@@ -141,7 +141,7 @@ def _heads_pairs(header: _Cells, below: list[_Cells]) -> bool:
         return False  # This is the matrix's title.
     if end_columns(header):
         # A title can say "from" and "to" too, but no figures stand right below it.
-        if _has_figures(below[:1]):
+        if any(map(FIGURE.fullmatch, below[0])):
             return True
         return len(below[0]) >= 3 and not speed_columns(below[0])
     named = find_column(header, _SOURCES | _TARGETS)

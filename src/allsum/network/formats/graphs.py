@@ -117,7 +117,7 @@ def _cables(attributes: Attributes, builder: NetworkBuilder) -> int:
     for key in filter(attributes.text, _COUNT_KEYS):
         builder.assume(f"{key!r} is the number of an edge's cables, each of the edge's speed")
         with place(attributes.where):
-            return whole_number(attributes.text(key).removesuffix(".0"), repr(key))
+            return whole_number(attributes.text(key), repr(key))
     return 1
 
 

@@ -34,9 +34,9 @@ def skip_title(text: str, start: str) -> str:
 
 def whole_number(text: object, what: str) -> int:
     """Read a count or an id."""
-    if not re.fullmatch(r"[0-9]{1,12}", str(text).strip()):
+    if not (match := re.fullmatch(r"([0-9]{1,12})(?:\.0{1,2})?", str(text).strip())):
         raise InputError(f"{what} must be a whole number, not {show(text)}")
-    return int(str(text))
+    return int(match[1])
 
 
 def words(label: str) -> set[str]:
