@@ -7,6 +7,7 @@
 //
 // A is first taken as it is, which gives the solution of least norm. If its columns differ so much
 // in size that this is slow or misses the minimum, the solve starts again with them scaled.
+#include <bit>
 #include <cmath>
 
 #include "linalg/truncation.h"
@@ -62,11 +63,19 @@ class Cgls {
       run_.report();
       if (!record(taken * taken * curvature)) return verdict();
       if (run_.measured() && run_.solved()) return Status::kConverged;
-      if (stalled_) return verdict();
+      if (stalled_ || stuck(iteration)) return verdict();
       const double left = std::min(squares_ / squares_before, slope() / slope_before);
       const bool slow = iteration > trial.grace && left > trial.rate * trial.rate;
       if (slow && !near_minimum_ && !truncation_.met_flat_direction()) return Status::kUnfinished;
     }
+  }
+
+  // Steps that rounding errors cancel can go on for ever without meeting any other test.
+  bool stuck(std::uint64_t iteration) {
+    if (!near_minimum_ || iteration < 256 || !std::has_single_bit(iteration)) return false;
+    const Vector before = std::exchange(earlier_x_, Vector(run_.x.begin(), run_.x.end()));
+    return !before.empty() &&
+           scaling_.squared_distance(run_.x, before) <= 1e-24 * scaling_.squares(run_.x);
   }
 
   // Returns |Ap|^2 for the direction p.
@@ -217,7 +226,7 @@ class Cgls {
   Run& run_;
   const ColumnScaling& scaling_;
   Truncation truncation_;
-  Vector gradient_, direction_, image_;
+  Vector gradient_, direction_, image_, earlier_x_;
   std::vector<char> held_;
   // All of these but `longest_` are squared norms. The slope is the gradient's, less the entries
   // that push against a bound; `pull_` is the held entries' part of it.

@@ -3,7 +3,6 @@
 // An unscaled iteration never adds such a part, but one with scaled columns does. Null vectors are
 // found one at a time, by solving Av = 0 with scaled columns from a start that is orthogonal to
 // those found before.
-#include <bit>
 #include <cmath>
 
 #include "linalg/run.h"
@@ -60,18 +59,28 @@ class NullSpace {
     for (const Vector& known : scaled_basis_) combine(1, v, -scaling_.dot(v, known), known);
   }
 
+  double slope_of(const Vector& gradient) const {
+    double sum = 0;
+    for (std::size_t j = 0; j < gradient.size(); ++j) {
+      sum += scaling_.weight(j) * gradient[j] * gradient[j];
+    }
+    return sum;
+  }
+
   // Runs conjugate gradients on |Av|^2 until only flat directions are left in v. Returns false if
-  // nothing is left. The gradient is recomputed each time, since it must fall to rounding errors.
+  // nothing is left. |Av| must fall to rounding errors, so it is recomputed each time.
   bool descend(Vector& v) {
-    Vector gradient, image, direction(v.size());
-    double before = kInfinity, steepest = 1, least_error = kInfinity;
+    Vector gradient, fresh_gradient, image, direction(v.size());
+    double before = kInfinity, steepest = 1, least_error = kInfinity, fresh_slope = 0;
     for (std::size_t iteration = 0, deadline = 0; !out_of_steps(); ++iteration) {
       const double size = scaling_.squares(v);
       if (size <= negligible_) return false;
-      const double error = run_.apply_normal(v, gradient) / size;
-      double slope = 0;
-      for (std::size_t j = 0; j < v.size(); ++j) {
-        slope += scaling_.weight(j) * gradient[j] * gradient[j];
+      const double error = run_.apply_normal(v, fresh_gradient) / size;
+      double slope = slope_of(gradient);
+      if (slope <= 1e-20 * fresh_slope) {  // The recurrence has lost its digits: restart.
+        gradient = fresh_gradient;
+        slope = fresh_slope = slope_of(gradient);
+        before = kInfinity;
       }
       for (std::size_t j = 0; j < v.size(); ++j) {
         direction[j] = slope / before * direction[j] + scaling_.weight(j) * gradient[j];
@@ -92,10 +101,9 @@ class NullSpace {
         return scaling_.squares(v) > size / 2;
       }
       if (quotient > flat) flattest_ = std::min(flattest_, quotient);
-      combine(1, v, dot(gradient, direction) / curvature, direction);
-      // Rounding errors can spoil the conjugacy for good, so start afresh after a long stall.
-      const bool stalled = iteration > deadline && std::has_single_bit(iteration);
-      before = stalled && iteration > 4 * v.size() ? kInfinity : slope;
+      combine(1, v, slope / curvature, direction);
+      combine(1, gradient, slope / curvature, image);
+      before = slope;
     }
     return false;
   }
