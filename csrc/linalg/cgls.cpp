@@ -49,21 +49,21 @@ class Cgls {
     restart();
     record(0);
     for (std::int64_t iteration = 1;; ++iteration) {
-      if (run_.measured() && slope() <= noise()) return verdict();
+      if (run_.measured() && slope() <= noise()) return final_status();
       if (run_.steps_left() < run_.all_rows) return Status::kMaxSweeps;
       gave_way_ = !scaling_.active() && run_.should_scale(iteration);
       if (gave_way_) return Status::kStalled;
       const double curvature = measure_curvature();
-      if (curvature == 0) return verdict();
+      if (curvature == 0) return final_status();
       const double length = free_ / curvature, squares_before = squares_, slope_before = slope();
       longest_ = std::max(longest_, length);
       if (run_.measured() && stationary()) return Status::kLeastSquares;
       const double room = room_along_direction();
       const double taken = length > room ? meet_bounds(length, room) : advance(length);
       run_.report();
-      if (!record(taken * taken * curvature)) return verdict();
+      if (!record(taken * taken * curvature)) return final_status();
       if (run_.measured() && run_.solved()) return Status::kConverged;
-      if (stalled_ || stuck(iteration)) return verdict();
+      if (stalled_ || stuck(iteration)) return final_status();
       const double left = std::min(squares_ / squares_before, slope() / slope_before);
       const bool slow = iteration > trial.grace && left > trial.rate * trial.rate;
       if (slow && !near_minimum_ && !truncation_.met_flat_direction()) return Status::kUnfinished;
@@ -113,7 +113,7 @@ class Cgls {
   }
 
   // For when rounding errors allow no more progress.
-  Status verdict() {
+  Status final_status() {
     if (!run_.measured()) refresh();
     // Rounding x alone leaves a gradient, which matters if the terms of Ax cancel.
     const double rounding = 1e-30 * frobenius_ * scaling_.squares(run_.x);
@@ -156,7 +156,7 @@ class Cgls {
     }
   }
 
-  bool outpulled() const { return pull_ > 1e4 * free_; }
+  bool should_release() const { return pull_ > 1e4 * free_; }
 
   // Entries that were let go at once would meet their bounds again, in ever shorter steps.
   void restart() {
@@ -164,7 +164,7 @@ class Cgls {
       held_[j] = run_.x[j] <= run_.lower[j] || run_.x[j] >= run_.upper[j];
     }
     split_gradient();
-    if (outpulled()) {
+    if (should_release()) {
       for (std::size_t j = 0; j < held_.size(); ++j) held_[j] = blocked(j);
       split_gradient();
     }
@@ -192,7 +192,7 @@ class Cgls {
         return length;
       }
     }
-    outpulled() ? restart() : turn(free_ / before);
+    should_release() ? restart() : turn(free_ / before);
     return length;
   }
 

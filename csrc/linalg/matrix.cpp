@@ -103,12 +103,12 @@ bool check_indices(const Storage& storage) {
 
 Matrix::Matrix(const Storage& storage) : storage_(storage), loops_(find_loops(storage)) {
   if (!storage.starts || check_indices(storage)) return;
-  layout() == Layout::kSparse32 ? weigh_repeats<std::int32_t>() : weigh_repeats<std::int64_t>();
+  layout() == Layout::kSparse32 ? sum_duplicates<std::int32_t>() : sum_duplicates<std::int64_t>();
 }
 
 // Entries that repeat a column add up, so their squares do not give the row's norm.
 template <class Index>
-void Matrix::weigh_repeats() {
+void Matrix::sum_duplicates() {
   const Index* starts = static_cast<const Index*>(storage_.starts);
   const Index* indices = static_cast<const Index*>(storage_.indices);
   std::vector<Row> last_row(columns(), std::numeric_limits<Row>::max()), repeating;

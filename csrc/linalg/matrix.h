@@ -57,7 +57,7 @@ class Matrix {
 
  private:
   template <class Index>
-  void weigh_repeats();
+  void sum_duplicates();
 
   Storage storage_;
   Loops loops_;

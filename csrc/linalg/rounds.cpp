@@ -40,10 +40,10 @@ class Guard {
 };
 
 Status take_rounds(Run& run, Workers& workers) {
-  const Options& options = run.options;
+  const SolverOptions& options = run.options;
   const double first = workers.recompute().unit;
   if (run.solved()) return Status::kConverged;
-  Checker checker(run);
+  ResidualChecker checker(run);
   Guard guard(run, workers, first);
   // One worker cannot diverge. Without r, each inspection costs a pass over A.
   const bool parallel = options.threads > 1, keeps = options.keeps_residual;
@@ -81,7 +81,7 @@ std::size_t share_of_steps(Run& run, Vector& weights) {
   std::size_t share = 0;
   for (std::size_t step = 0; step < run.all_rows; ++step) {
     share += run.random.pick(weights) == run.options.rank;
-    if (step % kPaceEntries == 0) run.team.pace();
+    if (step % kEntriesPerCheck == 0) run.pool.check_cancelled();
   }
   return share;
 }

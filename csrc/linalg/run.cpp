@@ -8,15 +8,15 @@ void require_finite(double value) {
   if (!std::isfinite(value)) throw OutOfRange{};
 }
 
-Run::Run(const Problem& problem, const Options& options, Host& host)
+Run::Run(const Problem& problem, const SolverOptions& options, Callbacks& callbacks)
     : Problem(problem),
       options(options),
-      team([this] {
-        host_.poll(double(steps_) / std::max<std::size_t>(all_rows, 1),
-                   b_squares > 0 ? std::sqrt(squares_ / b_squares) : 0);
+      pool([this] {
+        callbacks_.poll(double(steps_) / std::max<std::size_t>(all_rows, 1),
+                        b_squares > 0 ? std::sqrt(squares_ / b_squares) : 0);
       }),
       random(options.seed),
-      host_(host) {
+      callbacks_(callbacks) {
   for (const std::size_t rows : options.rank_rows) {
     all_rows += rows;
     busy_ranks += rows > 0;
@@ -39,7 +39,7 @@ Run::Run(const Problem& problem, const Options& options, Host& host)
 }
 
 std::size_t Run::product_threads() const {
-  // A thread must earn its start, and the adding up of its own copy of the gradient.
+  // Each thread needs enough work to cover its start-up and the sum of its partial gradient.
   const std::size_t worthwhile = a.entries() / std::max<std::size_t>(1 << 18, 8 * a.columns());
   return options.simulated ? 1 : std::clamp<std::size_t>(worthwhile, 1, options.threads);
 }
@@ -67,18 +67,18 @@ void Run::moved(std::uint64_t steps, double estimate) {
 }
 
 void Run::report() {
-  if (std::exchange(reported_, steps_) != steps_) host_.iterated(x);
+  if (std::exchange(reported_, steps_) != steps_) callbacks_.iterated(x);
 }
 
 ProductSums Run::multiply(const double* wanted, const double* vector, double* residuals,
                           Vector* gradient) {
   const std::size_t parts = product_threads();
   const std::size_t unit = a.layout() == Layout::kStrided ? 512 : 16;  // Rows read together.
-  const std::size_t batch = (a.rows_holding(kPaceEntries) + unit - 1) / unit * unit;
+  const std::size_t batch = (a.rows_holding(kEntriesPerCheck) + unit - 1) / unit * unit;
   outcome.threads = std::max(outcome.threads, parts);
   gradients_.resize(parts - 1);
   std::vector<ProductSums> sums(parts);
-  team.run(parts, [&](std::size_t part) {
+  pool.run(parts, [&](std::size_t part) {
     Vector* own = gradient && part > 0 ? &gradients_[part - 1] : gradient;
     if (own) own->assign(x.size(), 0);
     const std::size_t end = a.rows() * (part + 1) / parts;
@@ -87,7 +87,7 @@ ProductSums Run::multiply(const double* wanted, const double* vector, double* re
                                          own ? own->data() : nullptr);
       sums[part].squares += more.squares;
       sums[part].frobenius += more.frobenius;
-      team.pace();
+      pool.check_cancelled();
     }
   });
   for (std::size_t part = 1; part < parts; ++part) {
@@ -139,10 +139,10 @@ void Run::return_to_start() {
 const Vector& Run::column_squares() {
   if (!column_squares_.empty()) return column_squares_;
   column_squares_.resize(x.size());
-  const std::size_t batch = a.rows_holding(kPaceEntries);
+  const std::size_t batch = a.rows_holding(kEntriesPerCheck);
   for (std::size_t row = 0; row < a.rows(); ++row) {
     a.add_squares(row, column_squares_.data());
-    if (row % batch == 0) team.pace();
+    if (row % batch == 0) pool.check_cancelled();
   }
   sum_over_ranks(column_squares_, {});
   return column_squares_;
@@ -180,22 +180,22 @@ void Run::sum_over_ranks(std::span<double> values, std::initializer_list<double*
   if (alone()) return;
   message_.assign(values.begin(), values.end());
   for (const double* scalar : scalars) message_.push_back(*scalar);
-  host_.sum_over_ranks(message_);
+  callbacks_.sum_over_ranks(message_);
   std::copy_n(message_.begin(), values.size(), values.begin());
   std::size_t at = values.size();
   for (double* scalar : scalars) *scalar = message_[at++];
 }
 
-std::size_t Checker::window() const {
+std::size_t ResidualChecker::window() const {
   return std::min(run_.a.rows(), std::max<std::size_t>(256, run_.a.columns() / 2));
 }
 
-bool Checker::due(double estimate) const {
+bool ResidualChecker::due(double estimate) const {
   return estimate <= margin_ * run_.goal && run_.steps() >= earliest_;
 }
 
 // Estimates go on misleading where few rows hold the residual, so checks also grow further apart.
-void Checker::failed() {
+void ResidualChecker::failed() {
   margin_ /= 2;
   gap_ = std::min<std::uint64_t>(2 * gap_ + window(), run_.a.rows());
   earliest_ = run_.steps() + gap_;

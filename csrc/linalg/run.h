@@ -6,14 +6,14 @@
 
 #include "linalg/scaling.h"
 #include "linalg/solve.h"
-#include "linalg/team.h"
+#include "linalg/thread_pool.h"
 #include "linalg/vectors.h"
 
 namespace allsum::linalg {
 
 inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
-// How many entries a thread works through between two calls of `pace`.
-inline constexpr std::size_t kPaceEntries = 1 << 20;
+// How many entries a thread works through between two calls of `check_cancelled`.
+inline constexpr std::size_t kEntriesPerCheck = 1 << 20;
 // Columns whose norms differ by more than this factor are worth scaling.
 inline constexpr double kUnevenColumns = 1e3;
 
@@ -22,11 +22,11 @@ void require_finite(double value);  // Throws OutOfRange.
 
 class Run : public Problem {
  public:
-  Run(const Problem& problem, const Options& options, Host& host);
+  Run(const Problem& problem, const SolverOptions& options, Callbacks& callbacks);
 
-  const Options& options;
+  const SolverOptions& options;
   Outcome outcome;
-  Team team;
+  ThreadPool pool;
   Random random;
   std::size_t all_rows = 0;    // Of all ranks.
   std::size_t busy_ranks = 0;  // Those that hold a row.
@@ -47,7 +47,7 @@ class Run : public Problem {
   void spend(std::uint64_t steps);
   // Notes that x has changed, and what its residual's squared norm is thought to be.
   void moved(std::uint64_t steps, double estimate);
-  void report();  // Shows x to the host, if there were steps since the last time.
+  void report();  // Shows x to the caller, if there were steps since the last time.
 
   // Recomputes b - Ax and returns its sums over all ranks, which may not be finite.
   ProductSums measure(double* residuals = nullptr, Vector* gradient = nullptr);
@@ -75,7 +75,7 @@ class Run : public Problem {
   ProductSums multiply(const double* wanted, const double* vector, double* residuals,
                        Vector* gradient);
 
-  Host& host_;
+  Callbacks& callbacks_;
   std::uint64_t steps_ = 0, max_steps_ = 0, reported_ = 0;
   bool measured_ = false;
   double squares_ = 0, best_squares_ = kInfinity;
@@ -85,9 +85,9 @@ class Run : public Problem {
 };
 
 // Says when an estimate of the residual is worth a pass over A to check it.
-class Checker {
+class ResidualChecker {
  public:
-  explicit Checker(Run& run) : run_(run) {}
+  explicit ResidualChecker(Run& run) : run_(run) {}
 
   std::size_t window() const;  // Steps whose errors make one estimate.
   bool due(double estimate) const;

@@ -4,7 +4,7 @@
 
 namespace allsum::linalg {
 
-Sampler::Sampler(const Options& options, const Vector& scales, std::size_t first,
+Sampler::Sampler(const SolverOptions& options, const Vector& scales, std::size_t first,
                  std::size_t stride, std::uint64_t seed)
     : rule_(options.method == Method::kTwoLevel ? Method::kPower : options.method),
       exponent_(options.exponent),

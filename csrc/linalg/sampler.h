@@ -12,7 +12,7 @@ namespace allsum::linalg {
 class Sampler {
  public:
   // `scales` holds 1 / |a_i|, or 0 for an empty row.
-  Sampler(const Options& options, const Vector& scales, std::size_t first, std::size_t stride,
+  Sampler(const SolverOptions& options, const Vector& scales, std::size_t first, std::size_t stride,
           std::uint64_t seed);
 
   // Draws by a residual that other threads may be changing. Nothing, if no row has a chance.

@@ -27,7 +27,7 @@ Status finish_with_cgls(Run& run) {
 // Each stage runs while it does well. Plain sweeps gain the more on CGLS the taller A is: on a very
 // tall matrix they go first, and may finish before they have seen every row. Elsewhere CGLS is
 // tried first, as it needs only a few iterations if A has few distinct singular values.
-Status choose_as_it_goes(Run& run) {
+Status run_auto(Run& run) {
   const bool very_tall = run.all_rows >= 8 * run.x.size();
   Status status = Status::kUnfinished;
   const auto open = [&] { return status == Status::kUnfinished; };
@@ -47,7 +47,7 @@ Status dispatch(Run& run) {
   }
   switch (run.options.method) {
     case Method::kAuto:
-      return choose_as_it_goes(run);
+      return run_auto(run);
     case Method::kAccelerated: {
       const Status status = run_accelerated(run, shuffled_rows(run));
       return status == Status::kUnfinished ? finish_with_cgls(run) : status;
@@ -66,8 +66,8 @@ Status dispatch(Run& run) {
 
 }  // namespace
 
-Outcome solve(const Problem& problem, const Options& options, Host& host) {
-  Run run(problem, options, host);
+Outcome solve(const Problem& problem, const SolverOptions& options, Callbacks& callbacks) {
+  Run run(problem, options, callbacks);
   Outcome& outcome = run.outcome;
   try {
     outcome.status = dispatch(run);

@@ -49,7 +49,7 @@ struct Problem {
   const Matrix *gram = nullptr, *transposed = nullptr;
 };
 
-struct Options {
+struct SolverOptions {
   Method method = Method::kAuto;
   double rtol = 0, atol = 0, max_sweeps = 0, relaxation = 1, exponent = 2;
   double precision = 0;  // The relative error of A's entries.
@@ -72,16 +72,16 @@ struct Outcome {
 };
 
 // The caller's side. All of it runs on the caller's thread, and may throw.
-class Host {
+class Callbacks {
  public:
   virtual void poll(double sweeps, double residual) = 0;  // Every 50 ms or so.
   virtual void iterated(std::span<const double> x) = 0;
   virtual void sum_over_ranks(std::span<double> values) = 0;
 
  protected:
-  ~Host() = default;
+  ~Callbacks() = default;
 };
 
-Outcome solve(const Problem& problem, const Options& options, Host& host);
+Outcome solve(const Problem& problem, const SolverOptions& options, Callbacks& callbacks);
 
 }  // namespace allsum::linalg

@@ -18,14 +18,14 @@ void operator+=(SweepSums& sums, SweepSums more) {
 SweepSums walk(Run& run, std::span<const Row> rows, int direction, const double* b, double* y) {
   const bool clips = run.bounded();  // Then y is x: accelerated sweeps take no bounds.
   const std::size_t batch =
-      run.a.rows_holding(clips ? std::max<std::size_t>(4 * run.x.size(), 1024) : kPaceEntries);
+      run.a.rows_holding(clips ? std::max<std::size_t>(4 * run.x.size(), 1024) : kEntriesPerCheck);
   SweepSums sums;
   for (std::size_t done = 0; done < rows.size(); done += batch) {
     const Row* first = &rows[direction > 0 ? done : rows.size() - 1 - done];
     const std::size_t count = std::min(batch, rows.size() - done);
     sums += run.a.sweep(first, count, direction, b, run.options.relaxation, y);
     if (clips) run.clip();
-    run.team.pace();
+    run.pool.check_cancelled();
   }
   return sums;
 }
@@ -58,9 +58,9 @@ class Slowdown {
 // Bjorck and Elfving's CGMN; across ranks, Gordon and Gordon's CARP-CG with a plain average. A
 // sweep forth and back moves y by A'M(b - Ay) for some positive definite M, so conjugate gradients
 // apply. They minimise the `energy` r'Mr, which is what the forward sweep's steps add up to.
-class Accelerator {
+class AcceleratedSweeps {
  public:
-  Accelerator(Run& run, const std::vector<Row>& order) : run_(run), order_(order) {}
+  AcceleratedSweeps(Run& run, const std::vector<Row>& order) : run_(run), order_(order) {}
 
   Status solve() {
     if (run_.steps_left() < 2 * cost()) return Status::kUnfinished;
@@ -169,7 +169,7 @@ std::vector<Row> shuffled_rows(Run& run) {
 
 Status run_sweeps(Run& run, const std::vector<Row>& order, bool while_fast) {
   run.begin(Method::kShuffle);
-  Checker checker(run);
+  ResidualChecker checker(run);
   Slowdown slowdown(run.a);
   const std::size_t rows = order.size();
   bool idle = true;  // No step of this sweep has moved x.
@@ -198,7 +198,7 @@ Status run_sweeps(Run& run, const std::vector<Row>& order, bool while_fast) {
 
 Status run_accelerated(Run& run, const std::vector<Row>& order) {
   run.begin(Method::kAccelerated);
-  return Accelerator(run, order).solve();
+  return AcceleratedSweeps(run, order).solve();
 }
 
 }  // namespace allsum::linalg

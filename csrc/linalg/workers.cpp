@@ -9,16 +9,16 @@ Workers::Workers(Run& run, std::size_t count)
       shared_(count > 1 && !run.options.simulated),
       scales_(run.a.rows()),
       residuals_(run.a.rows()),
-      jobs_(run.options.simulated ? count : 0) {
+      pending_(run.options.simulated ? count : 0) {
   const Matrix& a = run.a;
-  const std::size_t batch = a.rows_holding(kPaceEntries);
+  const std::size_t batch = a.rows_holding(kEntriesPerCheck);
   for (std::size_t i = 0; i < a.rows(); ++i) {
     const double squares = a.squares(i);
     scales_[i] = squares >= kEmpty ? 1 / std::sqrt(squares) : 0;
-    if (i % batch == 0) run.team.pace();
+    if (i % batch == 0) run.pool.check_cancelled();
   }
   const std::size_t step_entries = run.gram ? a.rows() + a.columns() : a.entries();
-  pace_steps_ = run.options.keeps_residual ? kPaceEntries / (step_entries + 1) + 1 : batch;
+  steps_per_check_ = run.options.keeps_residual ? kEntriesPerCheck / (step_entries + 1) + 1 : batch;
   const bool own = run.options.own_rows;
   workers_.reserve(count);
   for (std::size_t w = 0; w < count; ++w) {
@@ -32,11 +32,11 @@ Workers::Norms Workers::take_round(std::size_t steps) {
   if (run_.options.simulated) {
     simulate(steps);
   } else {
-    run_.team.run(count, [&](std::size_t w) {
+    run_.pool.run(count, [&](std::size_t w) {
       work(workers_[w], steps * (w + 1) / count - steps * w / count);
     });
   }
-  if (run_.options.keeps_residual) return survey();
+  if (run_.options.keeps_residual) return residual_norms();
   Norms norms;
   for (Worker& worker : workers_) {
     const Norms errors = std::exchange(worker.errors, {});
@@ -49,10 +49,10 @@ Workers::Norms Workers::take_round(std::size_t steps) {
 Workers::Norms Workers::recompute() {
   run_.measure(residuals_.data());
   for (std::size_t i = 0; i < scales_.size(); ++i) residuals_[i] *= scales_[i];
-  return survey();
+  return residual_norms();
 }
 
-Workers::Norms Workers::survey() {
+Workers::Norms Workers::residual_norms() {
   Norms norms;
   double largest = 0;
   for (std::size_t i = 0; i < scales_.size(); ++i) {
@@ -66,10 +66,10 @@ Workers::Norms Workers::survey() {
 }
 
 void Workers::work(Worker& worker, std::size_t steps) {
-  const Options& options = run_.options;
+  const SolverOptions& options = run_.options;
   const double* r = residuals_.data();
   for (std::size_t step = 0; step < steps; ++step) {
-    if (step % pace_steps_ == 0) run_.team.pace();
+    if (step % steps_per_check_ == 0) run_.pool.check_cancelled();
     double error = 0;
     std::uint64_t read_at = applied_.load(std::memory_order_relaxed);
     const std::optional<Row> row =
@@ -91,18 +91,18 @@ void Workers::work(Worker& worker, std::size_t steps) {
 // With T workers, a job lands T - 1 ticks after it chose its row. It reads its entry of r when it
 // chooses (a snapshot), or half way to landing (live).
 void Workers::simulate(std::size_t steps) {
-  const std::size_t count = jobs_.size(), lands = count - 1;
+  const std::size_t count = pending_.size(), lands = count - 1;
   const std::size_t reads = run_.options.snapshot ? 0 : lands - lands / 2;
   for (std::size_t landed = 0; landed < steps; ++tick_) {
-    if (tick_ % pace_steps_ == 0) run_.team.pace();
-    jobs_[tick_ % count].row = workers_[tick_ % count].sampler.draw(residuals_.data());
+    if (tick_ % steps_per_check_ == 0) run_.pool.check_cancelled();
+    pending_[tick_ % count].row = workers_[tick_ % count].sampler.draw(residuals_.data());
     if (tick_ >= reads) {
-      Job& job = jobs_[(tick_ - reads) % count];
+      PendingStep& job = pending_[(tick_ - reads) % count];
       job.error = job.row ? residuals_[*job.row] : 0;
       job.read_at = applied_;
     }
     if (tick_ >= lands) {
-      const Job& job = jobs_[(tick_ - lands) % count];
+      const PendingStep& job = pending_[(tick_ - lands) % count];
       if (job.row) apply(workers_[0], *job.row, job.error, job.read_at);
       ++landed;
     }
@@ -165,7 +165,7 @@ double Workers::coupling() const {
   double sum = 0;
   Vector spread(run_.a.columns());
   for (const Row i : std::span(rows).first(probes)) {
-    run_.team.pace();
+    run_.pool.check_cancelled();
     if (run_.gram) {
       run_.gram->visit(i,
                        [&](std::size_t j, double value) { sum += j != i ? std::abs(value) : 0; });

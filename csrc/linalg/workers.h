@@ -39,7 +39,7 @@ class Workers {
   };
 
   // A simulated step that has not landed.
-  struct Job {
+  struct PendingStep {
     std::optional<Row> row;
     double error = 0;
     std::uint64_t read_at = 0;
@@ -49,15 +49,15 @@ class Workers {
   void simulate(std::size_t steps);
   void apply(Worker& worker, Row row, double error, std::uint64_t read_at);
   double subtract_gram_row(Worker& worker, Row row, double factor);
-  Norms survey();
+  Norms residual_norms();
   double coupling() const;
 
   Run& run_;
   const bool shared_;
-  std::size_t pace_steps_;
+  std::size_t steps_per_check_;
   Vector scales_, residuals_;  // 1 / |a_i|, or 0 for an empty row; and r.
   std::vector<Worker> workers_;
-  std::vector<Job> jobs_;
+  std::vector<PendingStep> pending_;
   std::uint64_t tick_ = 0;
   alignas(64) std::atomic<std::uint64_t> applied_ = 0;  // Counts steps; publishes nothing.
 };

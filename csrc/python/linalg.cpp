@@ -69,11 +69,11 @@ void sort_into(const List& values, const List& rows, const List& columns, Output
   sort_by_row(entries, starts.data(), indices.data(), sorted_values.data());
 }
 
-// Runs without the interpreter's lock, and takes it for each hook. Hooks get copies, since they
-// may keep what they are given.
-class Hooks final : public Host {
+// Runs without the interpreter's lock, and takes it for each hook. PythonCallbacks get copies,
+// since they may keep what they are given.
+class PythonCallbacks final : public Callbacks {
  public:
-  Hooks(nb::handle progress, nb::handle iterated, nb::handle sum)
+  PythonCallbacks(nb::handle progress, nb::handle iterated, nb::handle sum)
       : progress_(progress), iterated_(iterated), sum_(sum), released_(std::in_place) {}
 
   void poll(double sweeps, double residual) override {
@@ -107,8 +107,8 @@ class Hooks final : public Host {
   std::optional<WithoutGil> released_;
 };
 
-Options options_from(nb::handle settings) {
-  Options options;
+SolverOptions options_from(nb::handle settings) {
+  SolverOptions options;
   const auto read = [&]<class T>(const char* name, T& field) {
     field = nb::cast<T>(settings.attr(name));
   };
@@ -165,11 +165,11 @@ nb::dict run(const Matrix& a, ListOf<const double> b, ListOf<double> x, ListOf<c
                         .upper = {bounds.data() + half, half},
                         .gram = gram,
                         .transposed = transposed};
-  Options options = options_from(settings);
+  SolverOptions options = options_from(settings);
   options.rank = rank;
   options.rank_rows = std::move(rank_rows);
   const Outcome outcome = [&] {
-    Hooks hooks(progress, iterated, sum);
+    PythonCallbacks hooks(progress, iterated, sum);
     return solve(problem, options, hooks);
   }();
   return describe(outcome);

@@ -1,4 +1,4 @@
-#include "linalg/team.h"
+#include "linalg/thread_pool.h"
 
 #include <atomic>
 #include <chrono>
@@ -28,7 +28,7 @@ void spin_until(Ready ready) {
 
 }  // namespace
 
-struct Team::State {
+struct ThreadPool::State {
   std::function<void()> poll;
   const std::thread::id owner = std::this_thread::get_id();
   Clock::time_point next_poll = Clock::now() + kPollPeriod;
@@ -86,11 +86,13 @@ struct Team::State {
   }
 };
 
-Team::Team(std::function<void()> poll) : state_(new State) { state_->poll = std::move(poll); }
+ThreadPool::ThreadPool(std::function<void()> poll) : state_(new State) {
+  state_->poll = std::move(poll);
+}
 
-Team::~Team() { state_->dismiss(); }
+ThreadPool::~ThreadPool() { state_->dismiss(); }
 
-void Team::run(std::size_t parts, const Task& task) {
+void ThreadPool::run(std::size_t parts, const Task& task) {
   if (parts == 1) return task(0);
   State& state = *state_;
   // On an exception, helpers must let go of the caller's stack before it unwinds.
@@ -115,7 +117,7 @@ void Team::run(std::size_t parts, const Task& task) {
   while (!done()) {
     lock.unlock();
     spin_until(done);
-    pace();
+    check_cancelled();
     lock.lock();
     state.finished.wait_for(lock, kPollPeriod, done);
   }
@@ -123,7 +125,7 @@ void Team::run(std::size_t parts, const Task& task) {
   unwinding.state = nullptr;
 }
 
-void Team::pace() {
+void ThreadPool::check_cancelled() {
   State& state = *state_;
   if (std::this_thread::get_id() != state.owner) {
     if (state.giving_up) throw GivenUp{};
