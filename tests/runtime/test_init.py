@@ -391,3 +391,21 @@ def test_the_limits_of_both_versions_of_cgroups(monkeypatch, groups, files, core
     texts["/proc/self/cgroup"] = groups
     monkeypatch.setattr(system, "read_text", lambda path: texts.get(path, ""))
     assert system.core_quota() == cores
+
+
+def starts_repeatedly(rank):
+    return [joins(rank, None, None) for _ in range(3)]
+
+
+def test_task_0_of_a_slurm_step_may_be_on_any_node():
+    step = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NODELIST": "127.0.0.[1-3]"}
+    step["MASTER_PORT"] = str(free_address()[1])
+    with Processes() as job:
+        for rank, (node, tasks) in enumerate([(3, "0"), (2, "1"), (1, "2,3"), (1, "2,3")]):
+            own = {
+                "SLURM_PROCID": str(rank),
+                "SLURMD_NODENAME": f"127.0.0.{node}",
+                "SLURM_GTIDS": tasks,
+            }
+            job.start(starts_repeatedly, rank, variables=step | own)
+        assert job.results() == [[[0, 1, 2, 3]] * 3] * 4

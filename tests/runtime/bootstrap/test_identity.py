@@ -63,3 +63,28 @@ def test_ranks_of_one_job_join(first, second):
         start(job, 1, 0, address, first, False)
         start(job, 2, 1, address, second, False)
         assert job.results() == [3, 3]
+
+
+def adds_under_torch(value, rank, path):
+    import torch
+    import torch.distributed as dist
+
+    import allsum.torch
+
+    try:
+        dist.init_process_group("allsum", store=dist.FileStore(path, -1), rank=rank, world_size=2)
+    except allsum.Error as error:
+        return str(error)
+    dist.all_reduce(total := torch.tensor(value))
+    return total.item()
+
+
+@pytest.mark.usefixtures("torch_ranks")
+def test_a_rank_of_another_job_is_refused_under_torch(tmp_path):
+    path = str(tmp_path / "store")
+    with Processes() as job:
+        job.start(adds_under_torch, 1, 0, path, variables=SLURM)
+        job.start(adds_under_torch, 1000, 1, path, variables={"SLURM_JOB_ID": "18"})
+        assert "another job" in job.results(only=[1])[0]
+        job.start(adds_under_torch, 2, 1, path, variables=NEXT_STEP)
+        assert job.results(only=[0, 2]) == [3, 3]

@@ -79,8 +79,7 @@ class _Bootstrap(OutOfBand):
 
     def __init__(self, launch: LaunchInfo, settings: Settings, timeout: float) -> None:
         self.rank, self.size = launch.rank, launch.size
-        self._root, self._timeout = BootstrapRoot(launch, settings, self.fail), timeout
-        self._redirects = launch.redirects
+        self._root, self._timeout = BootstrapRoot(launch, settings, self), timeout
         self._identity = {} if settings.token else job_identity()
         self._failure: asyncio.Future[errors.Error] = asyncio.get_running_loop().create_future()
         self._tasks: list[asyncio.Task[Any]] = []
@@ -128,8 +127,6 @@ class _Bootstrap(OutOfBand):
 
     async def _run(self, work: Callable[["_Bootstrap"], Awaitable[T]]) -> T:
         async def open_and_work() -> T:
-            if self._redirects:
-                self.spawn(self._root.redirect())
             await self._open()
             return await work(self)
 

@@ -12,19 +12,26 @@ from typing import Any
 
 from allsum.errors import InputError
 from allsum.runtime import system
-from allsum.runtime.bootstrap.launchers import Address, LaunchInfo, is_numeric, no_address
+from allsum.runtime.bootstrap.launchers import (
+    Address,
+    LaunchInfo,
+    is_numeric,
+    no_address,
+    parse_address,
+)
 from allsum.runtime.bootstrap.torch_store import TorchStore
 from allsum.runtime.transport import sockets
 from allsum.runtime.transport.handshake import AuthError, Hello
 from allsum.runtime.transport.interfaces import list_interfaces
+from allsum.runtime.transport.out_of_band import OutOfBand
 from allsum.settings import Settings
 
 _ATTEMPT_S = 25.0
 _FIRST_PAUSE_S_PER_RANK, _LONGEST_PAUSE_S = 0.0005, 0.1
 _KEY = "allsum/rendezvous"
 _INFERRED_NAME_S = 30.0  # How long a host name that no user gave may take to resolve.
-# With this number in its hello, a rank asks where rank 0 is. The answer is an address padded with
-# spaces, or only spaces from rank 0 itself.
+# With this number in its hello, a rank asks where rank 0 is. The answer is "address:port" padded
+# with spaces, or only spaces from rank 0 itself. Rank 0's own hello holds its port.
 _WHERE, _ANSWER_BYTES = 1, 64
 _ANNOUNCE_S = 0.2
 
@@ -38,13 +45,10 @@ class PortInUseError(InputError):
 class BootstrapRoot:
     """Rank 0's listener. `last_error` says why the last attempt to connect to it failed."""
 
-    def __init__(
-        self, launch: LaunchInfo, settings: Settings, fail: Callable[[BaseException], None]
-    ) -> None:
+    def __init__(self, launch: LaunchInfo, settings: Settings, oob: OutOfBand) -> None:
         self._launch, self._endpoint, self._settings = launch, launch.endpoint, settings
         self._secret = settings.token or launch.job.encode()
-        self._fail = fail
-        self._asked_for = ""
+        self._oob, self._asked_for = oob, ""
         self.last_error = "it has not answered"
 
     def __str__(self) -> str:
@@ -59,6 +63,9 @@ class BootstrapRoot:
         try:
             if isinstance(self._endpoint, str):
                 server = sockets.listen_locally(self._endpoint)
+            elif self._launch.redirects:
+                server = sockets.listen_in_range(sockets.listen_everywhere, self._settings.ports)
+                self._oob.spawn(self._announce(self._endpoint, server.getsockname()[1]))
             else:
                 server = await _listen_at(self._endpoint)
         except OSError as error:
@@ -67,31 +74,32 @@ class BootstrapRoot:
             raise kind(f"rank 0 cannot listen at {self}: {os.strerror(error.errno or 0)}") from None
         await self._admit_at(server, admit)
 
-    async def redirect(self) -> None:
-        """Until cancelled, point the ranks to a rank 0 that is not on the first machine.
-
-        A rank on that machine listens there, and answers with the address rank 0 connects from.
-        """
-        addresses = self._endpoint
-        assert isinstance(addresses, tuple)
-        while self._launch.rank == 0:  # Repeatedly, as the listener may belong to the last init().
-            (await self._keep_trying(lambda: self._connect_any(addresses))).close()
+    async def _announce(self, addresses: tuple[Address, ...], port: int) -> None:
+        """Tell the first machine our port. Repeat it, as the last init() may still listen there."""
+        while True:
+            (await self._keep_trying(lambda: self._connect_any(addresses, port))).close()
             await asyncio.sleep(_ANNOUNCE_S)
-        address = b""
+
+    async def _redirect(self, port: int) -> None:
+        """Listen in place of a rank 0 that is on another machine, and say where it is."""
+        found = b""
 
         def answer(hello: Hello, connection: socket.socket) -> None:
-            nonlocal address
-            with connection:
+            nonlocal found
+            with connection, contextlib.suppress(OSError):
                 if hello.source == 0:
-                    address = sockets.plain_address(connection.getpeername()).encode()
-                elif address:
-                    connection.send(address.ljust(_ANSWER_BYTES), system.NO_SIGNAL)
+                    address = sockets.plain_address(connection.getpeername())
+                    found = f"{address}:{hello.lane}".encode()
+                elif found:
+                    connection.send(found.ljust(_ANSWER_BYTES), system.NO_SIGNAL)
 
-        with sockets.listen_everywhere(addresses[0][1]) as server:
-            await sockets.accept(server, self._secret, self._launch.size, answer, self._fail)
+        with sockets.listen_everywhere(port) as server:
+            await sockets.accept(server, self._secret, self._launch.size, answer, self._oob.fail)
 
     async def connect(self, retry: bool = True) -> socket.socket:
         """Return a connection to rank 0, retrying until it listens if `retry`."""
+        if self._launch.redirects and isinstance(self._endpoint, tuple):
+            self._oob.spawn(self._redirect(self._endpoint[0][1]))
         return await self._keep_trying(self._try_once, retry)
 
     async def _keep_trying(
@@ -129,7 +137,7 @@ class BootstrapRoot:
 
         with server:
             size = self._launch.size
-            await sockets.accept(server, self._secret, size, answer_and_admit, self._fail)
+            await sockets.accept(server, self._secret, size, answer_and_admit, self._oob.fail)
 
     async def _listen_through(self, store: TorchStore, admit: Admit) -> None:
         """Listen on this machine only, until a rank says that it cannot reach us there."""
@@ -178,7 +186,7 @@ class BootstrapRoot:
             if not (moved := (await sockets.receive_exactly(connection, _ANSWER_BYTES)).strip()):
                 stack.pop_all()
                 return connection
-        return await self._connect_any([(moved.decode(), addresses[0][1])])
+        return await self._connect_any([parse_address(moved.decode())])
 
     async def _connect(self, family: int, address: Any, number: int = 0) -> socket.socket:
         own, hello = socket.socket(family), Hello(self._launch.rank, 0, number)
