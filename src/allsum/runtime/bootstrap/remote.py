@@ -11,10 +11,11 @@ from allsum.network import Network
 from allsum.runtime.bootstrap.endpoints import LaneEndpoints
 from allsum.runtime.discovery.kernel_routes import drops_traffic_from
 from allsum.runtime.discovery.path_table import PathTable
+from allsum.runtime.job import Connections
 from allsum.runtime.routing.paths import Paths
 from allsum.runtime.transport import sockets
 from allsum.runtime.transport.connector import Connector
-from allsum.runtime.transport.interfaces import Interface, addresses_pending, list_interfaces
+from allsum.runtime.transport.interfaces import addresses_pending, list_interfaces
 from allsum.runtime.transport.listen_info import ListenInfo
 from allsum.runtime.transport.out_of_band import OutOfBand
 from allsum.settings import Settings
@@ -25,17 +26,16 @@ _TENTATIVE_S = 3.0  # Linux checks a new IPv6 address for one to two seconds.
 
 
 class RemoteLanes:
-    """`machine_of` gives each rank's machine, as its first rank. `lanes` is by (peer, number)."""
+    """`machine_of` gives each rank's machine, as its first rank."""
 
     def __init__(self, oob: OutOfBand, settings: Settings, machine_of: Sequence[int]) -> None:
         self._oob, self._settings, self._rank = oob, settings, oob.rank
         self._machine_of, self._spans_machines = machine_of, len(set(machine_of)) > 1
-        self.lanes: dict[tuple[int, int], socket.socket] = {}
-        self.address = oob.own_address() if self._spans_machines else None
+        self._address = oob.own_address() if self._spans_machines else None
 
     async def connect(
         self, network: Network | None, secret: bytes, on_failure: contextlib.ExitStack
-    ) -> Paths:
+    ) -> Connections:
         """Make the lanes that the network calls for. With no `network`, find it first."""
         with self._listen() as server:
             own = asdict(await self._own_info(server.getsockname()[1]))
@@ -46,20 +46,19 @@ class RemoteLanes:
             async with connector.serving(server):
                 agreed, table = await self._discover(connector, network, infos)
                 paths = Paths(agreed)
-                lanes = LaneEndpoints(self._rank, paths, self._machine_of, infos, table).lanes()
-                await connector.establish(dict(lanes.values()), proved=network is None)
-                for lane, (key, _) in lanes.items():
-                    self.lanes[lane] = on_failure.enter_context(connector.take(key))
-        return paths
-
-    def devices(self) -> tuple[Interface, ...]:
-        """Return what the lanes to other machines leave by."""
+                wanted = LaneEndpoints(self._rank, paths, self._machine_of, infos, table).lanes()
+                await connector.establish(dict(wanted.values()), proved=network is None)
+                lanes = {
+                    lane: on_failure.enter_context(connector.take(key))
+                    for lane, (key, _) in wanted.items()
+                }
         used = {
             sockets.plain_address(connection.getsockname())
-            for (peer, _), connection in self.lanes.items()
+            for (peer, _), connection in lanes.items()
             if self._machine_of[peer] != self._machine_of[self._rank]
         }
-        return tuple(each for each in list_interfaces() if each.address in used) if used else ()
+        devices = tuple(each for each in list_interfaces() if each.address in used) if used else ()
+        return Connections(self._rank, paths, False, lanes, devices=devices, address=self._address)
 
     def _listen(self) -> socket.socket:
         """Listen on loopback, unless the job spans machines."""
@@ -73,13 +72,13 @@ class RemoteLanes:
             return ListenInfo(port)
         trip_s = self._oob.round_trip_s()
         if self._machine_of[self._rank] != self._rank:
-            return ListenInfo(port, self.address, trip_s)
+            return ListenInfo(port, self._address, trip_s)
         deadline = time.monotonic() + _TENTATIVE_S
         while addresses_pending(self._settings.interfaces) and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
         usable = list_interfaces(self._settings.interfaces)
         aliases = [each.address for each in list_interfaces()]
-        return ListenInfo(port, self.address, trip_s, usable, self._settings.advertised, aliases)
+        return ListenInfo(port, self._address, trip_s, usable, self._settings.advertised, aliases)
 
     async def _without_filtered(self, infos: list[ListenInfo]) -> list[ListenInfo]:
         """Leave out a machine's second NIC on a subnet, if its kernel drops what arrives there."""
@@ -88,12 +87,11 @@ class RemoteLanes:
         others = [
             each for rank, info in enumerate(infos) if rank != self._rank for each in info.routable
         ]
-        own = [
-            twin.address
-            for twin in infos[self._rank].twins
-            for neighbours in [[each.address for each in others if each.subnet == twin.subnet]]
-            if neighbours and drops_traffic_from(twin, neighbours)
-        ]
+        own = []
+        for twin in infos[self._rank].twins:
+            neighbours = [each.address for each in others if each.subnet == twin.subnet]
+            if neighbours and drops_traffic_from(twin, neighbours):
+                own.append(twin.address)
         return [
             replace(info, interfaces=[each for each in info.interfaces if each.address not in bad])
             for info, bad in zip(infos, await self._oob.gather(own), strict=True)
@@ -103,9 +101,8 @@ class RemoteLanes:
         self, connector: Connector, network: Network | None, infos: Sequence[ListenInfo]
     ) -> tuple[Network, PathTable | None]:
         """Probe the paths if the network is unknown or names interfaces; measure if unknown."""
-        if network and not (
-            self._spans_machines and any(any(link.interfaces) for link in network.links)
-        ):
+        named = network and any(any(link.interfaces) for link in network.links)
+        if network and not (named and self._spans_machines):
             return network, None
         from allsum.runtime.discovery.measure import measure
         from allsum.runtime.discovery.path_probe import PathProbe

@@ -76,6 +76,7 @@ class _Startup:
         return replace(
             found,
             lanes=found.lanes | {(peer, 0): connection for peer, connection in local_lanes.items()},
+            network_given=self._peers[0].network is not None,
             machine_memory=memory,
             crowded=self._crowded(),
             secret=secret,
@@ -147,19 +148,10 @@ class _Startup:
     async def _connect(
         self, network: Network | None, secret: bytes, on_failure: contextlib.ExitStack
     ) -> Connections:
-        """Return the connections to other hosts."""
-        given = self._peers[0].network is not None
+        """Return the connections to other hosts. `run` fills in the rest."""
         if network and len(set(network.hosts[: len(network.ranks)])) == 1:
-            return Connections(self._rank, Paths(network), given)
+            return Connections(self._rank, Paths(network), False)
         from allsum.runtime.bootstrap.remote import RemoteLanes
 
         remote = RemoteLanes(self._oob, self._settings, self._machine_of)
-        paths = await remote.connect(network, secret, on_failure)
-        return Connections(
-            self._rank,
-            paths,
-            given,
-            remote.lanes,
-            devices=remote.devices(),
-            address=remote.address,
-        )
+        return await remote.connect(network, secret, on_failure)

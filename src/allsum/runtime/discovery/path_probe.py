@@ -46,6 +46,7 @@ class _Candidate(NamedTuple):
     near: str
     far: str
     via_member: bool  # Its first router is another machine of the job, which can relay instead.
+    gateway: str = ""
 
 
 class PathProbe:
@@ -53,10 +54,11 @@ class PathProbe:
 
     def __init__(
         self, connector: Connector, machine_of: Sequence[int], infos: Sequence[ListenInfo]
-    ):
+    ) -> None:
         self._connector, self._oob, self._rank = connector, connector.oob, connector.oob.rank
         self._machine_of, self._infos = machine_of, infos
         self._machines = sorted(set(machine_of))
+        self._probing = self._machines if self._rank in self._machines else []
         self._owners: dict[str, set[int]] = defaultdict(set)
         for machine in self._machines:
             for address in infos[machine].aliases:
@@ -72,34 +74,27 @@ class PathProbe:
 
     async def run(self) -> PathTable:
         """Raise `PeerError` on every rank if some machines cannot reach the others."""
-        peers = [
-            peer for peer in self._machines if self._rank in self._machines and peer != self._rank
-        ]
-        candidates = [candidate for peer in peers for candidate in self._candidates(peer)]
-        own = [candidate for candidate in candidates if not candidate.via_member]
+        peers = [peer for peer in self._probing if peer != self._rank]
+        candidates = [each for peer in peers for each in self._candidates(peer)]
+        direct = [each for each in candidates if not each.via_member]
+        grace_s = self._connector.grace_s
         # The lower rank tries only the paths on which the higher has failed.
-        await self._try(
-            [candidate for candidate in own if candidate.peer < self._rank], self._connector.grace_s
-        )
-        await self._try(
-            [candidate for candidate in own if candidate.peer > self._rank], self._connector.grace_s
-        )
+        await self._try([each for each in direct if each.peer < self._rank], grace_s)
+        await self._try([each for each in direct if each.peer > self._rank], grace_s)
         status = await self._review()
         if status["cut_off"]:
-            await self._try(
-                [*self._silent, *(each for each in candidates if each.via_member)],
-                CONNECT_TIMEOUT_S,
-            )
+            indirect = [each for each in candidates if each.via_member]
+            await self._try(self._silent + indirect, CONNECT_TIMEOUT_S)
             status = await self._review(allow_via_member=True)
         elif status["has_gaps"]:
             gaps = {tuple(gap) for gap in status["gaps"]}
             expected = [each for each in self._silent if (each.peer, each.near, each.far) in gaps]
-            await self._try(expected, _RETRY_S + self._connector.grace_s)
+            await self._try(expected, _RETRY_S + grace_s)
             status = await self._review()
         if cut_off := status["cut_off"]:
             raise await self._explain(cut_off)
         table = PathTable(self._rank, self._machine_of, self._infos, status["paths"], self._paths)
-        for path in table.own if self._rank in self._machines else ():
+        for path in table.own if self._probing else ():
             peer = path.other(self._rank)
             connection = self._sockets.pop((peer, path.number))
             self._connector.connections[table.key(peer, path, 0)] = connection
@@ -108,21 +103,19 @@ class PathProbe:
     def _candidates(self, peer: int) -> Iterator[_Candidate]:
         own, theirs = self._infos[self._rank], self._infos[peer]
         targets = [*theirs.routable, *(Interface("", each, 0) for each in theirs.advertised)]
-        routed = [
-            candidate for target in targets for candidate in self._routed_candidates(peer, target)
-        ]
-        on_link = {candidate.near for candidate, gateway in routed if not gateway}
-        for candidate, gateway in routed:
+        routed = [each for target in targets for each in self._routed_candidates(peer, target)]
+        on_link = {each.near for each in routed if not each.gateway}
+        for candidate in routed:
             # Another address of the peer, through the peer itself, is the same cable again.
-            if candidate.near not in on_link or self._owners.get(gateway) != {peer}:
+            if candidate.near not in on_link or self._owners.get(candidate.gateway) != {peer}:
                 yield candidate
         most = min(_MAX_BARE_DEVICES, math.isqrt(_MAX_BARE_ATTEMPTS // len(self._machines)) or 1)
         for near, far in product(own.bare[:most], theirs.bare[:most]):
             addresses = AddressPair(far.address, theirs.port, near.address, near.device)
             yield _Candidate(peer, addresses, near.device, far.device, via_member=False)
 
-    def _routed_candidates(self, peer: int, target: Interface) -> Iterator[tuple[_Candidate, str]]:
-        """Yield a candidate, with its gateway, for each device that has a route to the target."""
+    def _routed_candidates(self, peer: int, target: Interface) -> Iterator[_Candidate]:
+        """Yield a candidate for each device that has a route to the target."""
         port, usual = self._infos[peer].port, ""
         try:
             usual = find_exit(target.address).source
@@ -144,14 +137,9 @@ class PathProbe:
                 continue
             if route.device not in devices and (own.address == usual or own.device == route.device):
                 devices.add(route.device)
-                addresses, via_member = (
-                    AddressPair(target.address, port, own.address),
-                    self._is_member(route.gateway, peer),
-                )
-                yield (
-                    _Candidate(peer, addresses, route.device, target.device, via_member),
-                    route.gateway,
-                )
+                pair = AddressPair(target.address, port, own.address)
+                via_member = self._is_member(route.gateway, peer)
+                yield _Candidate(peer, pair, route.device, target.device, via_member, route.gateway)
 
     def _is_member(self, gateway: str, peer: int) -> bool:
         owners = self._owners.get(gateway, set())
@@ -258,7 +246,7 @@ class PathProbe:
     async def _explain(self, cut_off: list[int]) -> Exception:
         apart = self._rank in cut_off
         own = [each for each in self._failures if (each.target in cut_off) != apart]
-        for peer in self._machines if self._rank in self._machines else ():
+        for peer in self._probing:
             if (peer in cut_off) != apart and all(each.target != peer for each in own):
                 text = "none of this machine's interfaces can reach an address that it published"
                 own.append(ConnectFailure(self._rank, peer, 0, text, silent=False))
@@ -276,10 +264,8 @@ def _pair_up(reports: Sequence[Any], allow_via_member: bool) -> list[ProbedPath]
             far, via_member_back, trip_back_s, _ = ends[peer, rank, number]
             if allow_via_member or not (via_member or via_member_back):
                 target, _, source, device = addresses
-                trip_s = min(trip_s, trip_back_s)
-                paths.append(
-                    ProbedPath(rank, peer, number, near, far, source, target, device, trip_s)
-                )
+                figures = near, far, source, target, device, min(trip_s, trip_back_s)
+                paths.append(ProbedPath(rank, peer, number, *figures))
     best: dict[frozenset[tuple[int, str]], ProbedPath] = {}
     for path in sorted(paths, key=lambda each: (":" in each.target, each.number)):
         best.setdefault(frozenset(path.nics), path)

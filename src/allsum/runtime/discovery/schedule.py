@@ -8,7 +8,7 @@ from allsum.network.components import components
 from allsum.runtime.discovery.inference import LONG_TRIP_S, infer_topology
 from allsum.runtime.discovery.rounding import round_off
 from allsum.runtime.discovery.rounds import ROUGH, Experiment, Flow, matchings, nic_pairs, together
-from allsum.runtime.discovery.segments import Node, Reachability, find_segments, find_sites
+from allsum.runtime.discovery.segments import Reachability, TreeNode, find_segments, find_sites
 
 _MAX_PHASES = 8
 # Segments that do less than this together, of what they do alone, share a physical link.
@@ -19,7 +19,7 @@ _SLACK = 1.25
 _RECHECKS = 2
 
 
-def measure_all(reach: Reachability, out_of_time: Callable[[], bool]) -> Experiment[list[Node]]:
+def measure_all(reach: Reachability, out_of_time: Callable[[], bool]) -> Experiment[list[TreeNode]]:
     """Return a tree for each segment. Those that share something have a fixed part of it each."""
     segments = find_segments(reach)
     shares, phases = [1.0] * len(segments), _phases(segments, reach)
@@ -33,7 +33,7 @@ def measure_all(reach: Reachability, out_of_time: Callable[[], bool]) -> Experim
     for turn, phase in enumerate(phases):
         batches += [[]] if turn else []
         batches[-1] += [index for index in phase if shares[index] < 1]
-    roots: dict[int, Node] = {}
+    roots: dict[int, TreeNode] = {}
     for batch in batches:
         found = yield from together(
             [infer_topology(segments[index], reach, out_of_time) for index in batch]
@@ -49,7 +49,7 @@ def measure_all(reach: Reachability, out_of_time: Callable[[], bool]) -> Experim
 
 
 def _phases(segments: Sequence[Sequence[int]], reach: Reachability) -> list[list[int]]:
-    """Split the segments into a few sets, in each of which hardly two touch the same machine."""
+    """Split the segments into a few sets, within which as few as possible share a machine."""
     phases: list[list[int]] = [[] for _ in range(_MAX_PHASES)]
     busy: list[set[int]] = [set() for _ in phases]
     for index, nics in enumerate(segments):
@@ -62,7 +62,7 @@ def _phases(segments: Sequence[Sequence[int]], reach: Reachability) -> list[list
 
 def _load_in_pairs(nics: Sequence[int], reach: Reachability) -> Experiment[list[float]]:
     """Load a segment's NICs in pairs, by short paths if there are any."""
-    sites = [[Node(nic) for nic in site] for site in find_sites(reach, nics)]
+    sites = [[TreeNode(nic) for nic in site] for site in find_sites(reach, nics)]
     pairs = [pair for site in sites for first in matchings(site, reach)[:1] for pair in first]
     return (yield [Flow(a.nics[0], b.nics[0], packets=ROUGH) for a, b in pairs])
 
@@ -80,11 +80,11 @@ def _alone(
 def _worth_keeping(
     segments: Sequence[Sequence[int]], rates: list[list[float]], reach: Reachability
 ) -> list[int]:
-    """Leave out a segment, such as a management network, that far faster ones make needless."""
+    """Leave out a segment, such as a management network, if far faster ones join its machines."""
     machines = [[reach.machine_of[nic] for nic in nics] for nics in segments]
     kept = []
     for index, own in enumerate(rates):
-        # What a fast segment is sure to do is its slowest flow; what this one may, its fastest.
+        # Compare this segment's fastest flow with each other segment's slowest.
         fast = [
             each
             for each, theirs in zip(machines, rates, strict=True)
@@ -117,12 +117,12 @@ def _shares(
     return [means.get(index, 1.0) for index in range(len(segments))]
 
 
-def still_hold(trees: Sequence[Node], reach: Reachability) -> Experiment[bool]:
+def still_hold(trees: Sequence[TreeNode], reach: Reachability) -> Experiment[bool]:
     """Load every link again, briefly. Long paths would take too long, and are not checked."""
     return all((yield from together([_still_holds(root, reach) for root in trees])))
 
 
-def _still_holds(root: Node, reach: Reachability) -> Experiment[bool]:
+def _still_holds(root: TreeNode, reach: Reachability) -> Experiment[bool]:
     rounds: dict[tuple[bool, int], list[Flow]] = defaultdict(list)
     for switch in root.walk():
         of_racks = any(child.children for child in switch.children)
@@ -148,9 +148,9 @@ def _still_holds(root: Node, reach: Reachability) -> Experiment[bool]:
     return True
 
 
-def _unexplained(root: Node, flows: Sequence[Flow], rates: Sequence[float]) -> set[int]:
+def _unexplained(root: TreeNode, flows: Sequence[Flow], rates: Sequence[float]) -> set[int]:
     """Return the indices of the flows that crossed no full link, or an overfull one."""
-    above: dict[int, set[Node]] = defaultdict(set)
+    above: dict[int, set[TreeNode]] = defaultdict(set)
     for node in root.walk():
         for nic in node.nics:
             above[nic].add(node)
@@ -160,7 +160,7 @@ def _unexplained(root: Node, flows: Sequence[Flow], rates: Sequence[float]) -> s
         for flow in flows
         for sender, receiver in [(above[flow.source], above[flow.target])]
     ]
-    fill: dict[tuple[Node, bool], float] = defaultdict(float)
+    fill: dict[tuple[TreeNode, bool], float] = defaultdict(float)
     for links, rate in zip(crossed, rates, strict=True):
         for node, upwards in links:
             fill[node, upwards] += rate / (node.up if upwards else node.down)

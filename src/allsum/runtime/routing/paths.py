@@ -175,7 +175,7 @@ class Paths:
 
 
 def fit_to_job(network: Network, size: int) -> Network:
-    """With a multiple of the network's ranks, each name is a machine of consecutive ranks."""
+    """If the job is larger, turn each of the network's ranks into a machine of several."""
     named = len(network.ranks)
     if size % named:
         raise InputError(

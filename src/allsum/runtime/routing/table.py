@@ -18,7 +18,7 @@ _BACKWARDS = {True: 10_000.0, False: 1.5}
 
 
 class RoutingTable:
-    """The paths less the ranks and lanes that are gone."""
+    """Routes over the paths, without the ranks and lanes that are lost."""
 
     def __init__(self, paths: Paths, ranks: Iterable[int], lost: Iterable[LaneId] = ()) -> None:
         self.paths = paths

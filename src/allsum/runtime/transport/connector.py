@@ -69,9 +69,8 @@ class Connector:
     async def serving(self, server: socket.socket) -> AsyncIterator[None]:
         """Accept peers. At the end, close every connection that has not been taken."""
         secret, expected = self._secret_of(self._rank), _PENDING_PER_RANK * self.oob.size
-        listener = self.oob.spawn(
-            sockets.accept(server, secret, expected, self._admit, self.oob.fail)
-        )
+        accepting = sockets.accept(server, secret, expected, self._admit, self.oob.fail)
+        listener = self.oob.spawn(accepting)
         try:
             yield
         finally:
@@ -124,9 +123,7 @@ class Connector:
         sockets.make_room_for(len(self._owned) + len(requests))
         history = []
         for turn in range(_TURNS // 2 if proved else 0, _TURNS):
-            left = {
-                key: request for key, request in requests.items() if key not in self.connections
-            }
+            left = {key: each for key, each in requests.items() if key not in self.connections}
             history.append(await self._take_turn(left, turn))
             if not history[-1]:
                 return
@@ -145,9 +142,8 @@ class Connector:
             for attempt, key in numbered.items()
             if requests[key].first == (turn % 2 == 0)
         }
-        made, own = await self.attempt(
-            targets, self.grace_s if turn < _TURNS // 2 else CONNECT_TIMEOUT_S
-        )
+        timeout_s = self.grace_s if turn < _TURNS // 2 else CONNECT_TIMEOUT_S
+        made, own = await self.attempt(targets, timeout_s)
         failures = [ConnectFailure(*each) for some in await self.oob.gather(own) for each in some]
         failed = {(each.source, each.number) for each in failures if each.target == self._rank}
         for attempt in numbered.keys() - targets.keys() - failed:
