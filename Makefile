@@ -39,7 +39,7 @@ lint: peers
 	$(BIN)/mypy
 	PYTHONPATH=src $(BIN)/lint-imports
 
-bench: PEERS = torch mpi4py
+bench: PEERS = torch mpi4py scikit-learn
 bench: install
 	$(BIN)/python benchmarks/run.py
 
