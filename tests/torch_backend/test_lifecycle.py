@@ -1,5 +1,6 @@
 """Installing the backend, making and destroying groups, forking and exiting."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from datetime import timedelta
 
 import psutil
 import pytest
@@ -192,6 +194,74 @@ def again_and_again():
 def test_the_default_group_can_be_made_again_and_nothing_piles_up(torch_ranks, network):
     for held in torch_ranks(again_and_again, 3, backend=None, network=network)[1:]:
         assert held[-1] <= held[1]
+
+
+def resources():
+    """Return what this process's descriptors point to, and its mappings of shared memory."""
+    links = []
+    for number in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            links.append(os.readlink(f"/proc/self/fd/{number}"))
+    maps = (each.path for each in psutil.Process().memory_maps(False) if "memfd:" in each.path)
+    return sorted([*links, *maps])
+
+
+def destroyed_without_a_collection(path):
+    gc.disable()
+    store = dist.FileStore(str(path), 3)
+    before = resources(), psutil.Process().num_threads()
+    dist.init_process_group("allsum", store=store, rank=int(os.environ["RANK"]), world_size=3)
+    kept = [dist.group.WORLD, dist.all_reduce(torch.ones(300_000), async_op=True)]
+    kept[1].get_future().wait()
+    dist.barrier()
+    with_world = resources()
+    for _ in range(3):
+        kept.append(group := dist.new_group())
+        dist.all_reduce(torch.ones(300_000), group=group)
+        dist.destroy_process_group(group)
+        dist.barrier()
+        assert resources() == with_world, (resources(), with_world)
+    dist.destroy_process_group()
+    assert resources() == before[0], (resources(), before[0])
+    for _ in range(100):  # The kernel lists a thread for a moment after it has been joined.
+        if psutil.Process().num_threads() == before[1]:
+            return
+        time.sleep(0.05)
+    raise AssertionError(f"threads are left: {threading.enumerate()}")
+
+
+@pytest.mark.parametrize("network", [None, "line:3"])
+def test_destroying_frees_threads_and_descriptors(torch_ranks, network, tmp_path):
+    torch_ranks(
+        destroyed_without_a_collection, 3, tmp_path / "store", backend=None, network=network
+    )
+
+
+def member_of(variable, job, rank, refusal):
+    """Two ranks are 1: the one of another job comes first, and the job's own after its refusal."""
+    os.environ[variable] = job
+    if (job, rank) == ("ours", 1):
+        while not refusal.exists():
+            time.sleep(0.05)
+    try:
+        dist.init_process_group("allsum", rank=rank, world_size=2, timeout=timedelta(seconds=60))
+    except allsum.Error as error:
+        refusal.touch()
+        return error
+    dist.all_gather_object(jobs := [None, None], job)
+    return jobs
+
+
+def one_of_three(variable, refusal):
+    job, rank = [("ours", 0), ("theirs", 1), ("ours", 1)][int(os.environ["RANK"])]
+    return member_of(variable, job, rank, refusal)
+
+
+@pytest.mark.parametrize("variable", ["SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE"])
+def test_jobs_that_share_a_port_are_not_mixed(torch_ranks, variable, tmp_path):
+    first, error, second = torch_ranks(one_of_three, 3, variable, tmp_path / "no", backend=None)
+    assert first == second == ["ours", "ours"]
+    assert isinstance(error, dist.DistBackendError) and variable in str(error), error
 
 
 def numpy_afterwards():
