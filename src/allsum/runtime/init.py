@@ -64,7 +64,7 @@ def join(
         _check_algorithm(settings.algorithm)
     show_log(settings.log_level)
     given, saved = _load(launch.size, network, plan or settings.plan, settings)
-    try:
+    with system.naming_exhaustion(launch.rank):
         if launch.size == 1:
             connections = Connections(0, Paths(given or to_network([0])), bool(given))
         else:
@@ -72,10 +72,6 @@ def join(
 
             connections = connect(launch, given, settings, timeout)
         job = Job(connections, settings, saved)
-    except (OSError, MemoryError) as error:
-        if exhausted := system.exhaustion_error(error, launch.rank):
-            raise exhausted from error
-        raise
     log_links(job)
     group = Group(job, job.routing, range(launch.size), id=make_id(), name=name, timeout=timeout)
     return Communicator(group, owns_job=True)

@@ -6,6 +6,7 @@ import math
 import os
 import socket
 import sys
+from collections.abc import Iterator
 
 from allsum.errors import ResourceError
 
@@ -35,6 +36,17 @@ def exhaustion_error(error: BaseException, rank: int) -> ResourceError | None:
     """Return the error that names what `rank` has run out of, if `error` is of that kind."""
     what = _exhausted(error)
     return ResourceError(f"rank {rank} ran out of {what}", [rank]) if what else None
+
+
+@contextlib.contextmanager
+def naming_exhaustion(rank: int) -> Iterator[None]:
+    """Turn a lack of descriptors or memory in the block into its `exhaustion_error`."""
+    try:
+        yield
+    except (OSError, MemoryError) as error:
+        if named := exhaustion_error(error, rank):
+            raise named from error
+        raise
 
 
 def _exhausted(error: BaseException) -> str | None:

@@ -25,13 +25,13 @@ def replan(old: Group) -> Group:
     if len(old.routing.ranks_on) == 1 and not old.job.network_given:
         return old
     oob = _GroupOutOfBand(old)
-    try:
-        connections, in_use = run_to_end(oob.reconnect())
-    except BaseException as error:
-        cause = str(error) or type(error).__name__
-        old.native.abort(f"it could not measure the network: {cause}")
-        raise
-    job = Job(connections, old.job.settings, old.job.plan)
+    with system.naming_exhaustion(oob.rank):
+        try:
+            connections, in_use = run_to_end(oob.reconnect())
+            job = Job(connections, old.job.settings, old.job.plan)
+        except BaseException as error:
+            _abort(old, error)
+            raise
     job.first_ranks = [old.job.first_ranks[rank] for rank in old.members]
     log_links(job)
     epoch = Epoch(make_id(), calls=old.epoch.calls + old.native.completed())
@@ -41,6 +41,11 @@ def replan(old: Group) -> Group:
     )
     old.job.retire(job, in_use=in_use)
     return group
+
+
+def _abort(group: Group, error: BaseException) -> None:
+    cause = f"it could not measure the network: {str(error) or type(error).__name__}"
+    group.native.abort(error if system.exhaustion_error(error, group.job.rank) else cause)
 
 
 class _GroupOutOfBand(OutOfBand):
@@ -59,23 +64,21 @@ class _GroupOutOfBand(OutOfBand):
         try:
             async with self._deadline:
                 in_use = any(await self.gather(self._has_subgroups))
-                return await startup.connect_ranks(self, None, settings), in_use
+                connections = await startup.connect_ranks(self, None, settings)
+            await asyncio.get_running_loop().shutdown_default_executor()
+            return connections, in_use
         except BaseException as error:
             fault = self._native.fault()
             self.fail(error)
-            if exhausted := system.exhaustion_error(error, self.rank):
-                raise exhausted from error
             if not (isinstance(error, TimeoutError) and self._deadline.expired()):
                 raise
             if fault:
                 raise self._group.messages.error(fault) from None
-            message = (
-                f"replan timed out after {self._native.timeout:g} s: rank {self.rank} is stuck"
-            )
-            raise errors.TimeoutError(f"{message} on one of its links", [self.rank]) from None
+            late = f"replan timed out after {self._native.timeout:g} s: rank {self.rank} is stuck"
+            raise errors.TimeoutError(f"{late} on one of its links", [self.rank]) from None
         finally:
             self._job.engine.settle(self._native, self._native.timeout)
-            self._native.close()
+            self._group.close()
 
     async def gather_scatter(self, item: Any, decide: Decide, *, last: bool = False) -> Any:
         self._deadline.reschedule(None)  # A message's own time-out says who is late.
@@ -85,9 +88,7 @@ class _GroupOutOfBand(OutOfBand):
         return answer
 
     def fail(self, error: BaseException) -> None:
-        exhausted = system.exhaustion_error(error, self.rank)
-        cause = str(error) or type(error).__name__
-        self._native.abort(error if exhausted else f"it could not measure the network: {cause}")
+        _abort(self._group, error)
 
     def own_address(self) -> str | None:
         return self._job.address
