@@ -1,4 +1,4 @@
-// One call as its caller made it, and how it ended.
+// One collective or message: its arguments, its progress and its outcome.
 #pragma once
 
 #include <atomic>
@@ -59,12 +59,12 @@ struct Signature {
 };
 static_assert(sizeof(Signature) == 24);
 
-// The caller's mistake. Nothing has been sent.
+// A bad argument. Nothing has been sent. Python raises it as InputError.
 struct BadCall : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
-// How many parts, each for or from one member, a call's two sides have on some member.
+// How many input and output parts a call has on one member. Each is for, or from, one member.
 struct PartCounts {
   std::size_t inputs, outputs;
 };
@@ -86,15 +86,16 @@ struct Call {
   std::uint64_t balance = 0;  // Sums to zero over the members if their parts' lengths agree.
 
   // Guarded by the engine's lock.
+  // Before it warns or fails, a late call asks all ranks what they are waiting for.
   enum class Timer { kWaiting, kAskedToWarn, kWarned, kAskedToFail };
   std::uint64_t number = 0;
-  bool matched = false;         // A message whose bytes may flow.
+  bool matched = false;         // A message whose send has met its receive.
   std::optional<Time> since;    // When its time-out began to run.
   std::size_t timed_index = 0;  // Of a message, in PointToPoint::timed().
   Timer timer = Timer::kWaiting;
   Time asked{};
   std::optional<Fault> warning;
-  std::vector<std::byte> snapshot;
+  std::vector<std::byte> snapshot;  // The copy that `protect_inputs` made.
 
   std::shared_ptr<const Fault> fault;
   std::atomic<bool> done = false;  // Publishes `fault`, `peer` and the outputs.
@@ -107,7 +108,7 @@ struct Call {
   }
   void prepare(std::uint32_t member, std::uint32_t members);  // Throws BadCall.
 
-  void clear();  // Makes it as new, but keeps the room for its parts.
+  void clear();  // Resets it, but keeps the capacity of its vectors.
 
   // Copies the inputs aside if writing the outputs could change them.
   void protect_inputs(std::uint32_t member);

@@ -11,7 +11,7 @@ Group::Group(Context& context, FailureDetector& detector, GroupSpec spec)
     member_of_[spec_.members[member]] = member;
   member_ = member_of_.at(context.rank);
   messages_.emplace(context, spec_.id, spec_.members);
-  const CheckSchedule* schedule = spans_machines() ? &*spec_.pattern : nullptr;
+  const CheckSchedule* schedule = spans_machines() ? &*spec_.schedule : nullptr;
   guarded([&] {
     algorithms_ = make_algorithms({context, spec_.id, spec_.members, member_, schedule, programs_});
   });
@@ -40,7 +40,7 @@ void Group::receive_memory(const Fd& memory) {
 bool Group::needs_own_plan(const Call& call) const {
   if (!spans_machines() || call.collective() == Collective::kRecv) return false;
   if (call.is_message()) return call.signature.bytes > kEagerBytes && call.peer != member_;
-  return member_ == 0 && spec_.pattern->needs_program(call, size());
+  return member_ == 0 && spec_.schedule->needs_program(call, size());
 }
 
 void Group::submit(std::shared_ptr<Call> call) {

@@ -13,7 +13,7 @@ struct GroupSpec {
   std::vector<Rank> members;
   std::vector<Rank> needed;  // The members, and all that may relay for them.
   std::set<LaneId> avoided;  // Lanes that were known to be lost when the group was planned.
-  std::optional<CheckSchedule> pattern;  // None if the members share a machine.
+  std::optional<CheckSchedule> schedule;  // None if the members share a machine.
 };
 
 class Group {
@@ -25,7 +25,7 @@ class Group {
   Rank rank() const { return spec_.members[member_]; }
   std::uint32_t member() const { return member_; }
   std::uint32_t size() const { return spec_.members.size(); }
-  bool spans_machines() const { return spec_.pattern.has_value(); }
+  bool spans_machines() const { return spec_.schedule.has_value(); }
   bool needs_own_plan(const Call& call) const;
 
   void submit(std::shared_ptr<Call> call);

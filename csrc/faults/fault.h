@@ -11,10 +11,10 @@ namespace allsum {
 
 struct Fault {
   enum class Cause : std::uint8_t {
-    kDied,       // `ranks` ended without saying bye.
+    kDied,       // `ranks` ended without closing.
     kLinkLost,   // `ranks` are the link's ends.
     kLeft,       // `ranks` closed the group, and a call needs them.
-    kAborted,    // `ranks` gave up, for `reason`.
+    kAborted,    // `ranks` aborted, for `reason`.
     kTimeout,    // `ranks` are those that everyone is waiting for.
     kMismatch,   // `ranks` made the calls in `sides`.
     kExhausted,  // `ranks` ran out of `reason`: memory or file descriptors.

@@ -120,7 +120,7 @@ bool View::overlaps_itself() const {
     reach += stride * (axis.length - 1);
   }
   if (nested || reach < bytes_) return !nested;
-  // Hand-made strides may interleave without colliding, and only a full look can tell.
+  // Hand-made strides may interleave without colliding, and only listing every run can tell.
   std::vector<std::byte*> runs;
   walk(0, bytes_, [&](std::byte* run, std::size_t, std::size_t) { runs.push_back(run); });
   std::ranges::sort(runs);

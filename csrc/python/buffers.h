@@ -1,4 +1,4 @@
-// Turns Python's buffers into views, and keeps them alive. Use it only with the interpreter's lock.
+// Turns Python's buffers into views, and keeps them alive. Use it only with the GIL held.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -13,7 +13,7 @@ inline Bytes view_of(const nanobind::bytes& bytes) {
   return {static_cast<const std::byte*>(bytes.data()), bytes.size()};
 }
 
-// A call, with the memory that it borrows.
+// A call, and the Python objects that own its memory.
 class PinnedCall {
  public:
   explicit PinnedCall(std::shared_ptr<Call> blank = std::make_shared<Call>())

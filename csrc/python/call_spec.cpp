@@ -38,19 +38,19 @@ ElementType type_named(nb::handle name) {
   return dtype ? ElementType{*dtype} : ElementType{DType::kBytes, nb::borrow(name)};
 }
 
-ElementType type_of_dtype(nb::handle dtype) {
+nb::str name_of_dtype(nb::handle dtype) {
   if (nb::bool_(dtype.attr("hasobject"))) {
     throw BadCall(std::string("arrays of ") + nb::str(dtype).c_str() +
                   " hold Python objects, which cannot be sent");
   }
   const nb::object shown = dtype.attr("names").is_none() ? nb::borrow(dtype) : dtype.attr("descr");
-  const ElementType type = type_named(nb::str(nb::handle(shown)));
+  if (!nb::bool_(dtype.attr("isnative"))) return nb::str("byte-swapped {}").format(shown);
   // NumPy names long doubles by their width, which differs between platforms.
-  if (type.name && nb::bool_(dtype.attr("isnative"))) {
-    if (dtype.attr("char").equal(nb::str("g"))) return {DType::kLongDouble};
-    if (dtype.attr("char").equal(nb::str("G"))) return {DType::kCLongDouble};
+  if (sizeof(long double) > sizeof(double)) {
+    if (dtype.attr("char").equal(nb::str("g"))) return nb::str("longdouble");
+    if (dtype.attr("char").equal(nb::str("G"))) return nb::str("clongdouble");
   }
-  return type;
+  return nb::str(nb::handle(shown));
 }
 
 // The type of the first NumPy array on either side, or bytes if there is none.
@@ -78,10 +78,7 @@ ElementType type_of_array(nb::handle array) {
   nb::object dtype = nb::getattr(array, dtype_attribute);
   if (dtype.is(last_dtype)) return {last_type};
   nb::object name = nb::borrow(PyDict_GetItem(types_by_dtype.ptr(), dtype.ptr()));
-  if (!name) {
-    const ElementType found = type_of_dtype(dtype);
-    types_by_dtype[dtype] = name = found.name ? found.name : nb::str(name_of(found.dtype));
-  }
+  if (!name) types_by_dtype[dtype] = name = name_of_dtype(dtype);
   const ElementType type = type_named(name);
   if (!type.name) {
     last_type = type.dtype;
@@ -131,7 +128,7 @@ void bind_call_spec(nb::module_& module) {
     };
   };
   const auto none = nb::none();
-  nb::class_<CallSpec>(module, "CallSpec")
+  nb::class_<CallSpec>(module, "Call")
       .def("__init__", init, "collective"_a, "input"_a = none, "output"_a = none, nb::kw_only(),
            "dtype"_a = none, "op"_a.none() = "sum", "root"_a.none() = 0, "peer"_a = none,
            "tag"_a.none() = 0, "label"_a = none, "shape"_a = none, "uneven"_a = false,

@@ -1,6 +1,8 @@
-#include "python/communicator.h"
-
+// The base class of `Communicator`. It has the methods that take a single array, which for a few
+// bytes would cost a third more in Python.
 #include <nanobind/stl/shared_ptr.h>
+
+#include "python/handles.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;

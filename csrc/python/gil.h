@@ -1,4 +1,4 @@
-// Waiting without the interpreter's lock.
+// Waiting with the GIL released.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -24,7 +24,7 @@ class WithoutGil {
   WithoutGil() : state_(PyEval_SaveThread()) {}
   WithoutGil(const WithoutGil&) = delete;
 
-  // While the interpreter exits, taking its lock ends a daemon thread by unwinding, which would
+  // While the interpreter exits, taking the GIL ends a daemon thread by unwinding, which would
   // abort the process at the first noexcept frame. Such a thread sleeps here instead.
   ~WithoutGil() noexcept(false) {
     struct Trap {
@@ -41,7 +41,7 @@ class WithoutGil {
   PyThreadState* state_;
 };
 
-// Calls `attempt(limit)` without the lock until it returns true, or `seconds` have passed.
+// Calls `attempt(limit)` without the GIL until it returns true, or `seconds` have passed.
 template <class Attempt>
 bool wait_interruptibly(double seconds, Attempt attempt) {
   for (const Time until = Clock::now() + from_seconds(seconds);;) {

@@ -68,4 +68,6 @@ class PendingCall {
   std::list<PinnedCall> node_;  // One entry, so the destructor can hand it on without allocating.
 };
 
+void bind_communicator(nanobind::module_& module);
+
 }  // namespace allsum

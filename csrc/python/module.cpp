@@ -4,14 +4,12 @@
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cmath>
 #include <system_error>
 
-#include "python/communicator.h"
 #include "python/gil.h"
 #include "python/handles.h"
 #include "python/submodule.h"
@@ -22,7 +20,7 @@ using namespace nb::literals;
 namespace allsum {
 namespace {
 
-// Texts are cut by length and come from peers, so they need not be valid UTF-8.
+// Texts may be truncated in the middle of a character, so they need not be valid UTF-8.
 nb::object decode(const std::string& text) {
   return nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
 }
@@ -30,13 +28,6 @@ nb::object decode(const std::string& text) {
 nb::list decode_all(const std::vector<std::string>& texts) {
   nb::list list;
   for (const std::string& text : texts) list.append(decode(text));
-  return list;
-}
-
-template <class Enum>
-nb::list names(int count) {
-  nb::list list;
-  for (int i = 0; i < count; ++i) list.append(name_of(static_cast<Enum>(i)));
   return list;
 }
 
@@ -75,7 +66,7 @@ void bind_fault(nb::module_& module) {
 }
 
 void bind_pending_call(nb::module_& module) {
-  nb::class_<PendingCall>(module, "Call")
+  nb::class_<PendingCall>(module, "PendingCall")
       .def("done", [](const PendingCall& self) { return self.call().done.load(); })
       .def(
           "wait",
@@ -92,57 +83,28 @@ void bind_pending_call(nb::module_& module) {
       });
 }
 
-template <class Function>
-void def_request(nb::class_<GroupHandle>& type, const char* name, Function function) {
-  type.def(name, function);
-  type.def(
-      name,
-      [function](GroupHandle& self, int collective, int dtype, int op, std::int64_t root,
-                 nb::object input, nb::object output, nb::str type_name, std::int64_t tag,
-                 int flags, double timeout) {
-        const bool message = collective >= int(Collective::kSend);
-        return function(self, {Collective(collective),
-                               input,
-                               output,
-                               {DType(dtype), type_name},
-                               Op(op),
-                               message ? 0 : root,
-                               root == -1 ? std::nullopt : std::optional(root),
-                               tag,
-                               {},
-                               {},
-                               std::uint8_t(flags),
-                               timeout});
-      },
-      "collective"_a, "dtype"_a, "op"_a, "root"_a, "input"_a.none(), "output"_a.none(),
-      "type_name"_a = "", "tag"_a = 0, "flags"_a = 0, "timeout"_a = 0.0);
-}
-
 void bind_group(nb::module_& module) {
-  nb::class_<GroupHandle> type(module, "Group");
-  def_request(type, "run",
-              [](GroupHandle& self, const CallSpec& request) { return self.run(request); });
-  def_request(type, "start", [](GroupHandle& self, const CallSpec& request) {
-    return GroupHandle::start(nb::cast<std::shared_ptr<GroupHandle>>(nb::find(self)), request);
-  });
   auto look = [](auto get) {
     return [get](const GroupHandle& self) {
       return self.engine().look([&](const Dispatcher&) { return get(self.group()); });
     };
   };
-  type.def(
+  nb::class_<GroupHandle>(module, "Group")
+      .def(
           "__init__",
           [](GroupHandle* self, const EngineHandle& engine, std::uint64_t id,
              std::vector<Rank> members, std::vector<Rank> needed, std::set<LaneId> avoided,
              std::optional<nb::bytes> schedule, nb::object hooks, double timeout) {
             GroupSpec spec{id, std::move(members), std::move(needed), std::move(avoided), {}};
             Rank size = engine.get().look([](const Dispatcher& core) { return core.context.size; });
-            if (schedule) spec.pattern = CheckSchedule::read(view_of(*schedule), size);
+            if (schedule) spec.schedule = CheckSchedule::read(view_of(*schedule), size);
             new (self) GroupHandle(engine, std::move(spec), std::move(hooks), timeout);
           },
           "engine"_a, "id"_a, "members"_a, "needed"_a, "avoided"_a, "schedule"_a.none(), "hooks"_a,
           "timeout"_a)
       .def_prop_ro("id", [](const GroupHandle& self) { return self.group().spec().id; })
+      .def("run", &GroupHandle::run)
+      .def("start", &GroupHandle::start)
       .def_rw("timeout", &GroupHandle::timeout_s)
       .def(
           "hand_out",
@@ -166,11 +128,6 @@ NB_MODULE(_core, module) {
   using namespace allsum;
   nb::set_leak_warnings(false);  // Daemon threads may hold communicators while Python exits.
   nb::register_exception_translator(translate);
-  module.attr("COLLECTIVES") = names<Collective>(kCollectives);
-  module.attr("DTYPES") = names<DType>(kDTypes);
-  module.attr("OPS") = names<Op>(kOps);
-  module.attr("UNEVEN") = int{Signature::kUneven};
-  module.attr("INTERNAL") = int{Signature::kInternal};
   module.def("allocate_shared", &allocate_shared);
   bind_fault(module);
   bind_engine(module);

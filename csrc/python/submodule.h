@@ -1,4 +1,4 @@
-// Parts of the extension that have nothing to do with the engine bind themselves.
+// Registers a part of the extension that does not depend on the engine.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -137,7 +137,7 @@ def test_their_memory_goes_when_neither_the_rank_nor_a_forked_child_has_them():
     assert max(run(frees, (2, None))) < 8 << 20
 
 
-def stopped_visitor(comm):
+def stopped_peer(comm):
     """Rank 1 is stopped while it writes into rank 0's array, and goes on after rank 0's call."""
     x = comm.empty(64 << 20, "u1")
     x[...] = 1
@@ -166,7 +166,7 @@ def stopped_visitor(comm):
 
 
 def test_a_stopped_peer_cannot_write_into_an_array_after_its_call_has_failed():
-    assert run(stopped_visitor, (2, None)) == [True, allsum.PeerError]
+    assert run(stopped_peer, (2, None)) == [True, allsum.PeerError]
 
 
 def survives(comm):

@@ -15,7 +15,7 @@ TABLE = [
     (["?", *(f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8))], set(FOLDS) - {"avg"}),
     (FLOATS, {"sum", "avg", "prod", "min", "max"}),
     ([np.complex64, np.complex128, np.clongdouble], {"sum", "avg", "prod"}),
-    (["M8[s]", "S3", ">i4", ml_dtypes.float8_e4m3fn], set()),
+    (["M8[s]", "S3", ">i4", np.dtype(HALVES[1]).newbyteorder(), ml_dtypes.float8_e4m3fn], set()),
 ]
 PORTABLE = {"ALLSUM_PORTABLE_KERNELS": "1"}
 

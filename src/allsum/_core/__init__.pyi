@@ -1,16 +1,10 @@
 """The native core. Ranks are the whole job's; `root` and `peer` count a group's members."""
 
 from collections.abc import Callable, Sequence, Set
-from typing import Any, Literal, Protocol, TypeAlias, overload
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-
-COLLECTIVES: list[str]
-DTYPES: list[str]
-OPS: list[str]
-UNEVEN: int
-INTERNAL: int
 
 _LaneId: TypeAlias = tuple[int, int, int]
 
@@ -45,7 +39,7 @@ class Fault:
     @property
     def seconds(self) -> float: ...
 
-class CallSpec:
+class Call:
     """The arguments of one collective or message."""
 
     def __init__(
@@ -153,7 +147,7 @@ class Engine:
     def health(self, recovery: int, /) -> JobHealth: ...
     def await_health_change(self, version: int, timeout: float, /) -> None: ...
     def propose(self, recovery: int, proposal: str, /) -> None: ...
-    def subscribe(self, call: Call, token: int, /) -> bool:
+    def subscribe(self, call: PendingCall, token: int, /) -> bool:
         """Have `take_completions` return the token when the call ends. False if it has already."""
 
     def take_completions(self, timeout: float, /) -> list[int]:
@@ -180,7 +174,7 @@ class Engine:
 
     def close(self) -> None: ...
 
-class Call:
+class PendingCall:
     def done(self) -> bool: ...
     def wait(self, timeout: float | None = None) -> bool:
         """Do the work on this thread. Return False after `timeout`; raise if the call failed."""
@@ -190,7 +184,7 @@ class Call:
     def peer(self) -> int: ...
 
 class Group:
-    """`input` and `output` are described in csrc/python/buffers.h. Unused sides are ignored."""
+    """Ranks that make calls together. csrc/engine/group.h describes the arguments."""
 
     timeout: float
     def __init__(
@@ -204,42 +198,10 @@ class Group:
         hooks: _Hooks,
         timeout: float,
     ) -> None: ...
-    @overload
-    def run(self, call: CallSpec, /) -> int:
+    def run(self, call: Call, /) -> int:
         """Make the call and wait for it. Return the peer of a message."""
 
-    @overload
-    def run(
-        self,
-        collective: int,
-        dtype: int,
-        op: int,
-        root: int,
-        input: Any,
-        output: Any,
-        type_name: str = "",
-        tag: int = 0,
-        flags: int = 0,
-        timeout: float = 0.0,
-    ) -> int:
-        """For a message `root` is the other end, or -1 for any sender; that end is returned."""
-
-    @overload
-    def start(self, call: CallSpec, /) -> Call: ...
-    @overload
-    def start(
-        self,
-        collective: int,
-        dtype: int,
-        op: int,
-        root: int,
-        input: Any,
-        output: Any,
-        type_name: str = "",
-        tag: int = 0,
-        flags: int = 0,
-        timeout: float = 0.0,
-    ) -> Call: ...
+    def start(self, call: Call, /) -> PendingCall: ...
     def hand_out(self, member: int, key: int, program: bytes, /) -> None: ...
     def abort(self, cause: str | BaseException | Fault, /) -> None:
         """Fail the group on every member. A `Fault` from another group is passed on as it is."""
@@ -254,9 +216,9 @@ class Group:
 class NativeCommunicator:
     """Turns a user's arguments into calls of the group that it is bound to."""
 
-    def __init__(self, future: Callable[[Call, Any], object], /) -> None: ...
+    def __init__(self, future: Callable[[PendingCall, Any], object], /) -> None: ...
     def _bind(self, group: Group, /) -> None: ...
-    def _submit(self, call: CallSpec, result: Any, wait: bool = True) -> Any:
+    def _submit(self, call: Call, result: Any, wait: bool = True) -> Any:
         """Return `result` once the call is done, or unless `wait`, a future of it."""
 
     def all_reduce(self, x: NDArray[Any], op: str = "sum", *, wait: bool = True) -> Any:

@@ -14,27 +14,8 @@ from allsum.errors import InputError
 
 Array = NDArray[Any]
 
-OPS = {name: code for code, name in enumerate(_core.OPS)}
-_NAMED = {name: code for code, name in enumerate(_core.DTYPES)}
-for _name in ("longdouble", "clongdouble"):
-    _NAMED.setdefault(np.dtype(_name).name, _NAMED[_name])
 LAYOUT_BYTES = 512
 whole_number = _core.whole_number
-
-
-class _Types(dict[np.dtype[Any], tuple[int, str]]):
-    """The core's code for each dtype, and a name for one that the core sees as plain bytes."""
-
-    def __missing__(self, dtype: np.dtype[Any]) -> tuple[int, str]:
-        if dtype.hasobject:
-            raise _refuse_objects(dtype)
-        code = _NAMED.get(dtype.name, 0) if dtype.isnative else 0
-        name = "" if code else str(dtype.descr if dtype.names else dtype)
-        # Another thread may have come first, and the core may be pointing at its name.
-        return self.setdefault(dtype, (code, name))
-
-
-TYPES = _Types()
 
 
 def as_array(call: str, x: Any) -> Array:

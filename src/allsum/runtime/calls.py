@@ -8,8 +8,6 @@ Describe it as a `Call`, whose fields `_core/__init__.pyi` explains, and give th
 A failed group keeps its first `Fault`. `group.native.abort(fault)` fails another with the same.
 """
 
-from allsum._core import Call as PendingCall
-from allsum._core import CallSpec as Call
-from allsum._core import Fault
+from allsum._core import Call, Fault, PendingCall
 
 __all__ = ["Call", "Fault", "PendingCall"]

@@ -142,7 +142,7 @@ class Communicator(_core.NativeCommunicator):
                 out = arrays.read_layout(layout)
             except TypeError:
                 self.abort("it must pass out= to scatter for this dtype")
-                return self.barrier()
+                return self.barrier()  # Raises the error that the other ranks get.
         return self._submit(Call("scatter", x, out, root=root), out, wait)
 
     def all_to_all(
@@ -160,7 +160,7 @@ class Communicator(_core.NativeCommunicator):
         return self._submit(Call("all_to_all", x, out), out, wait)
 
     def send(self, x: ArrayLike, dest: int, tag: int = 0, *, wait: bool = True) -> Any:
-        """Send `x` to `dest`. Above 64 KiB, or with much unreceived, this waits for the `recv`."""
+        """Send `x` to `dest`. Above 64 KiB, or with a large backlog, it waits for the `recv`."""
         x = arrays.as_array("send", x)
         return self._submit(Call("send", x, peer=dest, tag=tag), None, wait)
 
@@ -178,14 +178,14 @@ class Communicator(_core.NativeCommunicator):
 
         Every rank must call it. One that passes None gets None.
         """
-        shade = 0 if color is None else whole_number("color", color)
-        wish = np.array([color is not None, shade, whole_number("key", key)], np.int64)
-        wishes = np.empty((self._size, 3), np.int64)
-        self._native.run(Call("all_gather", wish, wishes, label="split's colours", internal=True))
+        number = 0 if color is None else whole_number("color", color)
+        own = np.array([color is not None, number, whole_number("key", key)], np.int64)
+        rows = np.empty((self._size, 3), np.int64)
+        self._native.run(Call("all_gather", own, rows, label="split's colours", internal=True))
         if color is None:
             return None
-        same = np.flatnonzero((wishes[:, :2] == wish[:2]).all(axis=1))
-        return self.subgroup(same[np.argsort(wishes[same, 2], kind="stable")].tolist())
+        same = np.flatnonzero((rows[:, :2] == own[:2]).all(axis=1))
+        return self.subgroup(same[np.argsort(rows[same, 2], kind="stable")].tolist())
 
     def subgroup(self, ranks: Sequence[int], name: str | None = None) -> "Communicator":
         """Return the communicator of `ranks`, in that order. Only they call it, and none waits.
@@ -212,7 +212,7 @@ class Communicator(_core.NativeCommunicator):
         """
         if not self._owns_job:
             raise InputError("replan: call it on the communicator from init(), not on a subgroup")
-        from allsum.runtime.faults.replan import replan
+        from allsum.runtime.faults.replan import replan  # It imports asyncio, which is slow.
 
         self._adopt(replan(self._group))
         return self
@@ -302,7 +302,7 @@ class Communicator(_core.NativeCommunicator):
 
 
 def group_of(comm: Communicator) -> Group:
-    """Return what lies under a communicator, for the parts of allsum that build on one."""
+    """Return the `Group` of a communicator, for the parts of allsum that build on one."""
     return comm._group
 
 

@@ -27,7 +27,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 class FaultMessages:
-    """Words one group's faults. The core counts the job's ranks; a user counts the group's."""
+    """Describes one group's faults. The core uses the job's rank numbers, and users the group's."""
 
     def __init__(
         self, name: str, rank: int, members: Sequence[int], host_names: Sequence[str]

@@ -3,7 +3,8 @@
 from datetime import timedelta
 from typing import Generic, TypeVar
 
-from allsum import _core, errors
+from allsum import errors
+from allsum.runtime.calls import PendingCall
 
 T = TypeVar("T")
 
@@ -13,11 +14,11 @@ class Future(Generic[T]):
 
     __slots__ = ("_call", "_value")
 
-    def __init__(self, call: _core.Call, value: T) -> None:
+    def __init__(self, call: PendingCall, value: T) -> None:
         self._call, self._value = call, value
 
     def done(self) -> bool:
-        """Return whether the call has ended, well or not."""
+        """Return whether the call has finished or failed."""
         return self._call.done()
 
     def result(self, timeout: float | timedelta | None = None) -> T:
