@@ -62,6 +62,7 @@ void Run::spend(std::uint64_t steps) {
 
 void Run::moved(std::uint64_t steps, double estimate) {
   spend(steps);
+  reported_ = -1;  // x can change without a step, as when CGLS goes back to an earlier one.
   measured_ = false;
   squares_ = std::max(estimate, 0.0);
 }

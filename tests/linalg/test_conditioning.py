@@ -43,7 +43,9 @@ def test_collinear_columns_do_not_blow_x_up(dtype):
         rng = np.random.default_rng(seed)
         a, b = with_total(rng, rng.integers(12, 200), dtype)
         for bounds in (None, (-1e9, None)) if seed % 3 < 2 else (None,):
-            result = solve(a, b, seed, bounds=bounds)
+            seen = []
+            result = solve(a, b, seed, bounds=bounds, callback=seen.append)
+            assert seen[-1].tolist() == result.x.tolist(), seed
             assert result.status == "least_squares", seed
             assert distance(result.x, np.linalg.lstsq(a, b, rcond=1e-6)[0]) < 1e-4, seed
             assert distance(result.x, lsqr(a.astype(float), b)[0]) < 1e-3, seed
