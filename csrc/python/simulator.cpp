@@ -1,5 +1,4 @@
 // allsum._core.simulator. Its interface is described in src/allsum/_core/simulator.pyi.
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -8,6 +7,7 @@
 #include <utility>
 
 #include "collectives/chunks.h"
+#include "python/arrays.h"
 #include "python/gil.h"
 #include "python/submodule.h"
 #include "simulator/dataflow.h"
@@ -17,14 +17,8 @@ namespace nb = nanobind;
 namespace allsum::simulator {
 namespace {
 
-template <class T>
-using Array = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using RunTable = nb::ndarray<const Index, nb::shape<-1, 4>, nb::c_contig, nb::device::cpu>;
-
-template <class T>
-std::span<const T> span_of(const Array<T>& array) {
-  return {array.data(), array.size()};
-}
+using namespace arrays;
+using RunTable = nb::ndarray<const Index, nb::shape<-1, 5>, nb::c_contig, nb::device::cpu>;
 
 void require_in_range(bool condition) {
   if (!condition)
@@ -33,30 +27,19 @@ void require_in_range(bool condition) {
 
 bool within(Index index, std::size_t stop) { return index >= 0 && std::cmp_less(index, stop); }
 
-std::vector<Run> runs_of(const Topology& topology, const RunTable& table, std::size_t trees) {
-  std::vector<Run> runs;
-  for (std::size_t i = 0; i < table.shape(0); ++i) {
-    const Run run{table(i, 0), table(i, 1), table(i, 2), table(i, 3)};
-    require_in_range(within(run.route, topology.routes.size()) && within(run.stop, trees + 1) &&
-                     within(run.first, run.stop));
-    runs.push_back(run);
-  }
-  return runs;
-}
-
-double time_program(const Topology& topology, Array<double> bytes, Array<Index> roots,
-                    RunTable reduce, RunTable broadcast, std::array<std::uint64_t, 4> cut,
-                    std::size_t call_bytes, double most_crossings) {
+double time_program(const Topology& topology, Floats bytes, Ints roots, RunTable table,
+                    std::array<std::uint64_t, 4> cut, std::size_t call_bytes,
+                    double most_crossings) {
   const ChunkRule rule{cut[0], cut[1], cut[2], cut[3]};
+  const std::span runs(reinterpret_cast<const Run*>(table.data()), table.shape(0));
   require_in_range(roots.size() == bytes.size() && rule.max_chunk_bytes >= 1);
-  for (Index root : span_of(roots)) require_in_range(within(root, topology.rank_count));
-  const Workload work{span_of(bytes),
-                      span_of(roots),
-                      runs_of(topology, reduce, roots.size()),
-                      runs_of(topology, broadcast, roots.size()),
-                      double(rule.chunk_for(call_bytes)),
+  for (const Run& run : runs) {
+    require_in_range(within(run.route, topology.routes.size()) &&
+                     within(run.stop, roots.size() + 1) && within(run.first, run.stop));
+  }
+  if (runs.empty()) return 0;
+  const Workload work{span_of(bytes), span_of(roots), runs, double(rule.chunk_for(call_bytes)),
                       rule.lead_for(call_bytes)};
-  if (work.reduce.empty() && work.broadcast.empty()) return 0;
   WithoutGil released;
   return crossings(topology, work) <= most_crossings ? replay(topology, work)
                                                      : estimate(topology, work);
@@ -78,9 +61,8 @@ double time_messages(const Topology& topology, Index tasks,
 void bind(nb::module_& module) {
   nb::class_<Topology>(module, "Topology")
       .def("__init__",
-           [](Topology* self, Index rank_count, Array<double> capacity, Array<double> latency,
-              Array<Index> relay, Array<Index> sources, Array<Index> targets, Array<Index> offsets,
-              Array<Index> arcs) {
+           [](Topology* self, Index rank_count, Floats capacity, Floats latency, Ints relay,
+              Ints sources, Ints targets, Ints offsets, Ints arcs) {
              new (self)
                  Topology(rank_count, {span_of(capacity), span_of(latency), span_of(relay)},
                           {span_of(sources), span_of(targets), span_of(offsets), span_of(arcs)});

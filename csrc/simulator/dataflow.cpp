@@ -160,7 +160,8 @@ class Simulation {
     const Dataflow::Task& task = flow_.tasks[index];
     Pacer& pacer = pacers_[task.rank];
     const std::uint32_t progress = progress_of(chunk * chunk_, task.bytes);
-    if (--pacer.awaited[progress] == 0 && progress == pacer.progress && progress + lead_ < kProgressSteps)
+    if (--pacer.awaited[progress] == 0 && progress == pacer.progress &&
+        progress + lead_ < kProgressSteps)
       release(pacer);
   }
 

@@ -20,86 +20,7 @@ namespace allsum::simulator {
 namespace {
 
 constexpr std::size_t kMaxCells = 1 << 21;  // Beyond that, neighbouring levels share a band.
-
-constexpr double kMaxEdges = 1 << 22;  // Beyond that, trees are sampled.
-
-struct Edge {
-  Index from, to, route, step;  // The ends are ranks, plus rank_count if they broadcast.
-  Index level = 0;
-};
-
-// Gives each tree's edges so that all into a vertex come before any out of it.
-class Walk {
- public:
-  // `weights` says how many trees each stands for. Those with none are skipped.
-  Walk(const Topology& topology, const Workload& work, std::span<const double> weights)
-      : topology_(topology),
-        work_(work),
-        weights_(weights),
-        reduce_(work.reduce, work.bytes.size()),
-        broadcast_(work.broadcast, work.bytes.size()),
-        outer_(topology.rank_count),
-        inner_(topology.rank_count),
-        levels_(2 * topology.rank_count) {
-    for (const Route& route : topology.routes) ends_.emplace_back(route.source, route.target);
-  }
-
-  template <class Visit>
-  void each_tree(Visit visit) {
-    for (std::size_t tree = 0; tree < work_.bytes.size(); ++tree) {
-      const auto inward = reduce_.next(), outward = broadcast_.next();
-      if (weights_[tree] == 0) continue;
-      edges_.clear();
-      add(work_.reduce, inward, work_.roots[tree], true);
-      add(work_.broadcast, outward, work_.roots[tree], false);
-      for (const Edge& edge : edges_) levels_[edge.from] = levels_[edge.to] = 0;
-      for (Edge& edge : edges_) {
-        edge.level = std::max(levels_[edge.from], edge.step);
-        levels_[edge.to] = std::max(levels_[edge.to], edge.level + 1);
-      }
-      visit(work_.bytes[tree], weights_[tree], std::span<const Edge>(edges_));
-    }
-  }
-
- private:
-  // Removes leaves one by one, which gives the edges from the leaves to the root.
-  void add(std::span<const Run> runs, std::span<const Index> live, Index root, bool inward) {
-    auto ends = [&](Index run) {
-      const auto [source, target] = ends_[runs[run].route];
-      return inward ? std::pair(source, target) : std::pair(target, source);
-    };
-    auto vertex = [&](Index rank) {
-      return inward || rank == root ? rank : rank + topology_.rank_count;
-    };
-    for (Index run : live) inner_[ends(run).first] = inner_[ends(run).second] = -1;
-    for (Index run : live) outer_[ends(run).first] = outer_[ends(run).second] = 0;
-    for (Index run : live) {
-      inner_[ends(run).first] = run;
-      ++outer_[ends(run).second];
-    }
-    const std::size_t first = edges_.size();
-    for (Index start : live) {
-      for (Index rank = ends(start).first; outer_[rank] == 0 && inner_[rank] >= 0;) {
-        const Run& run = runs[inner_[rank]];
-        const auto [source, target] = ends_[run.route];
-        edges_.push_back({vertex(source), vertex(target), run.route, run.step});
-        outer_[rank] = -1;
-        --outer_[rank = inward ? target : source];
-      }
-    }
-    if (!inward) std::reverse(edges_.begin() + first, edges_.end());
-  }
-
-  const Topology& topology_;
-  const Workload& work_;
-  std::span<const double> weights_;
-  Sweep reduce_, broadcast_;
-  std::vector<std::pair<Index, Index>> ends_;
-  // By rank: how many of its edges away from the root are left, and its run towards the root.
-  std::vector<Index> outer_, inner_;
-  std::vector<Index> levels_;  // By vertex.
-  std::vector<Edge> edges_;
-};
+constexpr double kMaxEdges = 1 << 22;       // Beyond that, trees are sampled.
 
 // What some edges carry: bytes in all, the mean bytes of one chunk of each, and frames.
 struct Load {
@@ -134,9 +55,7 @@ class Estimate {
  public:
   Estimate(const Topology& topology, const Workload& work)
       : topology_(topology), work_(work), totals_(topology.routes.size()) {
-    Index top = -1;
-    for (const Run& run : work_.reduce) top = std::max(top, run.step);
-    for (Run& run : work_.broadcast) run.step += run.step < 0 ? 0 : top + 1;
+    Index top = 0;
     each_run([&](const Run& run, const Load& load) {
       totals_[run.route] = totals_[run.route] + load;
       stepped_ &= run.step >= 0;
@@ -144,11 +63,10 @@ class Estimate {
     });
     const double stride = sample();
     if (!stepped_) {
-      walk([&](double, double, std::span<const Edge> edges) {
+      for_each_slice(topology_, work_, weights_, [&](Index, std::span<const Edge> edges) {
         for (const Edge& edge : edges) top = std::max(top, edge.level);
       });
     }
-    top = std::max(top, 0);
     // A band must hold several of the sampled edges, if its load comes from them.
     const double narrowest = stepped_ || stride == 1 ? 1 : 8 * stride;
     const std::size_t rows = std::max(topology.routes.size(), topology.goodput.size());
@@ -162,7 +80,9 @@ class Estimate {
 
   double seconds() {
     add_loads();
-    set_waits();
+    each_crossing([&](Cell& own, Cell& arc, double goodput) {
+      own.wait = std::max<float>(own.wait, arc.wave / width_ / goodput);
+    });
     const double longest = follow_chunks();
     const double least = std::max({longest, busiest_arc(), busiest_rank()});
     return std::max(least, (least + first_wave_s_ + later_waves()) / 2);
@@ -173,11 +93,6 @@ class Estimate {
   Cell& cell(const Edge& edge) { return cell(edge.route, edge.level); }
 
   template <class Visit>
-  void walk(Visit visit) const {
-    Walk(topology_, work_, weights_).each_tree(visit);
-  }
-
-  template <class Visit>
   void each_run(Visit visit) const {
     std::vector<Load> before[2];
     for (bool has_step : {false, true}) {
@@ -185,11 +100,9 @@ class Estimate {
       for (double bytes : work_.bytes)
         before[has_step].push_back(before[has_step].back() + load_of(bytes, work_.chunk, has_step));
     }
-    for (const auto* runs : {&work_.reduce, &work_.broadcast}) {
-      for (const Run& run : *runs) {
-        const std::vector<Load>& sums = before[run.step >= 0];
-        visit(run, sums[run.stop] + sums[run.first] * -1);
-      }
+    for (const Run& run : work_.runs) {
+      const std::vector<Load>& sums = before[run.step >= 0];
+      visit(run, sums[run.stop] + sums[run.first] * -1);
     }
   }
 
@@ -217,7 +130,7 @@ class Estimate {
       if (work_.bytes[tree] > 0) busy.push_back(tree);
     }
     double edges = 0;
-    each_run([&](const Run& run, const Load&) { edges += run.stop - run.first; });
+    for (const Run& run : work_.runs) edges += run.stop - run.first;
     const std::size_t stride = edges * busy.size() / (work_.bytes.size() + 1) / kMaxEdges + 1;
     weights_.resize(work_.bytes.size());
     for (std::size_t first = 0; first < busy.size(); first += stride) {
@@ -231,7 +144,8 @@ class Estimate {
     if (stepped_) {
       each_run([&](const Run& run, const Load& load) { cell(run.route, run.step).add(load); });
     } else {
-      walk([&](double bytes, double weight, std::span<const Edge> edges) {
+      for_each_slice(topology_, work_, weights_, [&](Index slice, std::span<const Edge> edges) {
+        const double bytes = work_.bytes[slice], weight = weights_[slice];
         const Load loads[] = {load_of(bytes, work_.chunk, false) * weight,
                               load_of(bytes, work_.chunk, true) * weight};
         for (const Edge& edge : edges) cell(edge).add(loads[edge.step >= 0]);
@@ -249,12 +163,6 @@ class Estimate {
       own.bytes = totals_[route].bytes * (seen.bytes > 0 ? own.bytes / seen.bytes : 1.0 / bands_);
       own.wave = totals_[route].wave * (seen.bytes > 0 ? own.wave / seen.wave : 1.0 / bands_);
     }
-  }
-
-  void set_waits() {
-    each_crossing([&](Cell& own, Cell& arc, double goodput) {
-      own.wait = std::max<float>(own.wait, arc.wave / width_ / goodput);
-    });
   }
 
   // For a lone chunk: the fixed time, and for each byte that of the slowest lane and of the rest.
@@ -282,7 +190,8 @@ class Estimate {
     std::vector<double> heads(2 * topology_.rank_count), tails(heads.size()), on_wire(heads.size()),
         delays;
     double longest = 0;
-    walk([&](double bytes, double, std::span<const Edge> edges) {
+    for_each_slice(topology_, work_, weights_, [&](Index slice, std::span<const Edge> edges) {
+      const double bytes = work_.bytes[slice];
       const double chunk = std::min(bytes, work_.chunk) + kFrameBytes + kWriteBytes;
       const double packet = std::min(chunk, kPacketBytes);
       double way = 0, slowest = 0;
@@ -369,9 +278,9 @@ class Estimate {
   }
 
   const Topology& topology_;
-  Workload work_;             // With the steps of the broadcast after those of the reduce.
-  std::vector<Load> totals_;  // By route.
-  std::vector<double> weights_;
+  const Workload& work_;
+  std::vector<Load> totals_;     // By route.
+  std::vector<double> weights_;  // By slice: how many slices it stands for in the sample.
   bool stepped_ = true;
   double first_wave_s_ = 0;  // On the wire alone: later waves can use the time in flight.
   int shift_ = 0;

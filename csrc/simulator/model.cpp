@@ -27,6 +27,35 @@ void check(Index rank_count, const Topology::Arcs& arcs, const Topology::Routes&
   }
 }
 
+// What the sort of one slice's edges knows of a vertex.
+struct Vertex {
+  Index unsorted_in = 0, first_out = -1, level = 0;
+};
+
+// Kahn's topological sort. It also sets the levels.
+std::vector<Edge> sorted(std::span<const Edge> edges, std::span<Vertex> vertices) {
+  std::vector<Index> next_out(edges.size());
+  for (const Edge& edge : edges) vertices[edge.from] = vertices[edge.to] = {};
+  for (Index i = edges.size(); i-- > 0;) {
+    next_out[i] = std::exchange(vertices[edges[i].from].first_out, i);
+    ++vertices[edges[i].to].unsorted_in;
+  }
+  std::vector<Edge> order;
+  order.reserve(edges.size());
+  for (const Edge& edge : edges) {
+    if (vertices[edge.from].unsorted_in == 0) order.push_back(edge);
+  }
+  for (std::size_t done = 0; done < order.size(); ++done) {
+    Edge& edge = order[done];
+    Vertex& to = vertices[edge.to];
+    edge.level = std::max(vertices[edge.from].level, edge.step);
+    to.level = std::max(to.level, edge.level + 1);
+    if (--to.unsorted_in > 0) continue;
+    for (Index i = to.first_out; i >= 0; i = next_out[i]) order.push_back(edges[i]);
+  }
+  return order;
+}
+
 }  // namespace
 
 Topology::Topology(Index rank_count, const Arcs& arcs, const Routes& given)
@@ -61,24 +90,26 @@ Topology::Topology(Index rank_count, const Arcs& arcs, const Routes& given)
   }
 }
 
-Sweep::Sweep(std::span<const Run> runs, std::size_t trees)
-    : starting_(trees + 1), stopping_(trees + 1), places_(runs.size()) {
-  for (std::size_t i = 0; i < runs.size(); ++i) {
-    starting_[runs[i].first].push_back(i);
-    stopping_[runs[i].stop].push_back(i);
+void for_each_slice(const Topology& topology, const Workload& work, std::span<const double> weights,
+                    const std::function<void(Index, std::span<const Edge>)>& visit) {
+  std::vector<Vertex> vertices(2 * topology.rank_count);
+  std::vector<Run> live;
+  std::vector<Edge> edges;
+  auto next = work.runs.begin();
+  for (Index slice = 0; slice < std::ssize(weights); ++slice) {
+    if (weights[slice] == 0) continue;
+    while (next != work.runs.end() && next->first <= slice) live.push_back(*next++);
+    std::erase_if(live, [&](const Run& run) { return run.stop <= slice; });
+    edges.clear();
+    for (const Run& run : live) {
+      auto vertex = [&](Index rank) {
+        return run.adds || rank == work.roots[slice] ? rank : rank + topology.rank_count;
+      };
+      const Route& route = topology.routes[run.route];
+      edges.push_back({vertex(route.source), vertex(route.target), run.route, run.step});
+    }
+    visit(slice, sorted(edges, vertices));
   }
-}
-
-std::span<const Index> Sweep::next() {
-  for (Index run : stopping_[tree_]) {
-    live_[places_[live_.back()] = places_[run]] = live_.back();
-    live_.pop_back();
-  }
-  for (Index run : starting_[tree_++]) {
-    places_[run] = live_.size();
-    live_.push_back(run);
-  }
-  return live_;
 }
 
 }  // namespace allsum::simulator

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -60,29 +61,28 @@ struct Topology {
 
 // Slices `first` to `stop - 1` all have an edge on `route` at `step`, or -1 for no step.
 struct Run {
-  Index route, step, first, stop;
+  Index first, stop, route, step, adds;
 };
 
 // One call of a `Program` of src/allsum/plans/program.py. A path is a tree with one edge.
 struct Workload {
   std::span<const double> bytes;  // By slice.
   std::span<const Index> roots;
-  std::vector<Run> reduce, broadcast;
+  std::span<const Run> runs;  // Sorted by `first`.
   double chunk;
   std::uint32_t lead;  // In progress steps.
 };
 
-// Gives each slice's runs in turn, at a cost that depends only on how the slices differ.
-class Sweep {
- public:
-  Sweep(std::span<const Run> runs, std::size_t trees);
-  std::span<const Index> next();
-
- private:
-  std::vector<std::vector<Index>> starting_, stopping_;
-  std::vector<Index> live_, places_;
-  std::size_t tree_ = 0;
+// A rank is one vertex while it adds. Unless it is the root, it is another, `rank_count` higher,
+// while it passes the result on.
+struct Edge {
+  Index from, to, route, step;
+  Index level = 0;  // How many edges come before it, but at least its step.
 };
+
+// Visits each slice whose weight is not zero. All edges into a vertex come before any out of it.
+void for_each_slice(const Topology& topology, const Workload& work, std::span<const double> weights,
+                    const std::function<void(Index slice, std::span<const Edge>)>& visit);
 
 // Follows every frame. Its cost grows with `crossings`, the arcs that they cross in all.
 double replay(const Topology& topology, const Workload& work);

@@ -103,7 +103,7 @@ def test_the_slices_load_each_route_as_the_plans_trees_do():
 def test_a_large_ring_stays_small():
     plan = Selector(allsum.load_network("cycle:4096"), "all-reduce").forced("ring", 0).plan
     program = lower(plan)
-    assert len(program.reduce.route) + len(program.broadcast.route) <= 4 * 4096
+    assert len(program.runs) <= 4 * 4096
     assert len(next(program.slices()).edges) == 2 * 4095
 
 

@@ -28,14 +28,13 @@ class Topology:
         self,
         slice_bytes: _Floats,
         roots: _Ints,
-        reduce: _Ints,
-        broadcast: _Ints,
+        runs: _Ints,
         chunk_rule: tuple[int, int, int, int],
         call_bytes: int,
         most_crossings: float,
         /,
     ) -> float:
-        """Each phase has a row (route, step, first, stop) for each run."""
+        """`roots`, `runs` and `chunk_rule` are those of a `Program`."""
 
     def time_messages(
         self, tasks: int, messages: Sequence[tuple[int, int, int]], size_bytes: float, /

@@ -25,7 +25,8 @@ from allsum.plans.model import Plan
 class TreeEdge(NamedTuple):
     """One rank sends a slice to another, which `adds` it to its own or else stores it.
 
-    Edges that agree in `route`, `adds` and a `step` other than -1 may be sent as one message.
+    Edges that agree in `route` and in a `step` other than -1 may be sent as one message. The
+    steps of edges that add come before all others.
     """
 
     source: int
@@ -33,6 +34,10 @@ class TreeEdge(NamedTuple):
     route: int  # An index in `Program.routes`.
     step: int
     adds: bool
+
+    def turn(self, rank_count: int) -> tuple[bool, int, int]:
+        """Return a key that sorts edges by step, and staggers those of one step among the ranks."""
+        return self.step < 0, self.step, (self.source - self.target) % rank_count
 
 
 @dataclass(slots=True)
@@ -67,19 +72,21 @@ class Slice(NamedTuple):
     def rounds(self, *, adds: bool) -> Iterator[tuple[int, TreeEdge]]:
         """Yield the edges that add, or the others, with the first round in which each can send.
 
-        An edge's round comes after those of the edges into its source, and not before its step.
+        An edge's round comes after those of the edges into its source. It is not before its step,
+        nor before the round of an edge that its target adds earlier.
         """
-        order, edges = [self.root], []
+        order = [self.root]
         for rank in order:
             node = self.nodes[rank]
             children = node.reduce_children if adds else node.bcast_children
-            edges += children
             order += [edge.source if adds else edge.target for edge in children]
         ready = dict.fromkeys(order, 0)
-        for edge in reversed(edges) if adds else edges:
-            number = max(ready[edge.source], edge.step)
-            ready[edge.target] = max(ready[edge.target], number + 1)
-            yield number, edge
+        for rank in reversed(order) if adds else order:
+            node = self.nodes[rank]
+            for edge in node.reduce_children if adds else node.bcast_children:
+                number = max(ready[edge.source], edge.step, ready[edge.target] - 1)
+                ready[edge.target] = number + 1
+                yield number, edge
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -98,10 +105,11 @@ class Program:
     roots: Edges
     # The rank whose part it is; 0 in an all-reduce; sender * rank_count + receiver for a path.
     parts: Ints
-    reduce: Runs
-    broadcast: Runs
+    # Rows of (first, stop, route, step, adds), sorted by `first`. Slices `first` to `stop - 1` all
+    # have that edge.
+    runs: Edges
     copiers: Sequence[int]  # The ranks that send a part to themselves.
-    in_order: bool  # A rank's input takes its place by rank among its children, and not the first.
+    in_order: bool  # Operands are added by rank. Otherwise the input is first, then each `turn`.
 
     def slices(self, wanted: Sequence[bool] | None = None) -> Iterator[Slice]:
         """Yield the `wanted` slices that travel, or else all, and then those that are copied."""
@@ -109,7 +117,7 @@ class Program:
         totals, reached = defaultdict[int, float](float), defaultdict[int, float](float)
         for part, rate in zip(parts, rates, strict=True):
             totals[part] += rate
-        for index, edges in enumerate(self.edges()):
+        for index, edges in enumerate(self._edges()):
             part = parts[index]
             start = reached[part] / totals[part]
             reached[part] += rates[index]
@@ -120,21 +128,17 @@ class Program:
             part = rank * self.rank_count + rank
             yield Slice(part, 0.0, 1.0, rank, [], self._nodes(part, rank, []))
 
-    def edges(self) -> Iterator[list[TreeEdge]]:
-        """Yield the edges of each slice that travels: those that add, then the others."""
-        starting, stopping = defaultdict(list), defaultdict(list)
-        for adds, runs in ((True, self.reduce), (False, self.broadcast)):
-            for rank, route, step, first, stop in np.transpose(runs).tolist():
-                ends = self.routes[route][0], self.routes[route][-1]
-                starting[first].append(((not adds, rank), TreeEdge(*ends, route, step, adds)))
-                stopping[stop].append((not adds, rank))
-        live: dict[tuple[bool, int], TreeEdge] = {}
+    def _edges(self) -> Iterator[list[TreeEdge]]:
+        starting = defaultdict(list)
+        for first, stop, route, step, adds in self.runs.tolist():
+            edge = TreeEdge(self.routes[route][0], self.routes[route][-1], route, step, bool(adds))
+            key = edge.turn(self.rank_count) if adds and not self.in_order else edge[:2]
+            starting[first].append((not adds, key, edge, stop))
+        live: list[tuple[bool, tuple[int, ...], TreeEdge, int]] = []
         for index in range(len(self.roots)):
             check_cancelled()
-            for key in stopping[index]:
-                del live[key]
-            live.update(starting[index])
-            yield [live[key] for key in sorted(live)]
+            live = sorted([run for run in live if run[-1] > index] + starting[index])
+            yield [edge for _, _, edge, _ in live]
 
     def _nodes(self, part: int, root: int, edges: Sequence[TreeEdge]) -> dict[int, TreeNode]:
         nodes = self._inputs_and_outputs(part, root)
@@ -172,36 +176,32 @@ class Program:
 def lower(plan: Plan, *, in_order: bool = False) -> Program:
     """Return the program of a valid plan."""
     kind, count = COLLECTIVES[plan.collective], len(plan.network.ranks)
-    no_runs = Runs.joined([])
     copiers: Sequence[int] = ()
     if kind.personal:
         routes = np.array([path.route for path in plan.paths], dtype=np.int32)
         roots, targets = plan.route_arrays.sources[routes], plan.route_arrays.targets[routes]
         each = np.arange(len(routes), dtype=np.int32)
-        reduce, broadcast = no_runs, Runs(targets, routes, np.full_like(each, -1), each, each + 1)
+        runs = _run_table(None, Runs(targets, routes, np.full_like(each, -1), each, each + 1))
         parts = roots.astype(np.intp) * count + targets
         copiers = range(count) if plan.root is None else [plan.root]
     else:
         forest = plan.forest
-        roots = forest.roots.astype(np.int32)
-        reduce, broadcast = forest.reduce or no_runs, forest.broadcast or no_runs
+        roots, runs = forest.roots.astype(np.int32), _run_table(forest.reduce, forest.broadcast)
         parts = roots.astype(np.intp)
         if kind.inward and kind.outward:
             parts[:] = 0
-        elif kind.inward:
+        elif kind.inward and forest.broadcast:
             # A sum in a fixed order may be finished on another rank, and sent to its owner.
-            for owner, _, _, first, stop in zip(*broadcast, strict=True):
+            for owner, _, _, first, stop in zip(*forest.broadcast, strict=True):
                 parts[first:stop] = owner
-    return Program(
-        kind,
-        count,
-        plan.routes,
-        ChunkRule.of(plan),
-        np.array(plan.rates),
-        roots,
-        parts,
-        reduce,
-        broadcast,
-        copiers,
-        in_order,
-    )
+    rule, rates = ChunkRule.of(plan), np.array(plan.rates)
+    return Program(kind, count, plan.routes, rule, rates, roots, parts, runs, copiers, in_order)
+
+
+def _run_table(reduce: Runs | None, broadcast: Runs | None) -> Edges:
+    """Return `Program.runs`, with the broadcast's steps numbered on from the reduce's."""
+    runs = Runs.joined([phase for phase in (reduce, broadcast) if phase])
+    adds = np.arange(len(runs.step)) < (len(reduce.step) if reduce else 0)
+    runs.step[~adds & (runs.step >= 0)] += runs.step[adds].max(initial=-1) + 1
+    table = np.column_stack([runs.first, runs.stop, runs.route, runs.step, adds])
+    return table[np.argsort(runs.first, kind="stable")]

@@ -34,17 +34,13 @@ class Simulator:
         self._program = program = lower(plan)
         self._topology = native_topology(plan.network, plan.graph, plan.route_arrays)
         self._ends = np.cumsum(np.append(0.0, program.rates)) / plan.nominal_rate
-        self._runs = [
-            np.stack([runs.route, runs.step, runs.first, runs.stop], axis=1, dtype=np.int32)
-            for runs in (program.reduce, program.broadcast)
-        ]
 
     def seconds(self, size_bytes: int, *, most_crossings: float = MOST_CROSSINGS) -> float:
         """Return what `simulate` does. Past `most_crossings`, frames are added up, not followed."""
         if not (isinstance(size_bytes, Real) and 0 <= size_bytes <= MAX_SIZE_BYTES):
             raise InputError(f"the size {show(size_bytes)} is not from 0 to 2**62 bytes")
         check_cancelled()
-        program, (reduce, broadcast) = self._program, self._runs
+        program = self._program
         # Slices hold whole elements, so in a short buffer some are empty.
         elements = -(-size_bytes // _ELEMENT_BYTES)
         slices = np.diff(np.round(self._ends * float(elements)) * _ELEMENT_BYTES)
@@ -52,7 +48,7 @@ class Simulator:
         parts = program.rank_count if program.collective.name == "gather" else 1
         call_bytes = int(size_bytes) // parts
         return self._topology.time_program(
-            slices, program.roots, reduce, broadcast, program.chunk_rule, call_bytes, most_crossings
+            slices, program.roots, program.runs, program.chunk_rule, call_bytes, most_crossings
         )
 
 

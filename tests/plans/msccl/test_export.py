@@ -14,6 +14,8 @@ from allsum.cli import main
 from allsum.network import Link, Network
 from allsum.planning import ALGORITHMS
 from allsum.plans.msccl import export
+from allsum.plans.msccl.messages import list_messages
+from allsum.plans.program import lower
 
 COLLECTIVES = ["all-reduce", "all-gather", "reduce-scatter"]
 EXAMPLES = Path(__file__).parents[3] / "examples/networks"
@@ -74,6 +76,23 @@ def test_every_algorithm_keeps_to_its_links(algorithm, shape):
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.json")), ids=lambda path: path.stem)
 def test_machines_and_switches(collective, path):
     assert_runs(export(allsum.plan(path, collective)).xml)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_gpu_adds_in_the_programs_order(algorithm):
+    program = lower(allsum.plan("torus:3x3,uneven=2", algorithm=algorithm))
+    direct = [(route[0], route[-1]) for route in program.routes]
+    messages, _ = list_messages(program, direct, [1] * len(program.rates))
+    added = {}
+    for message in (each for each in messages if each.addend):
+        for chunk in range(message.target[1], message.target[1] + message.count):
+            added.setdefault((chunk, message.receiver), []).append(message.sender)
+    assert added == {
+        (chunk, rank): [edge.source for edge in node.reduce_children]
+        for chunk, each in enumerate(program.slices())
+        for rank, node in each.nodes.items()
+        if node.reduce_children
+    }
 
 
 def test_one_machine_has_no_rate_to_lose():

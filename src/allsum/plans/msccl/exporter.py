@@ -11,7 +11,6 @@ import numpy as np
 
 from allsum.errors import Error, InputError
 from allsum.network.documents import FilePath, show, write_text
-from allsum.plans.forest import Runs
 from allsum.plans.model import OPTIMAL_GAP, Plan, finite_or_none
 from allsum.plans.msccl import rules
 from allsum.plans.msccl.algo import SPELLINGS, Algo, Gpu, Step, ThreadBlock
@@ -137,9 +136,9 @@ def _check_request(plan: Plan, chunks: int | None) -> None:
 
 def _most_peers(program: Program, routes: Stops, rounding: Rounding) -> int:
     """Each peer that a rank sends to, or receives from, takes a block."""
-    runs = Runs.joined([program.reduce, program.broadcast])
+    first, stop, route, *_ = program.runs.T
     before = np.append(0, np.cumsum(rounding.counts))
-    used = np.unique(runs.route[before[runs.stop] > before[runs.first]])
+    used = np.unique(route[before[stop] > before[first]])
     pairs = {pair for route in used.tolist() for pair in pairwise(routes[route])}
     return max(max(Counter(side).values()) for side in zip(*pairs, strict=True))
 

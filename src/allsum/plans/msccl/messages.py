@@ -1,8 +1,8 @@
 """From a program whose slices have whole chunks to one ordered list of messages between GPUs.
 
 A message comes after all those that it needs. Sums go to the output, or to scratch where the output
-has no room, and never to the input. So one list serves both in and out of place. A GPU adds its
-children's messages in the order of that list.
+has no room, and never to the input. So one list serves both in and out of place. A GPU adds in the
+program's order.
 """
 
 import itertools
@@ -49,8 +49,8 @@ class _Hop(NamedTuple):
 
     broadcasts: bool
     round: int
-    leg: int  # Above 0 after a rank that only relays.
-    turn: int  # Orders a round's pairs so that each rank sends and receives once at a time.
+    leg: int  # 0 for the hop that reaches the edge's target, and negative for those to relays.
+    turn: tuple[int, ...]  # Staggers a round's pairs. Where a hop adds, it is `TreeEdge.turn`.
     sender: int
     receiver: int
     piece: int
@@ -78,62 +78,50 @@ def list_messages(
         for start in range(0, count, MAX_COUNT):
             pieces.append(_Piece(each, filled[each.part] + start, min(MAX_COUNT, count - start)))
         filled[each.part] += count
-    buffers = _Buffers(pieces, filled[0], program.rank_count)
     hops = sorted(_hops(pieces, routes, program.rank_count))
-    for _, together in itertools.groupby(hops, key=lambda hop: hop[:6]):
-        first = len(buffers.messages)
-        for hop in together:
-            buffers.add(hop, may_merge=len(buffers.messages) > first)
-    return buffers.messages, buffers.scratch
+    return _assign_buffers(hops, pieces, filled[0], program.rank_count)
 
 
 def _hops(pieces: Sequence[_Piece], routes: Stops, rank_count: int) -> Iterator[_Hop]:
     for (index, piece), adds in itertools.product(enumerate(pieces), (True, False)):
         for number, edge in piece.slice.rounds(adds=adds):
-            for leg, (a, b) in enumerate(itertools.pairwise(routes[edge.route])):
-                yield _Hop(not adds, number, leg, (a - b) % rank_count, a, b, index, edge)
+            ranks = routes[edge.route]
+            for leg, (a, b) in enumerate(itertools.pairwise(ranks), 2 - len(ranks)):
+                turn = edge.turn(rank_count) if adds and leg == 0 else ((a - b) % rank_count,)
+                yield _Hop(not adds, number, leg, turn, a, b, index, edge)
 
 
-class _Buffers:
-    """Follows where each rank holds each piece, and which message put it there."""
+def _assign_buffers(
+    hops: Sequence[_Hop], pieces: Sequence[_Piece], part_chunks: int, rank_count: int
+) -> tuple[list[Message], list[int]]:
+    messages: list[Message] = []
+    scratch, previous = [0] * rank_count, None
+    # Where a rank holds a piece, or a relay holds it for an edge, and which message put it there.
+    held: dict[tuple[int, int | TreeEdge], tuple[Address, list[int]]] = {}
 
-    def __init__(self, pieces: Sequence[_Piece], part_chunks: int, rank_count: int) -> None:
-        self._pieces, self._part_chunks = pieces, part_chunks
-        self._held: dict[tuple[int, int], tuple[Address, list[int]]] = {}
-        self._relayed: dict[tuple[int, TreeEdge], tuple[Address, list[int]]] = {}
-        self.messages: list[Message] = []
-        self.scratch = [0] * rank_count
+    def find(index: int, rank: int) -> tuple[Address, list[int]]:
+        start = (pieces[index].slice.nodes[rank].input or 0) * part_chunks
+        return held.get((index, rank), (("i", start + pieces[index].offset), []))
 
-    def add(self, hop: _Hop, may_merge: bool) -> None:
-        piece, arrives = self._pieces[hop.piece], hop.receiver == hop.edge.target
-        source, before_send = (
-            self._relayed[hop.piece, hop.edge] if hop.leg else self._holding(hop.piece, hop.sender)
-        )
-        addend: Address | None = None
-        before_receive: list[int] = []
-        if arrives and hop.edge.adds:
-            addend, before_receive = self._holding(hop.piece, hop.receiver)
-        output = piece.slice.nodes[hop.receiver].output if arrives else None
+    for hop in hops:
+        *_, sender, receiver, index, edge = hop
+        piece, arrives = pieces[index], hop.leg == 0
+        source, before_send = find(index, sender) if sender == edge.source else held[index, edge]
+        addend, before_receive = find(index, receiver) if arrives and edge.adds else (None, [])
         if addend and before_receive:
             target = addend
-        elif output is not None:
-            target = "o", output * self._part_chunks + piece.offset
+        elif arrives and (output := piece.slice.nodes[receiver].output) is not None:
+            target = "o", output * part_chunks + piece.offset
         else:
-            target = "s", self.scratch[hop.receiver]
-            self.scratch[hop.receiver] += piece.size
-        ends, needs = (hop.sender, hop.receiver), (list(before_send), list(before_receive))
-        message = Message(*ends, source, addend, target, piece.size, *needs)
-        if not (may_merge and _extend(self.messages[-1], message)):
-            self.messages.append(message)
-        if arrives:
-            self._held[hop.piece, hop.receiver] = target, [len(self.messages) - 1]
-        else:
-            self._relayed[hop.piece, hop.edge] = target, [len(self.messages) - 1]
-
-    def _holding(self, index: int, rank: int) -> tuple[Address, list[int]]:
-        piece = self._pieces[index]
-        start = (piece.slice.nodes[rank].input or 0) * self._part_chunks
-        return self._held.get((index, rank), (("i", start + piece.offset), []))
+            target = "s", scratch[receiver]
+            scratch[receiver] += piece.size
+        needs = list(before_send), list(before_receive)
+        message = Message(sender, receiver, source, addend, target, piece.size, *needs)
+        if not (hop[:6] == previous and _extend(messages[-1], message)):
+            messages.append(message)
+        held[index, receiver if arrives else edge] = target, [len(messages) - 1]
+        previous = hop[:6]
+    return messages, scratch
 
 
 def _extend(first: Message, second: Message) -> bool:

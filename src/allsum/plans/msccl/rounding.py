@@ -9,7 +9,6 @@ import numpy as np
 from allsum.network.graph import Floats, Ints
 from allsum.plans.model import Plan
 from allsum.plans.program import Program
-from allsum.plans.traffic import arcs_of
 
 MAX_CHUNKS = 2048
 SMALL_LOSS = 0.005
@@ -98,9 +97,9 @@ def _congestion(busy: Floats) -> Floats:
 
 def _seconds_per_byte(plan: Plan, program: Program) -> Floats:
     """Return how long each arc is busy for one byte of each slice."""
-    graph = plan.graph
-    arcs = [arcs_of(graph, route) for route in program.routes]
-    crossings = np.zeros((len(program.rates), len(graph.capacity)))
-    for row, edges in zip(crossings, program.edges(), strict=True):
-        np.add.at(row, [arc for edge in edges for arc in arcs[edge.route]], 1)
-    return (crossings / graph.capacity)[:, crossings.any(axis=0)]
+    capacity, routes = plan.graph.capacity, plan.route_arrays
+    arcs = np.split(routes.arcs, routes.offsets[1:-1])
+    crossings = np.zeros((len(program.rates), len(capacity)))
+    for first, stop, route, *_ in program.runs.tolist():
+        np.add.at(crossings[first:stop].T, arcs[route], 1)
+    return (crossings / capacity)[:, crossings.any(axis=0)]
