@@ -1,11 +1,11 @@
 """Turns a schedule's proof into what one rank's coder runs (csrc/coded/coder.h)."""
 
+from array import array
 from collections import defaultdict
 
 from allsum._core import coded as native
 from allsum.coded.model import NO_PIECE, Schedule
 from allsum.coded.proof import Deduction, deductions
-from allsum.runtime.programs.writer import Writer
 
 
 def compile_program(schedule: Schedule, node: int) -> native.Program:
@@ -17,10 +17,10 @@ def compile_program(schedule: Schedule, node: int) -> native.Program:
     free: list[int] = []
     freed_after: dict[int, list[int]] = defaultdict(list)
     decoded_by: dict[int, int] = {}
-    scratch, body = 0, Writer(len(packets))
+    scratch, words = 0, array("Q", [len(packets)])  # A list starts with its length.
     for number, terms in enumerate(packets):
-        body.add_list([slots[piece] for piece in terms])
-        body.add(max(decoded_by.get(piece, 0) for piece in terms), len(steps[number]))
+        after = max(decoded_by.get(piece, 0) for piece in terms)
+        words.extend([len(terms), *(slots[piece] for piece in terms), after, len(steps[number])])
         for step in steps[number]:
             if step.piece not in slots:
                 if not free:
@@ -29,11 +29,11 @@ def compile_program(schedule: Schedule, node: int) -> native.Program:
                 slots[step.piece] = free.pop()
                 freed_after[last_use[step.piece]].append(slots[step.piece])
             decoded_by[step.piece] = number + 1
-            body.add(step.neighbour, slots[step.piece])
-            body.add_list([slots[key] for key in step.terms if key not in (step.piece, NO_PIECE)])
+            known = [slots[piece] for piece in step.terms if piece not in (step.piece, NO_PIECE)]
+            words.extend([step.neighbour, slots[step.piece], len(known), *known])
         free += freed_after.pop(number, [])
-    head = Writer(len(schedule.medium.neighbours()), given, wanted, scratch)
-    return native.Program(bytes(head) + bytes(body))
+    head = array("Q", [len(schedule.medium.neighbours()), given, wanted, scratch])
+    return native.Program(bytes(head + words))
 
 
 def _fixed_slots(schedule: Schedule, node: int) -> dict[int, int]:

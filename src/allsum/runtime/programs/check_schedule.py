@@ -6,12 +6,12 @@ doubling, or send directly to each other if they are few, and pass the result ba
 csrc/collectives/consistency_check.h runs it.
 """
 
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from allsum.network.components import representatives
 from allsum.runtime.programs.inline import INTERNAL_INLINE_BYTES
-from allsum.runtime.programs.writer import Writer
 from allsum.runtime.routing.paths import Paths
 from allsum.runtime.routing.table import RoutingTable
 
@@ -60,15 +60,13 @@ def encode_schedule(routing: RoutingTable, members: Sequence[int], rank: int) ->
     if len(machines) == 1:
         return None
     steps = steps_for(rank, machines, sites)
-    words = Writer(len(steps))
+    words = [len(steps)]  # A list starts with its length.
     for step in steps:
-        words.add(len(step.sends))
-        for target in step.sends:
-            words.add_list(routing.route(rank, target))
-        words.add_list(step.operands)
-        words.add(step.completes)
-    words.add(INTERNAL_INLINE_BYTES)
-    return bytes(words)
+        words.append(len(step.sends))
+        for route in (routing.route(rank, target) for target in step.sends):
+            words += [len(route), *route]
+        words += [len(step.operands), *step.operands, step.completes]
+    return array("Q", [*words, INTERNAL_INLINE_BYTES]).tobytes()
 
 
 def _sites(paths: Paths) -> dict[int, int]:

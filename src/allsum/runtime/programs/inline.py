@@ -5,7 +5,6 @@ without a program.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import IntEnum
 
 # An internal call with at most this payload, or any call with none, is inline without a program.
@@ -27,22 +26,20 @@ class InlineMode(IntEnum):
     GATHERED = 2  # At the end, in the order of the members.
 
 
-@dataclass(frozen=True, slots=True)
-class InlinePolicy:
-    """`check_seconds` predicts the time of the check, given the payload in each message."""
+def should_inline(
+    payload_bytes: int,
+    slowest_bytes_per_s: float,
+    check_seconds: Callable[[int], float],
+    plan_seconds: Callable[[], float],
+) -> bool:
+    """Return whether inline is faster than the best plan, which is sought only if need be.
 
-    slowest_bytes_per_s: float
-    check_seconds: Callable[[int], float]
-
-    def inlines(self, payload_bytes: int, plan_seconds: Callable[[], float]) -> bool:
-        """Return whether inline is faster than the best plan, which is sought only if need be."""
-        if payload_bytes > _MAX_INLINE_BYTES:
-            return False
-        tiny_bytes = min(max(self.slowest_bytes_per_s * _TINY_S, _TINY_BYTES), _MAX_TINY_BYTES)
-        if payload_bytes <= tiny_bytes:
-            return True
-        inline_s = self.check_seconds(payload_bytes)
-        # No call ends before its check does, so perhaps no plan can win.
-        if inline_s <= self.check_seconds(0) + _CHECK_OVERHEAD_S:
-            return True
-        return inline_s <= plan_seconds() + _CHECK_OVERHEAD_S
+    `check_seconds` predicts the time of the check, given the payload in each message.
+    """
+    if payload_bytes > _MAX_INLINE_BYTES:
+        return False
+    if payload_bytes <= min(max(slowest_bytes_per_s * _TINY_S, _TINY_BYTES), _MAX_TINY_BYTES):
+        return True
+    limit_s = check_seconds(payload_bytes) - _CHECK_OVERHEAD_S
+    # No call ends before its check does, so perhaps no plan can win.
+    return limit_s <= check_seconds(0) or limit_s <= plan_seconds()

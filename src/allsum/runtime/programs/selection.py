@@ -16,7 +16,7 @@ from allsum.plans.program import lower
 from allsum.plans.simulator import simulate
 from allsum.runtime.programs.check_simulator import CheckSimulator
 from allsum.runtime.programs.encoding import ProgramEncoder
-from allsum.runtime.programs.inline import InlineMode, InlinePolicy
+from allsum.runtime.programs.inline import InlineMode, should_inline
 from allsum.runtime.routing.table import RoutingTable
 from allsum.settings import Settings
 
@@ -84,8 +84,12 @@ class ProgramSelector:
                 return selector.best_in_order(size_bytes, chain=not key.widens)
             return selector.best(size_bytes)
 
-        payload_bytes = self._payload_bytes(key, in_order)
-        inline = not key.uneven and self._policy.inlines(payload_bytes, lambda: best().seconds)
+        inline = not key.uneven and should_inline(
+            self._payload_bytes(key, in_order),
+            min(link.bandwidth for link in self.network.links),
+            lambda payload_bytes: self._check.seconds(payload_bytes),
+            lambda: best().seconds,
+        )
         return None if inline else best()
 
     def _buffer_bytes(self, key: ProgramKey) -> int:
@@ -98,11 +102,6 @@ class ProgramSelector:
 
     def _payload_bytes(self, key: ProgramKey, in_order: bool) -> int:
         return key.part_bytes * key.parts_in_payload(len(self._members), in_order)
-
-    @cached_property
-    def _policy(self) -> InlinePolicy:
-        slowest = min(link.bandwidth for link in self.network.links)
-        return InlinePolicy(slowest, lambda payload_bytes: self._check.seconds(payload_bytes))
 
     @cached_property
     def _check(self) -> CheckSimulator:
