@@ -6,6 +6,7 @@ from itertools import accumulate, count, pairwise, zip_longest
 import numpy as np
 
 from allsum.errors import InputError
+from allsum.network.components import components
 from allsum.runtime.arrays import whole_number
 
 Partition = tuple[tuple[int, ...], ...]
@@ -28,7 +29,7 @@ def make_schedule(name: str, workers: int, group_size: int, seed: int) -> list[P
 
 
 def mixing_steps(workers: int, group_size: int) -> int:
-    """Return the fewest steps, at least one, in which news can reach every worker."""
+    """Return the fewest steps, at least one, in which one worker's data can reach all others."""
     return next(steps for steps in count(1) if int(group_size) ** steps >= workers)
 
 
@@ -47,7 +48,8 @@ def _random(workers: int, group_size: int, seed: int) -> list[Partition]:
     while True:
         orders = (random.permutation(workers).tolist() for _ in range(_RANDOM_PERIOD))
         partitions = [_cut(order, group_size) for order in orders]
-        if _joins_all(partitions, workers):
+        pairs = (pair for each in partitions for group in each for pair in pairwise(group))
+        if len(components(range(workers), pairs)) == 1:
             return partitions
 
 
@@ -57,12 +59,3 @@ def _cut(order: Sequence[int], group_size: int) -> Partition:
     least, larger = divmod(len(order), groups)
     ends = accumulate((least + (group < larger) for group in range(groups)), initial=0)
     return tuple(tuple(order[start:end]) for start, end in pairwise(ends))
-
-
-def _joins_all(partitions: Sequence[Partition], workers: int) -> bool:
-    reached, known = {0}, 0
-    while known < len(reached):
-        known = len(reached)
-        for partition in partitions:
-            reached.update(*(group for group in partition if not reached.isdisjoint(group)))
-    return known == workers

@@ -1,13 +1,12 @@
 """Checks MSCCL XML by itself, with no plan and no GPU."""
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
 from allsum.errors import InputError
-from allsum.network.documents import FilePath, place, read_text
+from allsum.network.documents import FilePath, decode, place, read_bytes
 from allsum.plans.msccl import rules
 from allsum.plans.msccl.algo import Algo
 from allsum.plans.msccl.interpreter import interpret
@@ -61,12 +60,9 @@ class Check:
 def check(path: FilePath) -> Check:
     """Check a file's results, deadlock, races and limits. `InputError` if it cannot be read."""
     with place(path):
-        text = read_text(path)
-        if os.path.isfile(path):
-            # Decoding drops a byte-order mark, at which the runtimes would stop.
-            with open(path, "rb") as file:
-                text = "\ufeff" * (file.read(1) > b"\x7f") + text
-        return check_text(text)
+        data = read_bytes(path)
+        # Decoding drops a byte-order mark, at which the runtimes would stop.
+        return check_text("\ufeff" * (data[:1] > b"\x7f") + decode(data))
 
 
 def check_text(text: str) -> Check:

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 from xml.parsers import expat
 
 from allsum.errors import InputError
@@ -10,7 +12,7 @@ from allsum.plans.msccl.algo import KINDS, SPELLINGS, Address, Algo, Gpu, Step, 
 
 PROTOCOLS = ("Simple", "LL", "LL128")
 
-_NESTING = ("algo", "gpu", "tb", "step")
+_CHILD_TAGS = {"": "algo", "algo": "gpu", "gpu": "tb", "tb": "step"}
 _FOREIGN_FORMS = (
     (r"\A\ufeff", "a byte-order mark"),
     (r"<\?", "a <?xml ...?> line"),
@@ -45,16 +47,34 @@ def read_xml(text: str) -> Algo:
     """Return the program in `text`, or raise `InputError` with the line at fault."""
     if not text.strip():
         raise InputError("the file is empty")
-    reader, parser = _Reader(), expat.ParserCreate()
-    parser.StartElementHandler, parser.EndElementHandler = reader.enter, reader.leave
+    parser, stack = expat.ParserCreate(), [_Element("", {}, 0)]
+
+    def enter(tag: str, values: Mapping[str, str]) -> None:
+        stack.append(_Element(tag, values, parser.CurrentLineNumber))
+        if tag != _CHILD_TAGS.get(stack[-2].tag):
+            raise InputError(f"the element {show(tag)} has no place here in MSCCL XML")
+
+    def leave(tag: str) -> None:
+        # Each element is converted as it ends, so that a large file is never held as a tree.
+        parent, element = stack[-2:]
+        number = 0 if tag == "algo" else element.number("s" if tag == "step" else "id")
+        if tag == "step" and number != len(parent.children):
+            raise InputError(f"step {number} stands where step {len(parent.children)} is due")
+        if number in parent.children:
+            raise InputError(f"a second <{tag}> has id {number}")
+        parent.children[number] = _convert(element)
+        stack.pop()
+
+    parser.StartElementHandler, parser.EndElementHandler = enter, leave
     parser.StartDoctypeDeclHandler = _refuse_doctype
     try:
         parser.Parse(text, True)
     except InputError as error:
-        raise InputError(f"line {parser.CurrentLineNumber}: {error}") from None
+        raise InputError(f"line {stack[-1].line or parser.CurrentLineNumber}: {error}") from None
     except expat.ExpatError as error:
         raise InputError(f"not valid XML: {error}") from None
-    return reader.program
+    program: Algo = stack[0].children[0]
+    return program
 
 
 def foreign_forms(text: str) -> Iterator[str]:
@@ -79,14 +99,19 @@ def _refuse_doctype(*_: object) -> None:
     raise InputError("MSCCL XML has no DOCTYPE or entities")
 
 
-class _Attributes:
-    def __init__(self, tag: str, values: Mapping[str, str]) -> None:
-        self._tag, self._values = tag, values
+@dataclass(slots=True)
+class _Element:
+    """An element that is being read. `children` holds those that have ended, converted, by id."""
+
+    tag: str
+    values: Mapping[str, str]
+    line: int
+    children: dict[int, Any] = field(default_factory=dict)
 
     def text(self, name: str, choices: Collection[str] = ()) -> str:
-        value = self._values.get(name)
+        value = self.values.get(name)
         if value is None:
-            raise InputError(f"<{self._tag}> has no {name}")
+            raise InputError(f"<{self.tag}> has no {name}")
         if choices and value not in choices:
             raise InputError(f"{name} is {show(value)}, not one of {', '.join(choices)}")
         return value
@@ -98,7 +123,7 @@ class _Attributes:
         return int(value)
 
     def optional(self, name: str) -> int | None:
-        return self.number(name) if name in self._values else None
+        return self.number(name) if name in self.values else None
 
     def flag(self, name: str) -> bool:
         return self.text(name, ("0", "1")) == "1"
@@ -107,72 +132,33 @@ class _Attributes:
         return self.text(f"{side}buf", ("i", "o", "s")), self.number(f"{side}off")
 
 
-class _Reader:
-    """Builds a program from the parser's events. GPUs and blocks may come in any order."""
-
-    program: Algo
-
-    def __init__(self) -> None:
-        self._depth = self._gpu_count = 0
-        self._gpus: dict[int, Gpu] = {}
-        self._blocks: dict[int, ThreadBlock] = {}
-        self._gpu, self._block = Gpu({}, []), ThreadBlock(-1, -1, 0)
-
-    def enter(self, tag: str, values: Mapping[str, str]) -> None:
-        if _NESTING[self._depth : self._depth + 1] != (tag,):
-            raise InputError(f"the element {show(tag)} has no place here in MSCCL XML")
-        given = _Attributes(tag, values)
-        (self._algo, self._add_gpu, self._add_block, self._add_step)[self._depth](given)
-        self._depth += 1
-
-    def leave(self, tag: str) -> None:
-        self._depth -= 1
-        if tag == "gpu":
-            _require_numbered(self._blocks, len(self._blocks), "tb")
-            self._gpu.blocks = [self._blocks.pop(index) for index in sorted(self._blocks)]
-        elif tag == "algo":
-            if not 0 < self._gpu_count == len(self._gpus):
-                raise InputError(f"ngpus is {self._gpu_count}, with {len(self._gpus)} <gpu>")
-            _require_numbered(self._gpus, self._gpu_count, "gpu")
-            self.program.gpus = [self._gpus[rank] for rank in sorted(self._gpus)]
-
-    def _algo(self, given: _Attributes) -> None:
-        self._gpu_count = given.number("ngpus")
-        self.program = Algo(
-            name=given.text("name"),
-            protocol=given.text("proto", PROTOCOLS),
-            spelling=given.text("coll", sorted({s for pair in SPELLINGS.values() for s in pair})),
-            chunks=given.number("nchunksperloop"),
-            channels=given.number("nchannels"),
-            in_place=given.flag("inplace"),
-            out_of_place=None if given.optional("outofplace") is None else given.flag("outofplace"),
-            min_bytes=given.optional("minBytes"),
-            max_bytes=given.optional("maxBytes"),
-            gpus=[],
-        )
-
-    def _add_gpu(self, given: _Attributes) -> None:
-        self._gpu = Gpu({buffer: given.number(f"{buffer}_chunks") for buffer in "ios"}, [])
-        if self._gpus.setdefault(given.number("id"), self._gpu) is not self._gpu:
-            raise InputError(f"a second <gpu> has id {given.number('id')}")
-
-    def _add_block(self, given: _Attributes) -> None:
-        self._block = ThreadBlock(given.number("send"), given.number("recv"), given.number("chan"))
-        if self._blocks.setdefault(given.number("id"), self._block) is not self._block:
-            raise InputError(f"a second <tb> has id {given.number('id')}")
-
-    def _add_step(self, given: _Attributes) -> None:
-        steps = self._block.steps
-        if given.number("s") != len(steps):
-            raise InputError(f"step {given.number('s')} stands where step {len(steps)} is due")
+def _convert(given: _Element) -> Step | ThreadBlock | Gpu | Algo:
+    if given.tag == "step":
         after = given.number("depid"), given.number("deps")
         kind, count = given.text("type", KINDS), given.number("cnt")
-        addresses = given.address("src"), given.address("dst")
-        steps.append(Step(kind, *addresses, count, after if after[0] >= 0 else None))
-        steps[-1].signals = given.flag("hasdep")
-
-
-def _require_numbered(ids: Collection[int], count: int, tag: str) -> None:
-    for index in range(count):
-        if index not in ids:
-            raise InputError(f"no <{tag}> has id {index}; ids run from 0 without gaps")
+        ends = given.address("src"), given.address("dst")
+        return Step(kind, *ends, count, after if after[0] >= 0 else None, given.flag("hasdep"))
+    if missing := set(range(len(given.children))) - given.children.keys():
+        tag = _CHILD_TAGS[given.tag]
+        raise InputError(f"no <{tag}> has id {min(missing)}; ids run from 0 without gaps")
+    children = [given.children[number] for number in sorted(given.children)]
+    if given.tag == "tb":
+        return ThreadBlock(
+            given.number("send"), given.number("recv"), given.number("chan"), children
+        )
+    if given.tag == "gpu":
+        return Gpu({buffer: given.number(f"{buffer}_chunks") for buffer in "ios"}, children)
+    if not 0 < given.number("ngpus") == len(children):
+        raise InputError(f"ngpus is {given.number('ngpus')}, with {len(children)} <gpu>")
+    return Algo(
+        name=given.text("name"),
+        protocol=given.text("proto", PROTOCOLS),
+        spelling=given.text("coll", sorted({s for pair in SPELLINGS.values() for s in pair})),
+        chunks=given.number("nchunksperloop"),
+        channels=given.number("nchannels"),
+        in_place=given.flag("inplace"),
+        out_of_place=None if given.optional("outofplace") is None else given.flag("outofplace"),
+        min_bytes=given.optional("minBytes"),
+        max_bytes=given.optional("maxBytes"),
+        gpus=children,
+    )
