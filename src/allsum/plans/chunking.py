@@ -17,6 +17,8 @@ _CHUNK_LIMITS = (16 << 10, 512 << 10)
 _DEFAULT_CHUNK_BYTES = 256 << 10  # For data that no rank relays.
 # Each tree edge may hold two chunks outside the scratch pool. A rank's total aims under this.
 _RESERVE_BYTES = 16 << 20
+# But a chunk may always hold this much time at the plan's rate, or frames would limit the rate.
+_LEAST_CHUNK_S = 4e-6
 # At each hop, a chunk is allowed twice the latency, this long in queues, and so many chunks' time.
 _HOP_S, _HOP_CHUNKS = 4e-3, 4
 _MAX_BYTES = 1 << 40
@@ -39,6 +41,8 @@ class ChunkRule(NamedTuple):
         """Return the rule for a plan."""
         least, most = _CHUNK_LIMITS
         reserved = _RESERVE_BYTES // (2 * _most_edges(plan))
+        if math.isfinite(plan.rate):
+            least = max(least, _whole(plan.rate * _LEAST_CHUNK_S))
         network, hops = plan.network, depth(plan)
         rule = cls.for_pipeline(network, plan.rate, hops)
         rule = rule._replace(max_chunk_bytes=min(max(reserved, least), most))
