@@ -1,6 +1,7 @@
 """Every classical algorithm uses all of a server's NICs, however the server is described."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 from planning.classical.support import build
@@ -80,3 +81,16 @@ def test_time_grows_no_faster_than_size():
     times = [comparison.times(4**power) for power in range(11, 16)]
     for small, large in itertools.pairwise(times):
         assert all(large[name] < 4.2 * small[name] for name in BUILDERS)
+
+
+def test_copies_go_around_a_cabled_server_over_different_cables():
+    """One ring through six GPUs uses two of each one's five cables, even if it runs both ways."""
+    network = cluster(2, 6, [6], nvswitch=False)
+    cables = [
+        replace(link, bandwidth=2 * NIC) if link.bandwidth == 100 * NIC else link
+        for link in network.links
+        if "cpu" not in network.names[link.source] + network.names[link.target]
+    ]
+    slow = replace(network, links=tuple(cables))
+    both_ways = 2 * 2 * NIC * 6 / 10
+    assert verify(build("hierarchical-ring", slow)).rate > 1.5 * both_ways

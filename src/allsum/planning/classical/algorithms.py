@@ -39,8 +39,8 @@ class _Context:
     @property
     def servers(self) -> Ints:
         """Each server's ranks. On each rail another of them comes first."""
-        rolled = np.roll(self.layout.servers, -(self.variant.rail or 0), axis=1)
-        return rolled[:, ::-1] if self.variant.mirrored else rolled
+        servers = self.layout.servers[:, self.variant.cycle or slice(None)]
+        return np.roll(servers, -(self.variant.rail or 0), axis=1)
 
     def directed(self, grid: Ints) -> Ints:
         """Turn every ring of the grid around, in the copy that runs backwards."""

@@ -31,7 +31,7 @@ class Variant:
 
     rail: int | None  # None for the only copy, which may use any port.
     backwards: bool = False
-    mirrored: bool = False  # Whether it goes around each server's ranks in the other direction.
+    cycle: list[int] | None = None  # The order of the places in each server, if not their own.
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,19 +116,28 @@ def _with_channels(
     layout: ServerLayout, best: list[_Routed], copy_of: Callable[[Variant], _Copy]
 ) -> list[_Routed]:
     """Return `best`, or if it leaves NICs idle, faster copies that are routed together."""
-    runs = sum(len(hops) for *_, hops in best[0].copy.tables())
-    if layout.channels == 1 or layout.channels * runs > _MAX_CHANNEL_RUNS:
+    if layout.channels == 1:
         return best
-    busiest, channels = partial(_busiest, layout), []
-    # The second set takes the other direction of the links inside a server.
-    for mirrored in (False, True):
-        loads = _loads(best)
-        at_limit = layout.least_busiest(loads) * _WORTHWHILE >= busiest(best)
-        if at_limit or (mirrored and not _has_room_backwards(layout, loads)):
+    runs = sum(len(hops) for *_, hops in best[0].copy.tables())
+    busiest = partial(_busiest, layout)
+    for cycles in _cycle_sets(layout):
+        at_limit = layout.least_busiest(_loads(best)) * _WORTHWHILE >= busiest(best)
+        if at_limit or len(cycles) * layout.channels * runs > _MAX_CHANNEL_RUNS:
             break
-        channels += [copy_of(Variant(rail, mirrored=mirrored)) for rail in range(layout.channels)]
+        rails = range(layout.channels)
+        channels = [copy_of(Variant(rail, cycle=cycle)) for cycle in cycles for rail in rails]
         best = _simplest([best, *_route_together(layout, channels)], busiest)
     return best
+
+
+def _cycle_sets(layout: ServerLayout) -> Iterator[list[list[int]]]:
+    """Yield ever more ways to go around a server: one, both directions, and over all its cables."""
+    places = list(range(layout.servers.shape[1]))
+    yield [places]
+    if len(places) > 2:
+        yield [places, places[::-1]]
+    if layout.inner_cycles:
+        yield layout.inner_cycles
 
 
 def _simplest(options: Iterable[_Option], busiest: Callable[[_Option], float]) -> _Option:

@@ -10,13 +10,14 @@ import numpy as np
 from allsum.network import Network
 from allsum.network.graph import Floats, Graph, Ints
 from allsum.planning.classical.cost_model import CostModel
-from allsum.planning.classical.ring import HostRing, find_ring
+from allsum.planning.classical.ring import HostRing, find_ring, spread_cycles
 from allsum.planning.classical.servers import FABRIC, find_owners, find_servers, nearest_fabric
 from allsum.planning.classical.torus import find_torus, flatten_to_two
 
 # What a message costs beyond the links' latency. It only weighs one grid against another.
 MESSAGE_S = 10e-6
 MAX_RAILS = 128
+MOST_CABLED_RANKS = 32  # In a server whose cables are searched for several rings.
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +108,24 @@ class ServerLayout:
             return 1
         count = math.lcm(*nics, *Counter(self._groups).values())
         return count if count <= MAX_RAILS else min(max(nics), MAX_RAILS)
+
+    @cached_property
+    def inner_cycles(self) -> list[list[int]]:
+        """Cycles of the places in a server that together spread the load over its own cables.
+
+        There are none unless the ranks of a server are cabled to each other, as by NVLink or xGMI.
+        """
+        graph, count = self.graph, self.servers.shape[1]
+        places = np.full(graph.size, -1)
+        places[[graph.vertices[rank] for rank in self.servers[0]]] = np.arange(count)
+        tails, heads = places[graph.tails], places[graph.heads]
+        cables = (tails >= 0) & (heads >= 0)
+        if not (cables.any() and 2 < count <= MOST_CABLED_RANKS):
+            return []
+        own = tuple(range(count))
+        members = tuple((place,) for place in own)
+        server = Graph(own, members, own, tails[cables], heads[cables], graph.capacity[cables])
+        return spread_cycles(server)
 
     def least_busiest(self, loads: Floats) -> float:
         """Return the busiest arc's use if each host and server spread its load over its links."""

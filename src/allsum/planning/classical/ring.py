@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -21,6 +21,7 @@ _SEARCHED_HOSTS = 256
 _SEARCHED_VERTICES = 1024
 _BACKTRACKING_STEPS = 20_000
 _REORDERING_WORK = 150_000
+_MOST_CYCLES = 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +72,18 @@ def find_ring(graph: Graph) -> HostRing:
         else:
             break
     return best
+
+
+def spread_cycles(graph: Graph) -> list[list[int]]:
+    """Return a few cycles of cabled hosts, each over the links that the earlier ones load least."""
+    users, cycles = np.ones(len(graph.capacity)), list[list[int]]()
+    while len(cycles) < _MOST_CYCLES:
+        found = list(_widest_cycles(replace(graph, capacity=graph.capacity / users)))
+        if not found or found[-1] in cycles:
+            break
+        cycles.append(found[-1])
+        users[[graph.arc_between[pair] for pair in itertools.pairwise([*cycles[-1], 0])]] += 1
+    return cycles
 
 
 def _candidates(graph: Graph, width: float) -> Iterator[HostRing]:
