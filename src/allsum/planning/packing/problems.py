@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from allsum._core import planning as native
 from allsum.network.graph import Floats, Graph, Ints
-from allsum.planning.packing.flow_paths import flow_paths
+from allsum.planning.flow_paths import flow_paths
 from allsum.plans.cheapest import cheapest_paths, native_graph
 from allsum.plans.collectives import Collective
 
