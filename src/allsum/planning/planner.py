@@ -4,9 +4,10 @@ from allsum.errors import InputError
 from allsum.network import NetworkSource, load_network, parse_size
 from allsum.network.documents import place, show
 from allsum.planning.classical import BUILDERS
-from allsum.planning.packing.tree_packing import Task, certify, pack, rate_alone
+from allsum.planning.packing.tree_packing import certify, pack
 from allsum.planning.progress import Callback, ProgressMonitor
 from allsum.planning.selector import Selector
+from allsum.planning.task import Task, check_plannable
 from allsum.plans import Plan
 
 ALGORITHMS = ("trees", *BUILDERS)
@@ -42,28 +43,17 @@ def plan(
         size_bytes = None if size is None else parse_size(size)
     monitor = ProgressMonitor(time_limit, progress)
     task = Task.of(load_network(network, bandwidth), collective, root)
+    check_plannable(task.graph)
     if name != "trees":
-        return certify(task, _build(name, task, size_bytes), monitor)
+        return certify(task, BUILDERS[name](task, size_bytes), monitor)
     if size_bytes is None:
         return pack(task, monitor)[0]
     selector = Selector(task.network, task.collective.name, task.root or 0, monitor)
     return selector.best_packing(size_bytes).plan
 
 
-def best_rate(
-    network: NetworkSource,
-    collective: str = "all-reduce",
-    root: int | str = 0,
-    time_limit: float | None = None,
-) -> Plan:
-    """Return the rate and certificate of `plan(...)` in a plan with no trees, for less work."""
-    return rate_alone(Task.of(load_network(network), collective, root), ProgressMonitor(time_limit))
-
-
 def ring_rate(network: NetworkSource, collective: str = "all-reduce", root: int | str = 0) -> float:
     """Return the rate of `plan(..., algorithm="ring")` without the work of finding its bounds."""
-    return _build("ring", Task.of(load_network(network), collective, root), None).rate
-
-
-def _build(name: str, task: Task, size_bytes: int | None) -> Plan:
-    return BUILDERS[name](task.network, task.graph, task.collective, task.root, size_bytes)
+    task = Task.of(load_network(network), collective, root)
+    check_plannable(task.graph)
+    return BUILDERS["ring"](task).rate

@@ -1,20 +1,18 @@
 """The choice by size: of all plans for a collective, the one that the simulator finds fastest."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 from allsum.cancellation import check_cancelled
 from allsum.network import Network
-from allsum.network.graph import Graph
 from allsum.planning import classical, ordered
-from allsum.planning.limits import can_pack
-from allsum.planning.packing.tree_packing import packings
+from allsum.planning.packing.tree_packing import pack
 from allsum.planning.progress import ProgressMonitor
+from allsum.planning.task import Task
 from allsum.plans import Plan
-from allsum.plans.collectives import find_collective
 from allsum.plans.simulator import Simulator
 
 # The ring wins a near tie: its flows never converge on a port, which costs TCP a little.
@@ -35,17 +33,16 @@ class Selector:
         self,
         network: Network,
         collective: str,
-        root: int = 0,
+        root: int | str = 0,
         monitor: ProgressMonitor | None = None,
     ) -> None:
-        self._network, self._collective = network, find_collective(collective)
-        self._root, self._monitor = root, monitor
-        self._set_root = root if self._collective.rooted else None
+        self.task = Task.of(network, collective, root)
+        self._monitor = monitor or ProgressMonitor()
         self._built: dict[tuple[str, object], Simulator] = {}
 
     def best(self, size_bytes: int) -> Choice:
         """Choose among the packings and the classical algorithms."""
-        packable = self._collective.personal or can_pack(self._graph, self._collective)
+        packable = self.task.collective.personal or self.task.packable
         packing = self.best_packing(size_bytes) if packable else None
         best = _fastest(self._classical(classical.BUILDERS, size_bytes), size_bytes, packing)
         for ring in self._classical(["ring"], size_bytes):
@@ -63,7 +60,7 @@ class Selector:
 
     def forced(self, algorithm: str, size_bytes: int) -> Choice:
         """Return that algorithm's plan, or a packing if it has no form for the collective."""
-        found = [] if algorithm == "trees" else list(self._classical([algorithm], size_bytes))
+        found = list(self._classical([algorithm], size_bytes))
         return _fastest(found or self._packings, size_bytes)
 
     def best_in_order(self, size_bytes: int, *, chain: bool) -> Choice:
@@ -75,35 +72,27 @@ class Selector:
 
     @cached_property
     def _packings(self) -> list[Simulator]:
-        network, collective = self._network, self._collective
-        plans = packings(network, collective.name, self._root, self._monitor)
-        grids = classical.two_way_packings(network, self._graph, collective, self._set_root)
+        plans = pack(self.task, self._monitor, simpler=True)
+        grids = classical.two_way_packings(self.task)
         certified = [replace(plan, certificate=plans[0].certificate) for plan in grids]
         return [Simulator(plan) for plan in (*plans, *certified)]
 
     @cached_property
     def _direct(self) -> list[Simulator]:
-        plans = ordered.direct_plans(self._network, self._collective, self._root)
+        plans = ordered.direct_plans(self.task.network, self.task.collective, self.task.root or 0)
         return [Simulator(plan) for plan in plans]
 
     @cached_property
     def _chain(self) -> Simulator:
-        return Simulator(ordered.chain_plan(self._network, self._collective, self._root))
+        task = self.task
+        return Simulator(ordered.chain_plan(task.network, task.collective, task.root or 0))
 
-    @cached_property
-    def _graph(self) -> Graph:
-        return Graph.of(self._network)
-
-    def _classical(self, names: Iterable[str], size_bytes: int) -> Iterator[Simulator]:
-        network, graph, collective = self._network, self._graph, self._collective
-        for name in names:
-            if classical.supports(name, collective):
-                key = name, classical.grid_for(name, network, graph, size_bytes)
+    def _classical(self, names: Container[str], size_bytes: int) -> Iterator[Simulator]:
+        for name in classical.names_for(self.task.collective):
+            if name in names:
+                key = name, classical.grid_for(name, self.task, size_bytes)
                 if key not in self._built:
-                    plan = classical.BUILDERS[name](
-                        network, graph, collective, self._set_root, size_bytes
-                    )
-                    self._built[key] = Simulator(plan)
+                    self._built[key] = Simulator(classical.BUILDERS[name](self.task, size_bytes))
                 yield self._built[key]
 
 

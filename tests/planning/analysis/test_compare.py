@@ -4,7 +4,7 @@ import pytest
 from planning.classical.support import build
 
 from allsum.cli import main
-from allsum.planning import limits, plan
+from allsum.planning import plan, task
 from allsum.planning.analysis.compare import Comparison
 from allsum.planning.classical import BUILDERS
 from allsum.plans.simulator import simulate
@@ -40,7 +40,7 @@ def test_latency_favours_few_steps(capsys):
 
 
 def test_a_network_too_large_to_pack_still_ranks_the_others(capsys, monkeypatch):
-    monkeypatch.setitem(limits._NARROWER, "all-gather", (3, 3))
+    monkeypatch.setitem(task._NARROWER, "all-gather", (3, 3))
     assert main(["compare", "ring:4", "--collective", "all-gather"]) == 0
     shown = capsys.readouterr()
     assert ("trees" in shown.out, "2d-hra" in shown.out) == (False, True)

@@ -5,15 +5,12 @@ import random
 import numpy as np
 
 from allsum.network import Link, Network, load_network
-from allsum.network.graph import Graph
 from allsum.planning.classical import BUILDERS
-from allsum.plans import COLLECTIVES
+from allsum.planning.task import Task
 
 
 def build(name, network, collective="all-reduce", root=0, size_bytes=None):
-    network, kind = load_network(network), COLLECTIVES[collective]
-    root = root if kind.rooted else None
-    return BUILDERS[name](network, Graph.of(network), kind, root, size_bytes)
+    return BUILDERS[name](Task.of(load_network(network), collective, root), size_bytes)
 
 
 def shuffled(shape, seed=0):

@@ -11,9 +11,10 @@ from allsum.errors import InputError
 from allsum.network import load_network
 from allsum.network.graph import Graph
 from allsum.planning import plan as best_plan
-from allsum.planning.classical import BUILDERS, logical_trees, supports, two_way_packings
+from allsum.planning.classical import BUILDERS, logical_trees, names_for, two_way_packings
 from allsum.planning.classical.layout import layout_of
 from allsum.planning.classical.ring import find_ring
+from allsum.planning.task import Task
 from allsum.plans import COLLECTIVES, depth, verify
 from allsum.plans.traffic import arc_loads
 
@@ -36,9 +37,8 @@ def test_every_form_is_valid_and_fills_a_link(name):
     networks = [*map(load_network, SHAPES), *(random_network(seed, 11) for seed in range(12))]
     for network in networks:
         graph = Graph.of(network)
-        for kind in (kind for kind in COLLECTIVES.values() if supports(name, kind)):
-            root = len(network.ranks) // 2 if kind.rooted else None
-            plan = BUILDERS[name](network, graph, kind, root, 1000)
+        for kind in (kind for kind in COLLECTIVES.values() if name in names_for(kind)):
+            plan = build(name, network, kind.name, len(network.ranks) // 2, 1000)
             assert verify(plan).problems == (), (network, kind.name)
             if graph.host_count > 1:
                 assert (arc_loads(plan) / graph.capacity).max() == pytest.approx(1)
@@ -81,14 +81,14 @@ def test_textbook_rates(name, shape, links):
 @pytest.mark.parametrize("shape", ["ring:7", "torus:5x5", "torus:3x3,gpus=2"])
 def test_rings_run_both_ways_are_an_optimal_packing(shape, collective):
     network = load_network(shape)
-    (found,) = two_way_packings(network, Graph.of(network), COLLECTIVES[collective], None)
+    (found,) = two_way_packings(Task.of(network, collective, 0))
     assert verify(found).rate == pytest.approx(best_plan(network, collective).tree_bound)
 
 
 @pytest.mark.parametrize("shape", ["star:4", "cycle:4", "line:3"])
 def test_no_second_way_without_idle_links(shape):
     network = load_network(shape)
-    assert not two_way_packings(network, Graph.of(network), COLLECTIVES["all-reduce"], None)
+    assert not two_way_packings(Task.of(network, "all-reduce", 0))
 
 
 def test_unequal_rails_get_unequal_shares():

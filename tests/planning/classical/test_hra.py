@@ -9,6 +9,7 @@ import pytest
 from planning.classical.support import all_reduce, build
 
 from allsum.planning.classical import grid_for
+from allsum.planning.task import Task
 from benchmarks.sections import hra
 
 # Network, GPUs, grid, seven times in ms, two cuts in %, and two sizes in MB.
@@ -98,7 +99,10 @@ def test_plans_give_exact_sums_in_the_time_of_the_formula(gpus, ports, size):
         rows, columns = model.hra_grid()
         plan = build("2d-hra", f"servers:{servers}x{gpus}@12.5GB/s,ports={ports}", size_bytes=size)
         if servers > 1:
-            assert grid_for("2d-hra", plan.network, plan.graph, size) == (rows, columns)
+            assert grid_for("2d-hra", Task.of(plan.network, "all-reduce", 0), size) == (
+                rows,
+                columns,
+            )
         inputs, outputs = all_reduce(plan, [1, 37, 2 * gpus * rows * columns])
         assert (outputs == inputs.sum(axis=0)).all()
         seconds = time_of_messages(plan, model, halves=ports if rows > 1 else 1)

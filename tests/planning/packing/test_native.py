@@ -17,8 +17,8 @@ from allsum.planning.packing.expansion import expand
 from allsum.planning.packing.least_squares import finish
 from allsum.planning.packing.problems import TreeProblem
 from allsum.planning.packing.solution import fit
-from allsum.planning.packing.tree_packing import Task
 from allsum.planning.progress import ProgressMonitor
+from allsum.planning.task import Task
 from allsum.plans import verify
 from allsum.plans.bounds import cut_bound
 from allsum.plans.cheapest import cheapest_paths, cheapest_trees

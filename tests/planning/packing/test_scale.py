@@ -16,10 +16,9 @@ from planning.reference import flow_rate, random_network
 
 from allsum.errors import InputError
 from allsum.network import load_network
-from allsum.planning import ALGORITHMS, limits, plan
+from allsum.planning import ALGORITHMS, plan, task
 from allsum.planning.packing import column_generation, least_squares, local_search
-from allsum.planning.packing.tree_packing import packings
-from allsum.planning.planner import best_rate
+from allsum.planning.packing.tree_packing import best_rate, packings
 from allsum.planning.selector import Selector
 from allsum.plans import COLLECTIVES, depth, verify
 from allsum.plans.simulator import simulate
@@ -91,12 +90,16 @@ def test_a_search_that_falls_short_gives_way_to_a_classical_plan(collective, mon
     found = plan(shape, collective)
     assert verify(found).problems == ()
     assert found.algorithm == "trees"
-    assert candidate * (1 - 1e-7) <= found.rate == pytest.approx(best_rate(shape, collective).rate)
+    assert (
+        candidate * (1 - 1e-7)
+        <= found.rate
+        == pytest.approx(best_rate(load_network(shape), collective).rate)
+    )
 
 
 @pytest.mark.parametrize("collective", ["all-gather", "reduce-scatter"])
 def test_past_the_limit_for_packings_a_job_gets_a_classical_plan(collective, monkeypatch):
-    monkeypatch.setitem(limits._NARROWER, collective, (4, 4))
+    monkeypatch.setitem(task._NARROWER, collective, (4, 4))
     selector = Selector(load_network("torus:3x3"), collective)
     with pytest.raises(InputError, match="too large"):
         selector.best_packing(1 << 20)
@@ -144,7 +147,7 @@ def test_a_small_buffer_gets_shallower_trees_and_a_huge_one_the_full_rate():
 def test_every_algorithm_carries_the_best_certificate(algorithm):
     shape = "fat-tree:2x3,uneven=3"
     verdict = verify(plan(shape, algorithm=algorithm))
-    assert verdict.tree_bound == pytest.approx(best_rate(shape).rate)
+    assert verdict.tree_bound == pytest.approx(best_rate(load_network(shape)).rate)
 
 
 @pytest.mark.parametrize(

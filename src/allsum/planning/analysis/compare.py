@@ -3,13 +3,11 @@
 from typing import NamedTuple
 
 from allsum.network import NetworkSource, load_network
-from allsum.network.graph import Graph
 from allsum.planning import classical
-from allsum.planning.limits import can_pack, check_packable, check_plannable
 from allsum.planning.progress import ProgressMonitor
 from allsum.planning.selector import Choice, Selector
+from allsum.planning.task import check_plannable
 from allsum.plans import Plan
-from allsum.plans.collectives import find_collective
 from allsum.plans.simulator import Simulator
 
 
@@ -31,15 +29,13 @@ class Comparison:
         root: int | str = 0,
         monitor: ProgressMonitor | None = None,
     ) -> None:
-        loaded, kind = load_network(network), find_collective(collective)
-        graph = Graph.of(loaded)
-        self.names = [name for name in classical.BUILDERS if classical.supports(name, kind)]
-        if self.names and not can_pack(graph, kind):
-            check_plannable(graph)
-        else:
-            check_packable(graph, kind)
+        self._selector = Selector(load_network(network), collective, root, monitor)
+        task = self._selector.task
+        check_plannable(task.graph)
+        self.names = classical.names_for(task.collective)
+        if task.packable or not self.names:
+            task.check_packable()
             self.names.insert(0, "trees")
-        self._selector = Selector(loaded, kind.name, loaded.rank_of(root), monitor)
         self._given: dict[str, Simulator] = {}
 
     @classmethod

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from allsum.network import Network
 from allsum.network.units import MAX_BANDWIDTH
-from allsum.planning.planner import best_rate
+from allsum.planning.packing.tree_packing import best_rate
 from allsum.plans import Plan
 from allsum.plans.traffic import arc_loads
 

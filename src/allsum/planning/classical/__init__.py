@@ -1,5 +1,5 @@
 """The classical algorithms, each as a plan for any network and any number of ranks."""
 
-from allsum.planning.classical.algorithms import BUILDERS, grid_for, supports, two_way_packings
+from allsum.planning.classical.algorithms import BUILDERS, grid_for, names_for, two_way_packings
 
-__all__ = ["BUILDERS", "grid_for", "supports", "two_way_packings"]
+__all__ = ["BUILDERS", "grid_for", "names_for", "two_way_packings"]

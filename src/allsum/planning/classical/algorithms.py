@@ -7,8 +7,7 @@ from functools import partial
 import numpy as np
 
 from allsum.errors import InputError
-from allsum.network import Network
-from allsum.network.graph import Graph, Ints
+from allsum.network.graph import Ints
 from allsum.planning.classical.assembly import Variant, assemble
 from allsum.planning.classical.layout import ServerLayout, layout_of
 from allsum.planning.classical.logical_trees import (
@@ -18,10 +17,9 @@ from allsum.planning.classical.logical_trees import (
     rings,
     within_servers,
 )
+from allsum.planning.task import Task
 from allsum.plans import Plan
 from allsum.plans.collectives import COLLECTIVES, Collective
-
-Builder = Callable[[Network, Graph, Collective, int | None, int | None], Plan]
 
 DEFAULT_SIZE_BYTES = 64 << 20
 # The rows of a 2D torus take a run for each rank and place in a row, on each rail.
@@ -122,23 +120,23 @@ _ALGORITHMS: dict[str, Callable[[_Context], list[LogicalTrees]]] = {
 }
 
 
-def supports(name: str, collective: Collective) -> bool:
-    """Say whether the algorithm has a form for the collective."""
-    if name == "double-binary-tree" and collective.inward != collective.outward:
-        return collective.rooted and not collective.personal
-    return not collective.personal
+def names_for(collective: Collective) -> list[str]:
+    """Return the algorithms that have a form for the collective."""
+    if collective.personal:
+        return []
+    # Two binary trees cannot give every rank a share of its own.
+    own_shares = collective.inward != collective.outward and not collective.rooted
+    return [name for name in _ALGORITHMS if not (own_shares and name == "double-binary-tree")]
 
 
-def grid_for(
-    name: str, network: Network, graph: Graph, size_bytes: int | None
-) -> tuple[int, int] | None:
+def grid_for(name: str, task: Task, size_bytes: int | None) -> tuple[int, int] | None:
     """Return the rows and columns of servers, if the algorithm has a grid.
 
     Nothing else in a plan depends on the size.
     """
     if name not in ("2d-torus", "2d-hra"):
         return None
-    layout = layout_of(network, graph)
+    layout = layout_of(task.network, task.graph)
     if layout.grid is not None:
         return len(layout.grid), len(layout.grid.T)
     model = layout.model(DEFAULT_SIZE_BYTES if size_bytes is None else size_bytes)
@@ -148,44 +146,33 @@ def grid_for(
     return model.torus_grid(max(_MAX_ROW_RUNS / model.ranks / copies, 8 * model.gpus))
 
 
-def _build(
-    name: str,
-    network: Network,
-    graph: Graph,
-    collective: Collective,
-    root: int | None,
-    size_bytes: int | None = None,
-    both_ways: bool = False,
-) -> Plan:
-    if not supports(name, collective):
-        known = ", ".join(each.name for each in COLLECTIVES.values() if supports(name, each))
+def _build(name: str, task: Task, size_bytes: int | None = None, both_ways: bool = False) -> Plan:
+    if name not in names_for(task.collective):
+        known = ", ".join(each.name for each in COLLECTIVES.values() if name in names_for(each))
         raise InputError(
-            f"there is no {name} algorithm for {collective.name}; use 'trees' ({name} does {known})"
+            f"there is no {name} algorithm for {task.collective.name}; use 'trees' "
+            f"({name} does {known})"
         )
-    layout, sides = layout_of(network, graph), grid_for(name, network, graph, size_bytes)
+    layout, sides = layout_of(task.network, task.graph), grid_for(name, task, size_bytes)
 
     def trees_for(variant: Variant) -> list[LogicalTrees]:
-        return _ALGORITHMS[name](_Context(layout, collective, root, sides, variant))
+        return _ALGORITHMS[name](_Context(layout, task.collective, task.root, sides, variant))
 
-    return assemble(layout, name, collective, root, trees_for, both_ways)
+    return replace(assemble(layout, task, trees_for, both_ways), algorithm=name)
 
 
-def two_way_packings(
-    network: Network, graph: Graph, collective: Collective, root: int | None
-) -> list[Plan]:
+def two_way_packings(task: Task) -> list[Plan]:
     """Return packings in which half the buffer goes around the rings of a cabled grid each way.
 
     On even links they fill the network from the first step, which few trees cannot. There are
     none for other networks, or where the second direction gains nothing.
     """
-    name = "2d-hra"
-    if not supports(name, collective) or layout_of(network, graph).grid is None:
+    if task.collective.personal or layout_of(task.network, task.graph).grid is None:
         return []
-    one_way, two_way = (
-        _build(name, network, graph, collective, root, None, both) for both in (False, True)
-    )
+    one_way, two_way = (_build("2d-hra", task, both_ways=both) for both in (False, True))
     return [replace(two_way, algorithm="trees")] if two_way.rate > one_way.rate else []
 
 
-# Each returns a plan at the rate that the links' loads allow, with no certificate.
-BUILDERS: dict[str, Builder] = {name: partial(_build, name) for name in _ALGORITHMS}
+# Each takes a task and perhaps a size. Its plan has the rate that the links' loads allow, and no
+# certificate.
+BUILDERS = {name: partial(_build, name) for name in _ALGORITHMS}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import NamedTuple, TypeVar
@@ -14,6 +14,7 @@ from allsum.network.graph import Floats, Ints
 from allsum.planning.classical.layout import ServerLayout
 from allsum.planning.classical.logical_trees import CHILD, FIRST, PARENT, STEP, STOP, LogicalTrees
 from allsum.planning.classical.routing import Routing, routings
+from allsum.planning.task import Task
 from allsum.plans import Plan
 from allsum.plans.collectives import Collective
 from allsum.plans.forest import Edges, Forest, Runs
@@ -76,9 +77,7 @@ class _Routed(NamedTuple):
 
 def assemble(
     layout: ServerLayout,
-    name: str,
-    collective: Collective,
-    root: int | None,
+    task: Task,
     trees_for: Callable[[Variant], list[LogicalTrees]],
     both_ways: bool,
 ) -> Plan:
@@ -87,8 +86,8 @@ def assemble(
     def copy_of(*variants: Variant) -> _Copy:
         check_cancelled()
         built = (part for variant in variants for part in trees_for(variant))
-        parts = [s if root is None else s.rooted_at(root) for s in built]
-        return _Copy(parts, collective, len(layout.network.ranks))
+        parts = [s if task.root is None else s.rooted_at(task.root) for s in built]
+        return _Copy(parts, task.collective, len(layout.network.ranks))
 
     def best_copy(rail: int | None, capacity: Floats | None) -> _Routed | None:
         copy = copy_of(Variant(rail, False))
@@ -109,7 +108,7 @@ def assemble(
             limit = min((copy.routing.busiest for copy in copies), default=0.0) * 50
             options += [[c for c in copies if c.routing.busiest <= limit]] * bool(copies)
     best = _simplest(options, partial(_busiest, layout))
-    return _plan(layout, name, collective, root, _with_channels(layout, best, copy_of))
+    return _plan(layout, task, _with_channels(layout, best, copy_of))
 
 
 def _with_channels(
@@ -216,13 +215,7 @@ def _busiest(layout: ServerLayout, copies: Sequence[_Routed]) -> float:
     return float((_loads(copies) / layout.graph.capacity).max(initial=0.0))
 
 
-def _plan(
-    layout: ServerLayout,
-    name: str,
-    collective: Collective,
-    root: int | None,
-    copies: Sequence[_Routed],
-) -> Plan:
+def _plan(layout: ServerLayout, task: Task, copies: Sequence[_Routed]) -> Plan:
     busiest = _busiest(layout, copies)
     table, roots, rates = RouteTable(), [], []
     phases: dict[bool, list[Runs]] = {True: [], False: []}
@@ -242,11 +235,11 @@ def _plan(
         len(layout.network.ranks),
         np.concatenate(rates),
         np.concatenate(roots, dtype=np.int32),
-        Runs.joined(phases[True]) if collective.inward else None,
-        Runs.joined(phases[False]) if collective.outward else None,
+        Runs.joined(phases[True]) if task.collective.inward else None,
+        Runs.joined(phases[False]) if task.collective.outward else None,
     )
     rate = 1 / busiest if busiest else math.inf
-    return Plan(collective.name, layout.network, root, rate, table.routes(), forest, algorithm=name)
+    return replace(task.empty_plan(rate), routes=table.routes(), trees=forest)
 
 
 def _number_routes(

@@ -14,7 +14,7 @@ from allsum.network.graph import Graph, Route
 from allsum.planning.classical.routing import Routing, routings
 from allsum.planning.classical.torus import find_torus, tour
 from allsum.planning.classical.tours import depth_first_order, tree_tour, widest_width
-from allsum.planning.limits import check_plannable
+from allsum.planning.task import check_plannable
 from allsum.plans.cheapest import cheapest_paths
 
 _SEARCHED_HOSTS = 256

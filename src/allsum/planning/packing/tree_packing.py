@@ -1,12 +1,10 @@
 """Tree packings as certified plans: the fastest, and simpler ones that give up some rate."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from allsum.network import Network
-from allsum.network.graph import Graph
 from allsum.planning import classical
-from allsum.planning.limits import can_pack, check_packable, check_plannable
 from allsum.planning.packing import expansion
 from allsum.planning.packing.column_generation import ColumnGeneration
 from allsum.planning.packing.cuts import sparsest_cut, tightest_cut
@@ -16,8 +14,8 @@ from allsum.planning.packing.local_search import StagedSearch
 from allsum.planning.packing.problems import PathProblem, TreeProblem
 from allsum.planning.packing.solution import Packing
 from allsum.planning.progress import ProgressMonitor
+from allsum.planning.task import Task
 from allsum.plans import Certificate, Plan
-from allsum.plans.collectives import Collective, find_collective
 
 # A simpler packing is kept if its gap to the best is this many times the last kept one's.
 GAP_SPACING = 1.6
@@ -25,29 +23,6 @@ LEAST_GAP = 0.01
 FEWER_TREES = 2.5  # It is also kept if it has this many times fewer trees.
 # With no more than this to gain, building the classical plans is not worth its time.
 NEGLIGIBLE_GAP = 1e-4
-
-
-@dataclass(frozen=True, slots=True)
-class Task:
-    """A collective on a network. `root` is a rank, if the collective has one."""
-
-    network: Network
-    graph: Graph
-    collective: Collective
-    root: int | None
-
-    @classmethod
-    def of(cls, network: Network, collective: str, root: int | str) -> "Task":
-        """Check the arguments, and the network's size."""
-        kind = find_collective(collective)
-        rank = network.rank_of(root)
-        graph = Graph.of(network)
-        check_plannable(graph)
-        return cls(network, graph, kind, rank if kind.rooted else None)
-
-    def empty_plan(self, rate: float) -> Plan:
-        """Return a plan with no trees yet."""
-        return Plan(self.collective.name, self.network, self.root, rate, ())
 
 
 def packings(
@@ -59,7 +34,7 @@ def packings(
 
 def pack(task: Task, monitor: ProgressMonitor, simpler: bool = False) -> list[Plan]:
     """Return the fastest packing, followed on request by the simpler ones."""
-    check_packable(task.graph, task.collective)
+    task.check_packable()
     if task.graph.host_count == 1:
         return [expansion.within_machine(task.empty_plan(math.inf))]
     solver = _Solver(task, monitor)
@@ -81,17 +56,18 @@ def certify(task: Task, plan: Plan, monitor: ProgressMonitor) -> Plan:
     if task.graph.host_count == 1:
         return plan
     solver = _Solver(task, monitor)
-    if not solver.dual.exact and can_pack(task.graph, task.collective):
+    if not solver.dual.exact and task.packable:
         solver.best_rate()
     return solver.certify(plan)
 
 
-def rate_alone(task: Task, monitor: ProgressMonitor) -> Plan:
-    """Return the fastest packing's rate and certificate, in a plan with no trees."""
-    check_packable(task.graph, task.collective)
+def best_rate(network: Network, collective: str = "all-reduce", root: int = 0) -> Plan:
+    """Return the fastest packing's rate and certificate in a plan with no trees, for less work."""
+    task = Task.of(network, collective, root)
+    task.check_packable()
     if task.graph.host_count == 1:
         return task.empty_plan(math.inf)
-    solver = _Solver(task, monitor)
+    solver = _Solver(task, ProgressMonitor())
     best = solver.best_rate()
     faster = solver.faster_classical(best)
     return solver.certify(task.empty_plan(faster.rate if faster else best.rate * solver.unit))
@@ -129,16 +105,12 @@ class _Solver:
         None is built if the search was ended early.
         """
         task, rate, fastest = self._task, best.rate, None
-        for name, build in classical.BUILDERS.items():
+        for name in classical.names_for(task.collective):
             if self.dual.gap(rate) <= NEGLIGIBLE_GAP or self._monitor.stopped:
                 break
-            if classical.supports(name, task.collective):
-                candidate = build(task.network, task.graph, task.collective, task.root, None)
-                if candidate.rate / self.unit * CLOSE > rate:
-                    rate, fastest = (
-                        candidate.rate / self.unit,
-                        replace(candidate, algorithm="trees"),
-                    )
+            candidate = classical.BUILDERS[name](task)
+            if candidate.rate / self.unit * CLOSE > rate:
+                rate, fastest = candidate.rate / self.unit, replace(candidate, algorithm="trees")
         return fastest
 
     def below(self, best: Packing) -> list[Packing]:
