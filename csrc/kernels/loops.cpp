@@ -270,7 +270,8 @@ bool raise_scale(const Reduction& job, const byte* safe, size_t count, size_t do
 // Computes a tile in which something is out of range into `total`. Only the elements that overflow
 // the wide type are taken from a scaled sum, so that small ones keep their accuracy.
 template <class Format>
-void add_large(const Reduction& job, size_t at, size_t count, const byte* sums, byte* total) {
+[[gnu::noinline]] void add_large(const Reduction& job, size_t at, size_t count, const byte* sums,
+                                 byte* total) {
   using T = typename Format::Wide;
   constexpr T kInfinity = T(__builtin_inf());
   alignas(64) byte scratch[kTileBytes];

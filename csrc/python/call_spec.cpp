@@ -1,7 +1,7 @@
 #include "python/call_spec.h"
 
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string_view.h>
+#include <algorithm>
+#include <array>
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -13,28 +13,33 @@ namespace {
 nb::handle ndarray_type, numpy_bool, dtype_attribute;
 nb::handle types_by_dtype;  // A dict. NumPy takes microseconds to name a dtype.
 
-template <class Enum>
-std::optional<Enum> find_by_name(std::string_view name, int count) {
-  for (int i = 0; i < count; ++i) {
-    const char* known = name_of(Enum(i));
-    if (name.starts_with(known[0]) && name == known) return Enum(i);
+// Names in Python source are interned, so comparing addresses nearly always finds them.
+template <class Enum, int kCount>
+std::optional<Enum> find_by_name(nb::handle name) {
+  static const auto interned = [] {
+    std::array<PyObject*, kCount> names;
+    for (int i = 0; i < kCount; ++i) names[i] = PyUnicode_InternFromString(name_of(Enum(i)));
+    return names;
+  }();
+  auto found = std::ranges::find(interned, name.ptr());
+  if (found == interned.end() && PyUnicode_Check(name.ptr())) {
+    found = std::ranges::find_if(
+        interned, [&](PyObject* known) { return PyUnicode_Compare(known, name.ptr()) == 0; });
   }
-  return {};
+  return found == interned.end() ? std::nullopt : std::optional(Enum(found - interned.begin()));
 }
 
-template <class Enum>
-Enum parse(const char* kind, nb::handle name, int count) {
-  if (std::string_view text; nb::try_cast(name, text)) {
-    if (auto found = find_by_name<Enum>(text, count)) return *found;
-  }
+template <class Enum, int kCount>
+Enum parse(const char* kind, nb::handle name) {
+  if (const auto found = find_by_name<Enum, kCount>(name)) return *found;
   std::string choices;
-  for (int i = 0; i < count; ++i) choices += std::string(i ? ", " : "") + name_of(Enum(i));
+  for (int i = 0; i < kCount; ++i) choices += std::string(i ? ", " : "") + name_of(Enum(i));
   throw BadCall(std::string("unknown ") + kind + " " + nb::repr(name).c_str() + "; choose from " +
                 choices);
 }
 
 ElementType type_named(nb::handle name) {
-  const auto dtype = find_by_name<DType>(nb::cast<std::string_view>(name), kDTypes);
+  const auto dtype = find_by_name<DType, kDTypes>(name);
   return dtype ? ElementType{*dtype} : ElementType{DType::kBytes, nb::borrow(name)};
 }
 
@@ -87,7 +92,7 @@ ElementType type_of_array(nb::handle array) {
   return type;
 }
 
-Op parse_op(nb::handle name) { return parse<Op>("op", name, kOps); }
+Op parse_op(nb::handle name) { return parse<Op, kOps>("op", name); }
 
 std::int64_t whole_number(const char* name, nb::handle value) {
   std::int64_t number = 0;
@@ -113,7 +118,7 @@ void bind_call_spec(nb::module_& module) {
                  Any peer, Any tag, Any label, Any shape, bool uneven, bool internal,
                  double timeout) {
     new (self) CallSpec{
-        .collective = parse<Collective>("collective", collective, kCollectives),
+        .collective = parse<Collective, kCollectives>("collective", collective),
         .input = nb::borrow(input),
         .output = nb::borrow(output),
         .type = dtype.is_none() ? infer_type(input, output) : type_named(dtype),

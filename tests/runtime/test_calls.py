@@ -172,6 +172,16 @@ def test_a_rank_with_no_memory_for_a_call_is_named():
     assert run(out_of_memory, (2, None)) == [(allsum.PeerError, [1]), (ResourceError, [1])]
 
 
+def no_room_for_the_result(comm):
+    huge = np.broadcast_to(np.zeros(1), 1 << 56)
+    error = caught(comm.all_to_all, [np.zeros(1), np.zeros(1) if comm.rank else huge])
+    return type(error), error.ranks
+
+
+def test_a_rank_that_cannot_allocate_its_result_is_named():
+    assert run(no_room_for_the_result, (2, None)) == [(allsum.PeerError, [1]), (ResourceError, [1])]
+
+
 def closing(comm):
     def held():
         comm.barrier()

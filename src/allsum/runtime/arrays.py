@@ -28,7 +28,7 @@ def as_array(call: str, x: Any) -> Array:
 
 def parted(call: str, x: Any, size: int) -> Array:
     """Return an input that has one part for each rank."""
-    array = as_array(call, x)
+    array = x if type(x) is np.ndarray else as_array(call, x)
     if array.shape[:1] != (size,):
         raise InputError(
             f"{call}: the input's first axis must have one entry for each of the {size} ranks, "

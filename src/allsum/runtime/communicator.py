@@ -91,7 +91,7 @@ class Communicator(_core.NativeCommunicator):
 
     def all_gather(self, x: ArrayLike, *, out: Array | None = None, wait: bool = True) -> Any:
         """Return every rank's `x`, in an array of shape `(size, *x.shape)`."""
-        x = arrays.as_array("all_gather", x)
+        x = x if type(x) is ndarray else arrays.as_array("all_gather", x)
         out = arrays.output("all_gather", out, (self._size, *x.shape), x.dtype)
         return self._submit(Call("all_gather", x, out), out, wait)
 
@@ -107,7 +107,7 @@ class Communicator(_core.NativeCommunicator):
         self, x: ArrayLike, root: int = 0, *, out: Array | None = None, wait: bool = True
     ) -> Any:
         """Return every rank's `x` on the root, in shape `(size, *x.shape)`, and None elsewhere."""
-        x = arrays.as_array("gather", x)
+        x = x if type(x) is ndarray else arrays.as_array("gather", x)
         shape = (self._size, *x.shape)
         out = arrays.output("gather", out, shape, x.dtype) if root == self._rank else None
         return self._submit(Call("gather", x, out, root=root), out, wait)
@@ -143,6 +143,9 @@ class Communicator(_core.NativeCommunicator):
             except TypeError:
                 self.abort("it must pass out= to scatter for this dtype")
                 return self.barrier()  # Raises the error that the other ranks get.
+            except MemoryError as error:
+                self._native.abort(error)
+                return self.barrier()
         return self._submit(Call("scatter", x, out, root=root), out, wait)
 
     def all_to_all(
@@ -161,7 +164,7 @@ class Communicator(_core.NativeCommunicator):
 
     def send(self, x: ArrayLike, dest: int, tag: int = 0, *, wait: bool = True) -> Any:
         """Send `x` to `dest`. Above 64 KiB, or with a large backlog, it waits for the `recv`."""
-        x = arrays.as_array("send", x)
+        x = x if type(x) is ndarray else arrays.as_array("send", x)
         return self._submit(Call("send", x, peer=dest, tag=tag), None, wait)
 
     def recv(self, x: Array, source: int | None, tag: int = 0, *, wait: bool = True) -> Any:
@@ -296,7 +299,11 @@ class Communicator(_core.NativeCommunicator):
         call = Call("all_to_all", sent, lengths, label="all_to_all's lengths", internal=True)
         self._submit(call, None, wait or out is None)
         if out is None:
-            out = [np.empty((length, *row), dtype) for length in lengths.tolist()]
+            try:
+                out = [np.empty((length, *row), dtype) for length in lengths.tolist()]
+            except MemoryError as error:  # The other ranks are in the call already.
+                self._native.abort(error)
+                return self.barrier()
         call = Call("all_to_all", parts, list(out), shape=parts[0].shape, uneven=True)
         return self._submit(call, out, wait)
 
