@@ -13,7 +13,7 @@ namespace {
 nb::handle ndarray_type, numpy_bool, dtype_attribute;
 nb::handle types_by_dtype;  // A dict. NumPy takes microseconds to name a dtype.
 
-// Names in Python source are interned, so comparing addresses nearly always finds them.
+// Names in Python source are interned, so they are compared by address.
 template <class Enum, int kCount>
 std::optional<Enum> find_by_name(nb::handle name) {
   static const auto interned = [] {
@@ -23,8 +23,10 @@ std::optional<Enum> find_by_name(nb::handle name) {
   }();
   auto found = std::ranges::find(interned, name.ptr());
   if (found == interned.end() && PyUnicode_Check(name.ptr())) {
-    found = std::ranges::find_if(
-        interned, [&](PyObject* known) { return PyUnicode_Compare(known, name.ptr()) == 0; });
+    PyObject* text = PyUnicode_FromObject(name.ptr());
+    if (!text) throw nb::python_error();
+    PyUnicode_InternInPlace(&text);
+    found = std::ranges::find(interned, nb::steal(text).ptr());
   }
   return found == interned.end() ? std::nullopt : std::optional(Enum(found - interned.begin()));
 }
@@ -48,14 +50,14 @@ nb::str name_of_dtype(nb::handle dtype) {
     throw BadCall(std::string("arrays of ") + nb::str(dtype).c_str() +
                   " hold Python objects, which cannot be sent");
   }
-  const nb::object shown = dtype.attr("names").is_none() ? nb::borrow(dtype) : dtype.attr("descr");
-  if (!nb::bool_(dtype.attr("isnative"))) return nb::str("byte-swapped {}").format(shown);
+  if (!dtype.attr("names").is_none()) return nb::repr(dtype.attr("descr"));
+  if (!nb::bool_(dtype.attr("isnative"))) return nb::str(dtype.attr("str"));
   // NumPy names long doubles by their width, which differs between platforms.
   if (sizeof(long double) > sizeof(double)) {
     if (dtype.attr("char").equal(nb::str("g"))) return nb::str("longdouble");
     if (dtype.attr("char").equal(nb::str("G"))) return nb::str("clongdouble");
   }
-  return nb::str(nb::handle(shown));
+  return nb::str(dtype);
 }
 
 // The type of the first NumPy array on either side, or bytes if there is none.

@@ -146,7 +146,7 @@ def refusals(comm):
     ]:
         error = caught(function, *arguments, **options)
         assert isinstance(error, allsum.InputError), error
-        assert cause in str(error)
+        assert cause in str(error), error
     assert_array_equal(comm.broadcast(frozen if comm.rank == 0 else x * 0), 1)
     return comm.completed_calls
 
