@@ -53,26 +53,30 @@ def test_a_labelled_address():
     hidden(has_a_label, "line:2@50Mbit/s", options="--forward none")
 
 
-def two_cables(tmp_path):
-    cable = {"between": ["a", "b"], "bandwidth": "50 Mbit/s"}
-    path = tmp_path / "two.json"
-    path.write_text(json.dumps({"ranks": ["a", "b"], "links": [cable, cable]}))
+def twice(tmp_path, *pairs, **nodes):
+    """Return the file of a network of two ranks, with two links between each pair."""
+    links = [{"between": list(pair), "bandwidth": "50 Mbit/s"} for pair in pairs for _ in range(2)]
+    path = tmp_path / "network.json"
+    path.write_text(json.dumps({"ranks": ["a", "b"], "links": links, **nodes}))
     return path
 
 
-def filters_strictly(rank, path):
-    Path("/proc/sys/net/ipv4/conf/all/rp_filter").write_text("1")
-    for cable in range(2):
-        Path(f"/proc/sys/net/ipv4/conf/link{cable}/rp_filter").write_text("0")
-        shell(f"ip addr flush dev link{cable}")
-        shell(f"ip addr add 10.9.0.{10 * cable + rank + 1}/24 dev link{cable}")
+def filters_strictly(rank, path, arp_ignore):
+    settings = Path("/proc/sys/net/ipv4/conf")
+    (settings / "all/rp_filter").write_text("1")
+    for link in (2 * rank, 2 * rank + 1):
+        (settings / f"link{link}/rp_filter").write_text("0")
+        (settings / f"link{link}/arp_ignore").write_text(arp_ignore)
+        shell(f"ip addr flush dev link{link}")
+        shell(f"ip addr add 10.9.0.{link + 1}/24 dev link{link}")
     starts(path, address="10.9.0.1:29500")
-    assert ["link0", "link0"] in devices(starts(address="10.9.0.1:29500"))
+    assert ["link0", "link2"] in devices(starts(address="10.9.0.1:29500"))
 
 
-def test_two_nics_on_one_subnet_under_strict_rp_filter(tmp_path):
-    path = two_cables(tmp_path)
-    hidden(filters_strictly, path, path, options="--forward none")
+@pytest.mark.parametrize("arp_ignore", ["0", "1"])
+def test_two_nics_on_one_subnet_under_strict_rp_filter(tmp_path, arp_ignore):
+    path = twice(tmp_path, "as", "bs", switches=["s"])
+    hidden(filters_strictly, path, path, arp_ignore, options="--forward none")
 
 
 def meets_on_the_second_cable(rank):
@@ -84,7 +88,7 @@ def meets_on_the_second_cable(rank):
 
 
 def test_a_given_network_uses_the_subnet_on_which_the_ranks_met(tmp_path):
-    hidden(meets_on_the_second_cable, two_cables(tmp_path), options="--forward none")
+    hidden(meets_on_the_second_cable, twice(tmp_path, "ab"), options="--forward none")
 
 
 def counts_nothing(rank):
