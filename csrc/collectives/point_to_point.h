@@ -28,6 +28,7 @@ class PointToPoint {
 
   const std::optional<Fault>& mismatch() const { return mismatch_; }
   bool idle() const { return transfers_.empty() && posted_.empty(); }
+  bool only_posted() const { return transfers_.empty() && timed_.empty(); }
   bool sending() const {
     return !transfers_.empty() && std::get<0>(transfers_.begin()->first) == Collective::kSend;
   }

@@ -7,6 +7,8 @@ namespace allsum {
 namespace {
 
 constexpr std::size_t kRemembered = 4096;
+// Up to this many busy groups, even dormant ones are polled, which wakes their receives sooner.
+constexpr std::size_t kFewGroups = 16;
 
 }  // namespace
 
@@ -135,8 +137,19 @@ bool Dispatcher::advance(bool poll) {
   return worked;
 }
 
+void Dispatcher::set_aside_dormant_groups() {
+  if (busy_.size() > kFewGroups) {
+    std::erase_if(busy_, [](Group* group) { return !(group->listed = !group->dormant()); });
+  }
+  const bool changed = std::exchange(seen_version_, detector.version()) != detector.version();
+  if (std::exchange(peer_left_, false) || changed) {
+    for (auto& [id, group] : groups_) enlist(*group);
+  }
+}
+
 void Dispatcher::tick(Time now) {
   guarded([&] {
+    set_aside_dormant_groups();
     for (Group* group : busy_) group->tick(now);
     detector.tick(now);
     if (now < next_lane_check_) return;
@@ -168,9 +181,15 @@ void Dispatcher::receive(Frame frame) {
   const Header& header = frame.header;
   if (header.kind >= Kind::kDead) return detector.receive(frame);
   if (header.kind == Kind::kRefund) return context.regain_allowance(header.source, header.offset);
-  if (header.kind == Kind::kLeft) detector.count_departure(header);
+  if (header.kind == Kind::kLeft) {
+    detector.count_departure(header);
+    peer_left_ |= detector.has_left_all_groups(header.source);
+  }
   if (header.group == 0) return;
-  if (Group* group = find(header.group)) return group->receive(std::move(frame));
+  if (Group* group = find(header.group)) {
+    group->receive(std::move(frame));
+    return enlist(*group);
+  }
   if (closed_.contains(header.group)) return context.refund(header);
   backlogs_[header.group].frames.push_back(std::move(frame));
 }

@@ -51,6 +51,7 @@ class Dispatcher final : Router::Listener, FailureDetector::Listener {
   Status status(const std::set<std::uint64_t>& asked) const override;
 
   Group* find(std::uint64_t id) const;
+  void set_aside_dormant_groups();
   bool may_have_lost_data(const Fault& lost_lane) const;
   template <class Work>
   bool guarded(Work work);
@@ -63,6 +64,9 @@ class Dispatcher final : Router::Listener, FailureDetector::Listener {
   std::deque<std::uint64_t> closed_order_;
   std::vector<std::uint64_t> groups_left_;  // By rank: how many of its groups we have closed.
   std::set<Rank> timed_out_;  // Ranks that a time-out has named since the last recovery.
+  // When either of these changes, groups that were set aside may have calls to fail.
+  std::uint64_t seen_version_ = 0;
+  bool peer_left_ = false;
   bool shut_down_ = false;
   Time next_lane_check_;
 };

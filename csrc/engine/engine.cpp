@@ -66,10 +66,8 @@ void Engine::submit(Group& group, std::shared_ptr<Call> call) {
 std::optional<Fault> Engine::wait(Group& group, const std::shared_ptr<Call>& call, bool fresh,
                                   Duration limit) {
   Lock lock = acquire();
-  if (fresh) {
-    group.submit(call);
-    core_.enlist(group);
-  }
+  if (fresh) group.submit(call);
+  core_.enlist(group);
   group.start_timeout(*call);
   if (driving_) {
     wake_worker();

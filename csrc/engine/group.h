@@ -46,6 +46,8 @@ class Group {
   void tick(Time now);
   void set_asleep(bool asleep);
   bool idle() const { return calls_.empty() && messages_->idle(); }
+  // At most, receives are posted that nobody waits for. Only a frame or a fault can give it work.
+  bool dormant() const { return calls_.empty() && !fault_ && messages_->only_posted(); }
   bool settled() const { return calls_.empty() && !messages_->sending(); }
 
   // Fails for a fault that the others know of already. A call that may still finish gets until

@@ -59,11 +59,11 @@ std::shared_ptr<Call> make_call(Collective collective, std::vector<std::byte>& m
 }
 
 // Two trees: this rank is the root of one, and in the middle of the other.
-Writer program(Ride ride) {
+Writer program(InlineMode mode) {
   const std::uint64_t half = Program::kWhole / 2;
   const std::array<Rank, 1> peer = {1}, to_peer = {kPeer}, to_other = {kOther};
   Writer out;
-  out.word(static_cast<int>(ride)).word(1).word(64).word(0).word(1).word(2);
+  out.word(static_cast<int>(mode)).word(1).word(64).word(0).word(1).word(2);
   out.word(1).word(1).word(0).word(half).numbers(peer).word(0).word(0).word(0).word(0);
   out.word(1).numbers(to_peer).word(0).word(0);
   out.word(1).word(1).word(half).word(2 * half).numbers(peer).word(0);
@@ -112,8 +112,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   const CheckSchedule pattern{{{{{kPeer}}, {0, 1}, true}}};
   auto group = core.open({kGroup, {0, 1, 2}, {0, 1, 2}, {}, pattern});
   const auto sum = make_call(Collective::kAllReduce, summed);
-  const Ride ride = data[0] & 1 ? Ride::kFolded : Ride::kNone;
-  if (data[0] & 2) group->hand_out(0, program_key(*sum), program(ride).bytes());
+  const InlineMode mode = data[0] & 1 ? InlineMode::kReduced : InlineMode::kNone;
+  if (data[0] & 2) group->hand_out(0, program_key(*sum), program(mode).bytes());
   const auto message = make_call(Collective::kSend, sent);
   for (const auto& call :
        {sum, message, make_call(Collective::kRecv, first), make_call(Collective::kRecv, second)}) {

@@ -424,15 +424,14 @@ def test_a_relay_that_crashes_exits_at_once():
 
 
 def late_among_many_groups(comm, everyone):
-    groups = [comm.subgroup(range(3)) for _ in range(30_000)]
+    # More than one frame could list.
+    groups = [comm.subgroup([1, 2]) for _ in range(27_000 if comm.rank == 1 else 0)]
     comm.barrier()
     comm.timeout = 2
-    if comm.rank < 2:
-        for group in groups:  # With a receive pending in each, a status fills several frames.
-            group.recv(zeros(1), 2, wait=False)
     everyone.wait(60)
     error = caught(comm.barrier) if comm.rank < 2 else None
     everyone.wait(60)
+    del groups
     return error
 
 
@@ -474,3 +473,24 @@ def test_a_rank_that_runs_out_of_memory_says_so(in_background):
     assert all(isinstance(error, allsum.PeerError) for error in errors)
     assert isinstance(errors[1], allsum.errors.ResourceError)
     assert all("ran out of memory" in str(error) for error in errors), errors
+
+
+def receives_in_many_groups(comm, ending):
+    groups = [comm.subgroup(range(2)) for _ in range(50)]
+    if comm.rank == 1:
+        time.sleep(0.5)
+        groups[7].send(np.ones(100_000), 0)
+        comm.barrier()
+        return die() if ending == "dies" else None
+    futures = [group.recv(np.zeros(100_000), 1, wait=False) for group in groups]
+    futures.append(comm.subgroup([1, 0]).recv(np.zeros(1), 0, wait=False))
+    comm.barrier()
+    while not all(future.done() for future in futures):  # Waiting would put them on the clock.
+        time.sleep(0.01)
+    assert futures.pop(7).result().all()
+    return {type(caught(future.result)) for future in futures}
+
+
+@pytest.mark.parametrize("ending", ["dies", "exits"])
+def test_receives_in_many_groups_end_though_nobody_waits(ending):
+    assert run(receives_in_many_groups, (2, "line:2"), ending)[0] == {allsum.PeerError}
