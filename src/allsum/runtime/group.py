@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from allsum import _core
 from allsum.errors import Error
 from allsum.runtime.fault_messages import FaultMessages
-from allsum.runtime.job import Job
+from allsum.runtime.job import JobState
 from allsum.runtime.programs.check_schedule import encode_schedule
 from allsum.runtime.programs.provider import ProgramProvider
 from allsum.runtime.routing.table import RoutingTable
@@ -59,7 +59,7 @@ class Group:
 
     def __init__(
         self,
-        job: Job,
+        job: JobState,
         routing: RoutingTable,
         members: Sequence[int],
         *,

@@ -1,7 +1,7 @@
 """`allsum.init()`: from a launcher's variables to the job's first communicator.
 
 `bootstrap.launchers` finds this process's rank and rank 0's address. `bootstrap.startup` connects
-the ranks. A `Job` then hands the connections to the core.
+the ranks. A `JobState` then hands the connections to the core.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from allsum.runtime.bootstrap.launchers import Address, LaunchInfo, find_launch_
 from allsum.runtime.communicator import Communicator, check_timeout
 from allsum.runtime.discovery.to_network import to_network
 from allsum.runtime.group import Group, make_id
-from allsum.runtime.job import Connections, Job
+from allsum.runtime.job import Connections, JobState
 from allsum.runtime.log import log_links, show_log
 from allsum.runtime.routing.paths import Paths, fit_to_job
 from allsum.settings import Settings
@@ -71,7 +71,7 @@ def join(
             from allsum.runtime.bootstrap.startup import connect
 
             connections = connect(launch, given, settings, timeout)
-        job = Job(connections, settings, saved)
+        job = JobState(connections, settings, saved)
     log_links(job)
     group = Group(job, job.routing, range(launch.size), id=make_id(), name=name, timeout=timeout)
     return Communicator(group, owns_job=True)

@@ -48,7 +48,7 @@ class Connections:
     secret: bytes = field(default_factory=secrets.token_bytes, repr=False)
 
 
-class Job:
+class JobState:
     """Owns the engine, and decides when it may close."""
 
     def __init__(self, connections: Connections, settings: Settings, plan: "Plan | None") -> None:
@@ -63,7 +63,7 @@ class Job:
         self._world: OpenGroup | None = None
         self._routes: list[tuple[int, ...]] = [() for _ in self.paths.host_of]
         self._closing = threading.Lock()
-        self._retired: list[Job] = []  # Jobs that this one replaced, kept for their subgroups.
+        self._retired: list[JobState] = []  # Jobs that this one replaced, kept for their subgroups.
         self._closer: threading.Thread | None = None  # Closes this job once it is retired.
         self.engine = _make_engine(connections)
         try:
@@ -133,7 +133,7 @@ class Job:
         if self._closer and not self.routing.can_relay and self.engine.await_no_subgroups(0.0):
             self._join_closer()
 
-    def retire(self, successor: "Job", *, in_use: bool) -> None:
+    def retire(self, successor: "JobState", *, in_use: bool) -> None:
         """Close now, or if a subgroup is `in_use` on any rank, as soon as none needs this job."""
         successor._retired = [job for job in self._retired if job._world]
         self._retired = []

@@ -3,7 +3,7 @@
 import logging
 
 from allsum.network import Link, Network, format_bandwidth, format_duration
-from allsum.runtime.job import Job
+from allsum.runtime.job import JobState
 
 _LISTED_LINKS = 256
 
@@ -27,7 +27,7 @@ def show_log(level: int | None) -> None:
         _log.propagate = False
 
 
-def log_links(job: Job) -> None:
+def log_links(job: JobState) -> None:
     """Log, on rank 0, the network that the job's calls will be planned on."""
     if job.rank or not _log.isEnabledFor(logging.INFO):
         return

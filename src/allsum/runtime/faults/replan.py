@@ -11,7 +11,7 @@ from allsum.runtime.bootstrap import startup
 from allsum.runtime.bootstrap.event_loop import run_to_end
 from allsum.runtime.calls import Call
 from allsum.runtime.group import Epoch, Group, make_id
-from allsum.runtime.job import Connections, Job
+from allsum.runtime.job import Connections, JobState
 from allsum.runtime.log import log_links
 from allsum.runtime.transport.out_of_band import Decide, OutOfBand
 
@@ -28,7 +28,7 @@ def replan(old: Group) -> Group:
     with system.naming_exhaustion(oob.rank):
         try:
             connections, in_use = run_to_end(oob.reconnect())
-            job = Job(connections, old.job.settings, old.job.plan)
+            job = JobState(connections, old.job.settings, old.job.plan)
         except BaseException as error:
             _abort(old, error)
             raise
