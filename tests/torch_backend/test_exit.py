@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+import traceback
 
 import pytest
 from runtime.ranks import DEADLINE_S, environment, free_address
@@ -79,35 +80,75 @@ def crash_through_finally(crash):
         with pytest.raises(allsum.PeerError) as raised:
             dist.recv(torch.ones(1), 1)
         return raised.value.ranks
-    with pytest.raises(type(crash)):
+    with pytest.raises(allsum.TimeoutError, match="still pending") as raised:
         try:
             dist.all_reduce(torch.ones(1), group=group, async_op=True)
             dist.all_reduce(torch.ones(1), async_op=True).get_future()
             raise crash
         finally:
             dist.destroy_process_group()
+    assert type(crash).__name__ in str(raised.value)
+    assert f"{crash!s}\n" in "".join(traceback.format_exception(raised.value))
     return [1]
 
 
 @pytest.mark.parametrize(
-    ("crash", "network"),
-    [(ValueError(), None), (KeyboardInterrupt(), "line:3"), (SystemExit(1), None)],
+    ("crash", "network"), [(ValueError("bad batch"), None), (KeyboardInterrupt("^C"), "line:3")]
 )
 def test_so_does_one_that_destroys_it_in_a_finally(torch_ranks, crash, network):
     results = torch_ranks(crash_through_finally, 3, crash, timeout_s=3600, network=network)
     assert results == [[1]] * 3
 
 
-def clean_exit_through_finally():
-    time.sleep(2 * dist.get_rank())
+def crash_with_nothing_pending():
+    dist.barrier()
+    if dist.get_rank() != 1:
+        with pytest.raises(allsum.PeerError) as raised:
+            dist.recv(torch.ones(1), 1)
+        return raised.value.ranks
+    with pytest.raises(ZeroDivisionError):
+        try:
+            return 1 / 0
+        finally:
+            dist.destroy_process_group()
+    return [1]
+
+
+def test_with_nothing_pending_a_relay_keeps_its_own_error(torch_ranks):
+    assert torch_ranks(crash_with_nothing_pending, 3, timeout_s=3600, network="line:3") == [[1]] * 3
+
+
+LATE_S = 4  # Longer than pending calls are given while an exception is being handled.
+
+
+def relaying_from_a_handler():
+    dist.barrier()
+    if dist.get_rank() == 1:
+        try:
+            raise StopIteration
+        except StopIteration:
+            return dist.destroy_process_group()
+    time.sleep(LATE_S)
+    x = torch.tensor([dist.get_rank() + 7])
+    dist.recv(x, 0) if dist.get_rank() else dist.send(x, 2)
+    return x.item()
+
+
+def test_a_rank_that_destroys_its_group_in_a_handler_goes_on_relaying(torch_ranks):
+    assert torch_ranks(relaying_from_a_handler, 3, network="line:3") == [7, None, 7]
+
+
+def exit_through_finally(status):
+    time.sleep(LATE_S * dist.get_rank())
     with pytest.raises(SystemExit):
         try:
             dist.all_reduce(x := torch.ones(1), async_op=True)
-            sys.exit(0)
+            sys.exit(status)
         finally:
             dist.destroy_process_group()
     return x.item()
 
 
-def test_a_clean_exit_still_waits_for_a_late_rank(torch_ranks):
-    assert torch_ranks(clean_exit_through_finally, 2) == [2, 2]
+@pytest.mark.parametrize("status", [0, 1])
+def test_sys_exit_still_waits_for_a_late_rank(torch_ranks, status):
+    assert torch_ranks(exit_through_finally, 2, status) == [2, 2]

@@ -21,7 +21,11 @@ TimeoutError: type[errors.TimeoutError] = _SUBCLASSES[errors.TimeoutError]
 
 
 def translate(error: errors.Error) -> errors.Error:
-    """Return the same error as a `DistBackendError`."""
+    """Return the same error as a `DistBackendError`.
+
+    Raise it from `error.__context__`. From None, it would hide an exception that the program was
+    handling, which is often the reason for the failure.
+    """
     if type(error) in _SUBCLASSES.values():
         return error
     kind = next(_SUBCLASSES[base] for base in type(error).__mro__ if base in _SUBCLASSES)
@@ -36,4 +40,4 @@ def translated_errors() -> Iterator[None]:
     try:
         yield
     except errors.Error as error:
-        raise translate(error) from None
+        raise translate(error) from error.__context__

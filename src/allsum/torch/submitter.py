@@ -4,7 +4,6 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,7 +11,6 @@ from torch import Tensor
 from allsum import errors
 from allsum.runtime.calls import Call, PendingCall
 from allsum.runtime.communicator import Communicator, group_of
-from allsum.runtime.shutdown import crashed
 from allsum.torch import compat
 from allsum.torch.errors import InputError, translate, translated_errors
 from allsum.torch.futures import FutureCompleter
@@ -20,7 +18,7 @@ from allsum.torch.staging import Staging
 from allsum.torch.tensors import DTYPE_NAMES, Side, locate
 from allsum.torch.work import CompletedWork, Epilogue, Work
 
-_UNWINDING_TIMEOUT_S = 1.0
+_UNWINDING_TIMEOUT_S = 3.0
 
 
 class TensorCall(NamedTuple):
@@ -96,7 +94,7 @@ class Submitter:
                 return self._work([self._native.start(call)], outputs, None)
             self._native.run(call)
         except errors.Error as error:
-            raise translate(error) from None
+            raise translate(error) from error.__context__
         return self._completed
 
     def submit(
@@ -113,7 +111,7 @@ class Submitter:
             with compat.profiler_event(f"allsum:{calls[0].collective}"):
                 return self._submit(calls, outputs, opts, then)
         except errors.Error as error:
-            raise translate(error) from None
+            raise translate(error) from error.__context__
 
     def begin_batch(self) -> None:
         """Collect the works of the calls that follow."""
@@ -127,24 +125,31 @@ class Submitter:
         return self._work(calls, outputs, Epilogue(*(work.finish for work in works)))
 
     def close(self) -> None:
-        """Finish pending calls, and leave the group. A rank that is crashing does not wait."""
+        """Finish pending calls, and leave the group. Raise if any was given up."""
         if self._closed or self._engine.inherited:
             return
         self._closed = True
-        error = sys.exception()
-        if crashed():
-            self.comm._close(finish=False)
-        elif error is None or (isinstance(error, SystemExit) and not error.code):
-            with translated_errors():
-                self.comm._close(finish=True)
-            self._run_epilogues()
-        else:
-            # This is a `finally` that a crash passes through, or an `except` that will go on.
-            # They look alike, so calls that can end soon may do so.
-            self.comm.timeout = min(self.comm.timeout, _UNWINDING_TIMEOUT_S)
-            with suppress(errors.Error):
-                self.comm._close(finish=True)
-            self._run_epilogues()
+        with translated_errors():
+            if isinstance(error := sys.exception(), Exception | KeyboardInterrupt):
+                self._finish_or_leave(error)
+            self.comm.close()
+        self._run_epilogues()
+
+    def _finish_or_leave(self, handled: BaseException) -> None:
+        """Wait only briefly in a `finally` or `except`, since this rank may be crashing.
+
+        Its peers may then be waiting for a call that it will never make, and so never match those
+        that are pending. But the program may also go on, so it must be told what was given up.
+        """
+        group = group_of(self.comm)
+        if not self._engine.settle(group.native, _UNWINDING_TIMEOUT_S):
+            group.job.close(finish=False)
+            raise errors.TimeoutError(
+                f'"{group.name}" was destroyed while {type(handled).__name__} was being handled, '
+                f"and a collective or a send was still pending after {_UNWINDING_TIMEOUT_S:g} s. "
+                "This rank has given it up and left all its groups. To finish such calls, wait() "
+                "for them first, or call destroy_process_group() after the try statement."
+            )
 
     def _submit(
         self,

@@ -73,7 +73,7 @@ class Work(dist.Work):  # type: ignore[misc]
                         f"wait() gave up. Timed out after {timeout_s:g} s, but the call goes on"
                     )
         except errors.Error as error:
-            raise translate(error) from None
+            raise translate(error) from error.__context__
         if self._epilogue:
             self._epilogue()
 
