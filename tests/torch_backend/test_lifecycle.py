@@ -157,19 +157,46 @@ def in_own_order(wishes):
     return [each.item() for each in sums.values()]
 
 
-def test_groups_made_in_different_orders_are_not_crossed(torch_ranks):
-    wishes = [((0, 1, 2), "data"), ((0, 1), None), ((0, 1, 2), "model"), ((0, 1, 2), None)]
-    results = torch_ranks(in_own_order, 3, wishes)
-    assert results == [[3, 20, 300, 3000]] * 2 + [[3, 10, 300, 3000]]
+def test_groups_of_different_ranks_may_be_made_in_different_orders(torch_ranks):
+    results = torch_ranks(in_own_order, 3, [((0, 1, 2), "data"), ((0, 1), None)])
+    assert results == [[3, 20]] * 2 + [[3, 10]]
 
 
-def crossed_beside_gloo():
-    with pytest.raises(allsum.MismatchError, match=r"(?s)'model'.*'data'"):
-        in_own_order([((0, 1), "data"), ((0, 1), "model")])
+def crossed(wishes):
+    try:
+        for description in wishes if dist.get_rank() else wishes[::-1]:
+            dist.new_group(backend="allsum", group_desc=description)
+    except allsum.MismatchError as error:
+        message = str(error)
+    else:
+        message = ""
+    dist.all_gather_object(messages := [None, None], message)
+    return "".join(messages)
 
 
-def test_beside_gloo_such_groups_are_a_mismatch(torch_ranks):
-    torch_ranks(crossed_beside_gloo, 2, backend="gloo")
+@pytest.mark.parametrize("backend", ["allsum", "gloo"])
+@pytest.mark.parametrize("wishes", [["data", "model"], ["data", None]])
+def test_groups_of_the_same_ranks_in_different_orders_are_a_mismatch(torch_ranks, backend, wishes):
+    for message in torch_ranks(crossed, 2, wishes, backend=backend):
+        assert "'data'" in message and "same order on every rank" in message
+
+
+def described_differently(path, backend):
+    store, rank = dist.FileStore(str(path)), int(os.environ["RANK"])
+    wishes = [f"stage {rank}", "leader" if rank else None, None, "data", "data"]
+    sums = []
+    for order in [wishes, wishes[::-1]][: 1 + (backend == "allsum")]:  # Gloo needs a clean store.
+        dist.init_process_group(backend, store=store, rank=rank, world_size=2)
+        sums += [total(dist.new_group(backend="allsum", group_desc=each)) for each in order]
+        dist.barrier()
+        dist.destroy_process_group()
+    return sums
+
+
+@pytest.mark.parametrize("backend", ["allsum", "gloo"])
+def test_members_may_describe_a_group_differently(torch_ranks, backend, tmp_path):
+    results = torch_ranks(described_differently, 2, tmp_path / "store", backend, backend=None)
+    assert results == [[3] * (10 if backend == "allsum" else 5)] * 2
 
 
 def again_and_again():

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from contextlib import ExitStack, closing
+from contextlib import closing
 from typing import Any
 
 import torch.distributed as dist
@@ -11,7 +11,6 @@ import torch.distributed as dist
 from _allsum_torch import NAME
 from allsum.runtime.bootstrap.launchers import LaunchInfo
 from allsum.runtime.bootstrap.torch_store import TorchStore
-from allsum.runtime.calls import Call
 from allsum.runtime.communicator import Communicator, group_of
 from allsum.runtime.init import join
 from allsum.settings import Settings
@@ -31,15 +30,15 @@ def create_group(options: Any) -> AllsumProcessGroup:
     """Return a group. torch calls this on its members only."""
     compat.require_supported_version()
     compat.refuse_mixed_backends()
-    if options.global_ranks_in_group:
-        return AllsumProcessGroup(options, functools.partial(_open_subgroup, options))
-    hosts_store = options.group_rank == 0 and options.group_size > 1
-    if hosts_store:
-        take_over(options.store)
     with translated_errors():
+        if options.global_ranks_in_group:
+            return AllsumProcessGroup(options, _open_subgroup(options))
+        hosts_store = options.group_rank == 0 and options.group_size > 1
+        if hosts_store:
+            take_over(options.store)
         submitter = Submitter(_join(options, "world"))
     on_shutdown = functools.partial(keep_serving, options.store) if hosts_store else None
-    return AllsumProcessGroup(options, lambda _: submitter, on_shutdown)
+    return AllsumProcessGroup(options, submitter, on_shutdown)
 
 
 def world_communicator() -> Communicator:
@@ -57,21 +56,13 @@ def world_communicator() -> Communicator:
     return group.submitter.comm
 
 
-def _open_subgroup(options: Any, description: str) -> Submitter:
-    """Identify a subgroup by its ranks and `group_desc`, since torch's name only counts groups."""
+def _open_subgroup(options: Any) -> Submitter:
     world, name = dist.group.WORLD, f"group {options.group_id}"
-    with translated_errors():
-        if isinstance(world, AllsumProcessGroup):
-            submitter = world.submitter.child(options.global_ranks_in_group, name, description)
-            submitter.comm.timeout = options.timeout.total_seconds()
-            return submitter
-        # These ranks have found each other by torch's name, so they may mean different groups.
-        with ExitStack() as on_error:
-            comm = on_error.enter_context(_join(options, name))
-            label = f"new_group(group_desc={description!r})"
-            group_of(comm).native.run(Call("barrier", label=label, internal=True))
-            on_error.pop_all()
-        return Submitter(comm)
+    if not isinstance(world, AllsumProcessGroup):
+        return Submitter(_join(options, name))
+    submitter = world.submitter.child(options.global_ranks_in_group, name)
+    submitter.comm.timeout = options.timeout.total_seconds()
+    return submitter
 
 
 def _join(options: Any, name: str) -> Communicator:

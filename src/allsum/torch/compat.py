@@ -23,6 +23,8 @@ from allsum.torch.errors import InputError
 
 # The attribute in which FullyShardedDataParallel holds its module (2.13, fsdp/_common_utils.py).
 FSDP_CHILD = "_fsdp_wrapped_module"
+# The `group_desc` of a group that was given none (2.7 to 2.14, distributed_c10d.py).
+NO_DESCRIPTION = "undefined"
 
 # The names under which torch called these methods before 2.13 (2.13, PyProcessGroup.hpp).
 _FORMER_NAMES = {
@@ -160,6 +162,11 @@ def is_dry_run(tensors: Iterable[Tensor]) -> bool:
 def is_zero_tensor(tensor: Tensor) -> bool:
     """Return whether it is one of autograd's all-zero tensors, which have no memory (2.13)."""
     return bool(tensor._is_zerotensor())
+
+
+def default_store() -> Any:
+    """Return the default group's store, whatever its backend (2.13, distributed_c10d.py)."""
+    return dist.distributed_c10d._get_default_store()
 
 
 def store_keys(store: Any) -> list[str]:

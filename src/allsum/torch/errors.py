@@ -17,6 +17,7 @@ _SUBCLASSES: dict[type, Any] = {
 globals().update({kind.__name__: kind for kind in _SUBCLASSES.values()})
 
 InputError: type[errors.InputError] = _SUBCLASSES[errors.InputError]
+MismatchError: type[errors.MismatchError] = _SUBCLASSES[errors.MismatchError]
 TimeoutError: type[errors.TimeoutError] = _SUBCLASSES[errors.TimeoutError]
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from allsum.torch import compat, composite
 from allsum.torch.errors import InputError, translated_errors
+from allsum.torch.group_order import check_order
 from allsum.torch.options import DefaultOptions, options_of, reduction
 from allsum.torch.submitter import Submitter, TensorCall
 from allsum.torch.tensors import Side, cut_evenly, cut_rows, only
@@ -27,23 +28,20 @@ class AllsumProcessGroup(compat.PythonProcessGroup):
     """What `init_process_group("allsum")` and `new_group` make. Any thread may use it."""
 
     def __init__(
-        self,
-        options: Any,
-        connect: Callable[[str], Submitter],
-        on_shutdown: Callable[[], None] | None = None,
+        self, options: Any, submitter: Submitter, on_shutdown: Callable[[], None] | None = None
     ) -> None:
         self._rank, self._size = options.group_rank, options.group_size
         super().__init__(self._rank, self._size)
-        self._store, self._on_shutdown = options.store, on_shutdown
-        self._connect: Callable[[str], Submitter] | None = connect
+        self.submitter, self._store, self._on_shutdown = submitter, options.store, on_shutdown
+        self._ranks = tuple(options.global_ranks_in_group)  # Empty for the default group.
+        # At exit the job closes itself, after exit handlers that may still make calls.
+        weakref.finalize(self, submitter.close).atexit = False
 
     def setGroupDesc(self, description: str) -> None:
-        """Connect the group. torch passes `group_desc` only here, just after making the group."""
+        """torch passes `group_desc` only here, just after making the group."""
+        if self._ranks and not self.getGroupDesc():
+            check_order(self._ranks, description, self.submitter.comm)
         super().setGroupDesc(description)
-        if self._connect:
-            self.submitter, self._connect = self._connect(description), None
-            # At exit the job closes itself, after exit handlers that may still make calls.
-            weakref.finalize(self, self.submitter.close).atexit = False
 
     def allreduce(
         self, tensors: Any, opts: Any = None, timeout: Timeout = None, *, op: Any = None

@@ -51,9 +51,10 @@ class Submitter:
         self._epilogues: OrderedDict[Epilogue, Sequence[PendingCall]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def child(self, ranks: Sequence[int], name: str, key: str) -> "Submitter":
+    def child(self, ranks: Sequence[int], name: str) -> "Submitter":
         """Return the submitter of a subgroup, which uses the same connections."""
-        group = group_of(self.comm).child(ranks, name, key=key)
+        # torch's name also counts groups of other ranks, so it is no part of the identity.
+        group = group_of(self.comm).child(ranks, name, key="")
         return Submitter(Communicator(group, owns_job=False), self._completer)
 
     def call(
