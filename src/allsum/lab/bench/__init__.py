@@ -3,8 +3,6 @@
 from allsum.lab.bench.joined import bench_joined
 from allsum.lab.bench.launched import bench_launched
 from allsum.lab.bench.runner import BenchRow
-from allsum.lab.bench.settings import COLLECTIVES, BenchSettings
-
-Settings = BenchSettings  # The name that programs use, as examples/demo.py does.
+from allsum.lab.bench.settings import COLLECTIVES, Settings
 
 __all__ = ["COLLECTIVES", "BenchRow", "Settings", "bench_joined", "bench_launched"]

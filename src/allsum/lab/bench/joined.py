@@ -16,10 +16,10 @@ from allsum.lab.bench.libraries import AllsumGroup, GlooGroup, Join, MpiGroup
 from allsum.lab.bench.reference import plan_reference
 from allsum.lab.bench.runner import BenchRow, LibrarySetup, run_cases
 from allsum.lab.bench.sampler import Sample, Sampler, SampleRequest
-from allsum.lab.bench.settings import BenchSettings
+from allsum.lab.bench.settings import Settings
 
 
-def bench_joined(settings: BenchSettings) -> Iterator[BenchRow]:
+def bench_joined(settings: Settings) -> Iterator[BenchRow]:
     """Every rank of the job must iterate over this. Only rank 0 gets the rows."""
     with ExitStack() as stack:
         comm = stack.enter_context(allsum.init())

@@ -21,7 +21,7 @@ from allsum.lab.bench.interfaces import Interfaces, interface_choices
 from allsum.lab.bench.reference import plan_reference
 from allsum.lab.bench.runner import BenchRow, LibrarySetup, run_cases
 from allsum.lab.bench.sampler import Sample, SampleRequest
-from allsum.lab.bench.settings import RING_COLLECTIVES, BenchSettings
+from allsum.lab.bench.settings import RING_COLLECTIVES, Settings
 from allsum.lab.job import Cluster, Job, Process
 from allsum.lab.launcher import Launch
 from allsum.network import Network, format_size
@@ -44,7 +44,7 @@ class _RankSet:
     note: str = ""
 
 
-def bench_launched(cluster: Cluster, settings: BenchSettings) -> Iterator[BenchRow]:
+def bench_launched(cluster: Cluster, settings: Settings) -> Iterator[BenchRow]:
     """Start every library on `cluster`, and yield the rows as they are measured."""
     with start_setups(cluster, settings) as setups:
         reference = plan_reference(_shaped_network(cluster), cluster.size, settings.collectives)
@@ -52,7 +52,7 @@ def bench_launched(cluster: Cluster, settings: BenchSettings) -> Iterator[BenchR
 
 
 @contextmanager
-def start_setups(cluster: Cluster, settings: BenchSettings) -> Iterator[list[LibrarySetup]]:
+def start_setups(cluster: Cluster, settings: Settings) -> Iterator[list[LibrarySetup]]:
     """Start the ranks of every library, and end them when the `with` block ends."""
     rank_sets = list(_rank_sets(cluster, settings))
     _check_memory(cluster, settings, len(rank_sets))
@@ -90,7 +90,7 @@ def _shaped_network(cluster: Cluster) -> Network | None:
     return network if shaped else None
 
 
-def _rank_sets(cluster: Cluster, settings: BenchSettings) -> Iterator[_RankSet]:
+def _rank_sets(cluster: Cluster, settings: Settings) -> Iterator[_RankSet]:
     cpu_bound, choices = _shaped_network(cluster) is None, interface_choices(cluster)
     # A hidden network is measured afresh, and does not end up in the user's cache.
     own = {"ALLSUM_CACHE": "off"}
@@ -116,7 +116,7 @@ def _rank_sets(cluster: Cluster, settings: BenchSettings) -> Iterator[_RankSet]:
             yield _RankSet(library, cpu_bound, variables | mpirun.TUNED_MALLOC, [choice], note)
 
 
-def _check_memory(cluster: Cluster, settings: BenchSettings, rank_sets: int) -> None:
+def _check_memory(cluster: Cluster, settings: Settings, rank_sets: int) -> None:
     largest = max((size for _, size in settings.cases(cluster.size)), default=0)
     needed = cluster.size * rank_sets * (_BUFFERS * largest + _INTERPRETER_BYTES)
     available = psutil.virtual_memory().available

@@ -10,7 +10,7 @@ from typing import Any
 from allsum.lab.bench.interfaces import Interfaces
 from allsum.lab.bench.reference import Reference
 from allsum.lab.bench.sampler import Sample, SampleRequest
-from allsum.lab.bench.settings import RING_COLLECTIVES, BenchSettings, bus_factor, usable_size
+from allsum.lab.bench.settings import RING_COLLECTIVES, Settings, bus_factor, usable_size
 from allsum.lab.bench.timing import interleave
 
 _SAMPLE_SECONDS = 0.02
@@ -73,7 +73,7 @@ class _Variant:
 
 
 def run_cases(
-    setups: Sequence[LibrarySetup], reference: Reference, settings: BenchSettings
+    setups: Sequence[LibrarySetup], reference: Reference, settings: Settings
 ) -> Iterator[BenchRow]:
     """Yield a row for each collective, size and library, as soon as it is known."""
     sample_seconds = _SAMPLE_SECONDS_ON_LINKS if reference.has_links else _SAMPLE_SECONDS

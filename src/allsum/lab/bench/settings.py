@@ -26,7 +26,7 @@ _PEERS = {
 
 
 @dataclass(frozen=True, slots=True)
-class BenchSettings:
+class Settings:
     """Each library gets `rounds` samples of each size, or fewer once it has used `seconds`."""
 
     collectives: Sequence[str] = ("all-reduce",)
