@@ -1,4 +1,4 @@
-// Replaces netem: forwards Ethernet frames between pairs of interfaces, with delay and loss.
+// Forwards Ethernet frames between pairs of interfaces, with delay and loss.
 //
 // A frame's delay counts from the kernel's stamp of its arrival, so the thread need not wake for
 // arrivals: it sleeps until a frame is due, and serves all that have gathered. Frames keep their

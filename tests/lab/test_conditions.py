@@ -1,13 +1,7 @@
 """Latency, loss, IP versions, forwarding and the broadcast ring."""
 
-import struct
-
 import pytest
 from lab.support import allsum, emulate, needs_namespaces
-from pyroute2.netlink.rtnl.tcmsg import sched_netem
-
-from allsum.lab.emulator.emulation import Impairment
-from allsum.lab.emulator.impairments import netem_options
 
 # Every rank sends COUNT numbered datagrams and lists what it hears from each other rank.
 DATAGRAMS = """
@@ -189,18 +183,6 @@ def test_which_addresses_are_in_reach(tmp_path, ip, forward, expected):
     assert found == [digit == "1" for digit in expected.replace(" ", "")]
     assert master == ("2001:2::c613:1" if ip == "6" else "198.19.0.1")
     assert forwards == (forward != "none")
-
-
-def test_netem_is_asked_in_the_kernels_units():
-    """struct tc_netem_qopt: ticks of 64 ns, a limit, and chances as fractions of 2**32."""
-    message = sched_netem.options()
-    options = netem_options(0.025, Impairment(loss=0.005, duplicate=0.25))
-    message.setvalue(sched_netem.get_parameters(options))
-    message.encode()
-    delay, limit, loss, gap, duplicate, jitter = struct.unpack_from("6I", message.data, 4)
-    assert (delay * 64, gap, jitter) == (25_000_000, 0, 0)
-    assert limit > 100_000
-    assert [loss / 2**32, duplicate / 2**32] == pytest.approx([0.005, 0.25])
 
 
 @pytest.mark.parametrize(

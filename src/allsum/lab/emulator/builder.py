@@ -72,7 +72,7 @@ def build(
         raise linux.EmulatorUnavailableError(
             f"the emulator cannot build its network ({error}). It needs CAP_NET_ADMIN, a writable "
             "/proc/sys/net, and a kernel with veth, bridge, sch_tbf and policy routing; for "
-            "latency and loss also netem or packet sockets, and for --ip also IPv6."
+            "latency and loss also packet sockets, and for --ip also IPv6."
         ) from error
 
 

@@ -1,11 +1,9 @@
 """Adds latency, loss, duplication and reordering to links.
 
-Such a link is two veth pairs. Their middle ends are joined by a bridge with netem on both ports
-where netem can do the job, and else by the native delay line. That comes after the sender's
-shaper, so a lost frame has still used its share of the bandwidth.
+Such a link is two veth pairs, whose middle ends the native delay line joins. That comes after the
+sender's shaper, so a lost frame has still used its share of the bandwidth.
 """
 
-import errno
 import random
 import socket
 import struct
@@ -23,8 +21,6 @@ from allsum.lab.emulator.layout import VethEnd, VethPair
 _NEGLIGIBLE_LATENCY_SECONDS = 50e-6
 _MIN_HOLD_SECONDS = 0.001
 _HELD_FOR_FRAMES = 4
-_NETEM_HANDLE = 0x10000
-_NETEM_LIMIT_FRAMES = 1 << 20  # It counts what is in flight; the shaper bounds that.
 _LINK_EVENTS = 1  # RTMGRP_LINK
 _UP, _CARRIER = 0x1, 0x10000
 _LINK_EVENT = struct.Struct("=20xiI")  # The index and flags of an ifinfomsg, after its header.
@@ -35,29 +31,14 @@ def middle_end(port: VethEnd) -> str:
     return f"mid{port.link}s{port.side}"
 
 
-def netem_options(latency: float, impairment: Impairment) -> dict[str, float]:
-    """Return the arguments for pyroute2, which takes microseconds and percentages."""
-    return {
-        "delay": round(latency * 1e6),
-        "loss": 100 * impairment.loss,
-        "duplicate": 100 * impairment.duplicate,
-        "limit": _NETEM_LIMIT_FRAMES,
-    }
-
-
 class ImpairedLinks:
     """The impaired links of a network. Their middle ends are in the calling thread's namespace."""
 
     def __init__(self, emulation: Emulation) -> None:
         self._emulation = emulation
-        impairment = emulation.impairment
-        # netem can reorder only on a link with latency, and pyroute2 cannot give it a seed.
-        self._try_netem = impairment.seed is None and not (
-            impairment.reorder or impairment.spare_tcp
-        )
-        self._line: DelayLine | None = None
+        self._line = DelayLine()
         self._other_end: dict[int, int] = {}
-        self._events: socket.socket | None = None
+        self._events = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
 
     def impairment(self, port: VethEnd) -> Impairment:
         """Return what happens to the frames that `port` sends."""
@@ -75,44 +56,22 @@ class ImpairedLinks:
         self._other_end |= {near: far, far: near}
         for index in (near, far):
             netlink.link("set", index=index, state="up")
-        if self._try_netem:
-            self._try_netem = self._join_by_netem(netlink, cable, near, far)
-        if not self._try_netem:
-            self._line = self._line or DelayLine()
-            self._line.join(near, far, *(self._delay_options(port, cable) for port in cable))
+        self._line.join(near, far, *(self._delay_options(port, cable) for port in cable))
 
     def start(self) -> None:
         """Carry frames, once every cable is up."""
-        if self._line:
-            self._line.start()
         if self._other_end:
-            self._events = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
+            self._line.start()
             self._events.bind((0, _LINK_EVENTS))
 
     def propagate_carriers(self) -> None:
         """From now on, pass a loss of carrier between middle ends. Starts a thread: fork first."""
-        if self._events:
-            threading.Thread(target=self._propagate, args=[self._events], daemon=True).start()
+        if self._other_end:
+            threading.Thread(target=self._propagate, daemon=True).start()
 
     def overflowed(self) -> int:
         """Return how many frames the delay line lost without being asked to."""
-        return self._line.overflowed() if self._line else 0
-
-    def _join_by_netem(self, netlink: Any, cable: VethPair, near: int, far: int) -> bool:
-        try:
-            for port, leaving in zip(cable, (far, near), strict=True):
-                options = netem_options(port.latency, self.impairment(port))
-                netlink.tc("add", "netem", leaving, _NETEM_HANDLE, **options)
-        except NetlinkError as error:
-            if error.code != errno.ENOENT:
-                raise
-            return False
-        name = f"netem{cable[0].link}"
-        netlink.link("add", ifname=name, kind="bridge", br_mcast_snooping=0, state="up")
-        for index in (near, far):
-            netlink.link("set", index=index, master=socket.if_nametoindex(name))
-            netlink.brport("set", index=index, learning=0)
-        return True
+        return self._line.overflowed()
 
     def _delay_options(self, port: VethEnd, cable: VethPair) -> DelayOptions:
         chances = self.impairment(port)
@@ -129,12 +88,12 @@ class ImpairedLinks:
             spare_tcp=chances.spare_tcp,
         )
 
-    def _propagate(self, events: socket.socket) -> None:
+    def _propagate(self) -> None:
         taken_down: set[int] = set()
         with IPRoute() as netlink:
             while True:
                 with suppress(OSError, NetlinkError):
-                    index, flags = _LINK_EVENT.unpack_from(events.recv(1 << 16))
+                    index, flags = _LINK_EVENT.unpack_from(self._events.recv(1 << 16))
                     other = self._other_end.get(index)
                     if other is None or index in taken_down or not flags & _UP:
                         continue
