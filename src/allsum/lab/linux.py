@@ -29,12 +29,6 @@ def _call(function: str, *arguments: int) -> None:
         raise OSError(number, os.strerror(number))
 
 
-def require() -> None:
-    """Refuse to emulate on another system, where the emulator could not even be imported."""
-    if sys.platform != "linux":
-        raise EmulatorUnavailableError("the emulator needs Linux's network namespaces")
-
-
 def isolate() -> None:
     """Move this process, which must have one thread, to a network namespace with no way out.
 

@@ -38,7 +38,7 @@ def _rails(emulation: Emulation) -> tuple[list[dict[str, str]], bool]:
     """
     addresses = emulation.addresses
     subnets: dict[IPv4Network, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    ports = [port for cable in lay_out(emulation.network).cables for port in cable]
+    ports = lay_out(emulation.network).ports
     for port in ports:
         if port.address:
             subnets[port.address.network][addresses[port.node]].append(port.name)

@@ -15,13 +15,13 @@ from pathlib import Path
 import psutil
 
 from allsum.errors import Error, InputError
-from allsum.lab import linux
 from allsum.lab.bench import mpirun
 from allsum.lab.bench.interfaces import Interfaces, interface_choices
 from allsum.lab.bench.reference import plan_reference
 from allsum.lab.bench.runner import BenchRow, LibrarySetup, run_cases
 from allsum.lab.bench.sampler import Sample, SampleRequest
 from allsum.lab.bench.settings import RING_COLLECTIVES, Settings
+from allsum.lab.emulator.layout import MAX_SHAPED_BANDWIDTH
 from allsum.lab.job import Cluster, Job, Process
 from allsum.lab.launcher import Launch
 from allsum.network import Network, format_size
@@ -82,9 +82,6 @@ def _shaped_network(cluster: Cluster) -> Network | None:
     """Return the emulated network, unless none of its links is shaped."""
     if cluster.emulation is None:
         return None
-    linux.require()
-    from allsum.lab.emulator.builder import MAX_SHAPED_BANDWIDTH
-
     network = cluster.emulation.network
     shaped = any(link.bandwidth <= MAX_SHAPED_BANDWIDTH for link in network.links)
     return network if shaped else None

@@ -6,6 +6,7 @@ Nothing here has a name outside the namespaces, so it all vanishes with the last
 import errno
 import socket
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ipaddress import IPv4Interface, IPv4Network, IPv6Interface
@@ -19,14 +20,18 @@ from allsum.lab import linux
 from allsum.lab.emulator.emulation import Emulation
 from allsum.lab.emulator.extra_topology import full_layout
 from allsum.lab.emulator.impairments import ImpairedLinks, middle_end
-from allsum.lab.emulator.layout import ROUTED_INTERFACE, LinkLayout, VethEnd, VethPair, in_version
+from allsum.lab.emulator.layout import (
+    MAX_SHAPED_BANDWIDTH,
+    ROUTED_INTERFACE,
+    VethEnd,
+    VethPair,
+    in_version,
+)
 
 _Address = IPv4Interface | IPv6Interface
 
 _ETHERNET_HEADER_BYTES = 14
 _MAX_BATCH_BYTES = 65536
-# The shaper's rate is 32 bits wide. No CPU drives a veth that fast, so faster links go unshaped.
-MAX_SHAPED_BANDWIDTH = 2**32 - 1
 _BATCH_SECONDS = 0.00025
 _QUEUED_BATCHES_PER_HOST = 32
 _JUMBO_FRAME_BYTES = 9014
@@ -67,7 +72,7 @@ def build(
     """
     linux.isolate()
     try:
-        return _NetworkBuilder(emulation, full_layout(emulation)).build(check_cancelled)
+        return _NetworkBuilder(emulation).build(check_cancelled)
     except (OSError, RuntimeError, NetlinkError) as error:
         raise linux.EmulatorUnavailableError(
             f"the emulator cannot build its network ({error}). It needs CAP_NET_ADMIN, a writable "
@@ -96,10 +101,6 @@ def _set_sysctls(values: dict[str, int]) -> None:
             path.write_text(str(value))
 
 
-def _switch_name(switch: int) -> str:
-    return f"switch{switch}"
-
-
 def _subnet(port: VethEnd) -> IPv4Network | None:
     return port.address.network if port.address else None
 
@@ -120,23 +121,21 @@ def _await_carrier(netlink: Any, name: str) -> None:
 
 
 class _NetworkBuilder:
-    def __init__(self, emulation: Emulation, layout: LinkLayout) -> None:
+    def __init__(self, emulation: Emulation) -> None:
         self._emulation = emulation
-        self._layout = layout
+        self._layout = full_layout(emulation)
         self._impaired = ImpairedLinks(emulation)
         self._outer = linux.current_namespace()
         self._namespaces: dict[int, int] = {}
-        self._ports: dict[int, list[VethEnd]] = {
-            node: [] for node in (*layout.addresses, *layout.forwarding)
-        }
-        for cable in layout.cables:
-            for port in cable:
-                self._ports[port.node].append(port)
+        self._ports: dict[int, list[VethEnd]] = defaultdict(list)
         # Hosts' ports by subnet. Those on the management switch have none.
-        self._segments: dict[IPv4Network | None, list[VethEnd]] = {}
-        for host in layout.addresses:
-            for port in self._ports[host]:
-                self._segments.setdefault(_subnet(port), []).append(port)
+        self._segments: dict[IPv4Network | None, list[VethEnd]] = defaultdict(list)
+        for port in self._layout.ports:
+            self._ports[port.node].append(port)
+            if port.node in self._layout.addresses:
+                self._segments[_subnet(port)].append(port)
+        # The ends of all veth pairs, by the namespace that they are in.
+        self._veth_names: dict[int, list[str]] = defaultdict(list)
 
     def build(self, check_cancelled: Callable[[], None]) -> tuple[dict[str, int], ImpairedLinks]:
         _set_sysctls(_EVERYWHERE)
@@ -152,20 +151,13 @@ class _NetworkBuilder:
             check_cancelled()
             with self._inside(namespace) as netlink:
                 self._build_host(netlink, host)
-        self._await_carriers()
+        for namespace, veth_names in self._veth_names.items():
+            with self._inside(namespace) as netlink:
+                for name in veth_names:
+                    _await_carrier(netlink, name)
         self._impaired.start()
         names = self._emulation.addresses
         return {names[host]: fd for host, fd in self._namespaces.items()}, self._impaired
-
-    def _await_carriers(self) -> None:
-        for node, ports in self._ports.items():
-            with self._inside(self._namespaces.get(node, self._outer)) as netlink:
-                for port in ports:
-                    _await_carrier(netlink, port.name)
-        with self._inside(self._outer) as netlink:
-            for cable in filter(self._impaired.needed, self._layout.cables):
-                for port in cable:
-                    _await_carrier(netlink, middle_end(port))
 
     @contextmanager
     def _inside(self, namespace: int) -> Iterator[Any]:
@@ -182,16 +174,14 @@ class _NetworkBuilder:
             return
         for port in cable:
             middle = {"ifname": middle_end(port), "mtu": self._emulation.mtu}
+            self._veth_names[self._outer].append(middle_end(port))
             netlink.link("add", kind="veth", peer=self._veth(port), **middle)
         self._impaired.join(netlink, cable)
 
     def _veth(self, port: VethEnd) -> dict[str, Any]:
-        return {
-            "ifname": port.name,
-            "address": port.mac,
-            "mtu": self._emulation.mtu,
-            "net_ns_fd": self._namespaces.get(port.node, self._outer),
-        }
+        namespace, mtu = self._namespaces.get(port.node, self._outer), self._emulation.mtu
+        self._veth_names[namespace].append(port.name)
+        return {"ifname": port.name, "address": port.mac, "mtu": mtu, "net_ns_fd": namespace}
 
     def _start_port(self, netlink: Any, port: VethEnd, **settings: int) -> int:
         """Shape a port, bring it up and return its interface index."""
@@ -220,7 +210,7 @@ class _NetworkBuilder:
 
     def _build_switches(self, netlink: Any) -> None:
         for switch, table in self._layout.forwarding.items():
-            bridge = self._add_bridge(netlink, _switch_name(switch))
+            bridge = self._add_bridge(netlink, f"switch{switch}")
             indices = {}
             for port in self._ports[switch]:
                 index = indices[port.link] = self._start_port(netlink, port, master=bridge)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from allsum.lab.emulator.emulation import Emulation
 from allsum.lab.emulator.layout import (
@@ -12,8 +13,11 @@ from allsum.lab.emulator.layout import (
     VethPair,
     lay_out,
 )
+from allsum.network import Network
 
 _MANAGEMENT_BANDWIDTH = 125e3
+_unshaped_port = partial(VethEnd, bandwidth=math.inf, lossy=False)
+_management_port = partial(VethEnd, bandwidth=_MANAGEMENT_BANDWIDTH, lossy=False)
 
 
 def full_layout(emulation: Emulation) -> LinkLayout:
@@ -22,13 +26,8 @@ def full_layout(emulation: Emulation) -> LinkLayout:
     if emulation.broadcast_distance:
         layout = _broadcast_ring(layout, emulation.broadcast_distance)
     if emulation.forward == "none":
-        first_node, first_link = len(emulation.network.names), len(emulation.network.links)
-        return _with_management_switch(layout, first_node, first_link)
+        return _with_management_switch(layout, emulation.network)
     return _fully_routed(layout) if emulation.forward == "all" else layout
-
-
-def _unshaped_port(link: int, side: int, node: int) -> VethEnd:
-    return VethEnd(link, side, node, math.inf, lossy=False)
 
 
 def _broadcast_ring(star: LinkLayout, distance: int) -> LinkLayout:
@@ -44,7 +43,7 @@ def _broadcast_ring(star: LinkLayout, distance: int) -> LinkLayout:
     for host, (near, far) in enumerate(star.cables):
         access, link = first_access + host, count + host
         cables.append((replace(near, lossy=False), replace(far, node=access, bandwidth=math.inf)))
-        uplink = replace(_unshaped_port(link, 0, access), multicast=False, isolated=True)
+        uplink = _unshaped_port(link, 0, access, multicast=False, isolated=True)
         cables.append((uplink, _unshaped_port(link, 1, hub)))
         forwarding[access] = dict.fromkeys(forwarding[hub], link) | {near.mac: near.link}
     in_range = {
@@ -54,22 +53,21 @@ def _broadcast_ring(star: LinkLayout, distance: int) -> LinkLayout:
     }
     for link, pair in enumerate(sorted(in_range), 2 * count):
         near, far = (
-            replace(_unshaped_port(link, side, first_access + host), broadcast=False, isolated=True)
+            _unshaped_port(link, side, first_access + host, broadcast=False, isolated=True)
             for side, host in enumerate(pair)
         )
         cables.append((near, far))
     return replace(star, cables=cables, forwarding=forwarding)
 
 
-def _with_management_switch(layout: LinkLayout, first_node: int, first_link: int) -> LinkLayout:
+def _with_management_switch(layout: LinkLayout, network: Network) -> LinkLayout:
     """Make every routed interface a port on one slow switch, so that no machine need forward."""
-    switch = max([first_node, *(node + 1 for node in layout.forwarding)])
-    first_link = max([first_link, *(near.link + 1 for near, _ in layout.cables)])
+    switch = max([len(network.names), *(node + 1 for node in layout.forwarding)])
+    first_link = max([len(network.links), *(near.link + 1 for near, _ in layout.cables)])
     cables, table, routes = list(layout.cables), {}, {}
     for link, host in enumerate(layout.addresses, first_link):
-        own = replace(_unshaped_port(link, 0, host), bandwidth=_MANAGEMENT_BANDWIDTH)
-        far = replace(_unshaped_port(link, 1, switch), bandwidth=_MANAGEMENT_BANDWIDTH)
-        cables.append((replace(own, label=ROUTED_INTERFACE), far))
+        own = _management_port(link, 0, host, label=ROUTED_INTERFACE)
+        cables.append((own, _management_port(link, 1, switch)))
         table[own.mac] = link
         others = (address for node, address in layout.addresses.items() if node != host)
         routes[host] = [HostRoute(address, link, None) for address in others]
@@ -79,7 +77,7 @@ def _with_management_switch(layout: LinkLayout, first_node: int, first_link: int
 
 def _fully_routed(layout: LinkLayout) -> LinkLayout:
     """Send what is meant for any port of a distant machine the way of its routed address."""
-    ports = [(port.node, port.address) for c in layout.cables for port in c if port.address]
+    ports = [(port.node, port.address) for port in layout.ports if port.address]
     routes = {}
     for host, known in layout.routes.items():
         subnets = {address.network for node, address in ports if node == host}

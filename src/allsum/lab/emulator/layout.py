@@ -7,15 +7,19 @@ of the links, and so do the addresses within a fabric's subnet.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from ipaddress import IPv4Address, IPv4Interface, IPv6Address, IPv6Interface
 
 from allsum.errors import InputError
 from allsum.lab.emulator.routes import RouteChooser, RoutedHop
 from allsum.network import Link, Network, format_bandwidth, format_duration
+from allsum.network.components import DisjointSets
 
 MAX_NODES = 256
 MAX_LINKS = 2048
 MIN_BANDWIDTH = 12_500.0
+# The shaper's rate is 32 bits wide. No CPU drives a veth that fast, so faster links go unshaped.
+MAX_SHAPED_BANDWIDTH = 2**32 - 1
 MAX_LATENCY_SECONDS = 1.0
 ROUTED_INTERFACE = "routed"
 # What a one-way link carries backwards, for acknowledgements and control frames.
@@ -84,6 +88,11 @@ class LinkLayout:
     routes: dict[int, list[HostRoute]]
     forwarding: dict[int, dict[str, int]]
     round_trip: float
+
+    @property
+    def ports(self) -> list[VethEnd]:
+        """Both ends of every cable."""
+        return [port for cable in self.cables for port in cable]
 
 
 def in_version(address: str | IPv4Interface, version: int) -> IPv4Interface | IPv6Interface:
@@ -173,16 +182,12 @@ def _cabled_links(network: Network) -> dict[int, Link]:
 
 def _find_fabrics(links: dict[int, Link], switches: range) -> tuple[dict[int, int], set[int]]:
     """Label each switch with its fabric, and find the links outside a widest spanning tree."""
-    fabrics = {switch: switch for switch in switches}
-    spare_links = set()
+    fabrics, spare_links = DisjointSets(switches), set()
     for index, link in sorted(links.items(), key=lambda item: -item[1].bandwidth):
-        if link.source in switches and link.target in switches:
-            kept, merged = fabrics[link.source], fabrics[link.target]
-            if kept == merged:
-                spare_links.add(index)
-            else:
-                fabrics = {node: kept if old == merged else old for node, old in fabrics.items()}
-    return fabrics, spare_links
+        ends = link.source, link.target
+        if all(end in switches for end in ends) and not fabrics.join(*ends):
+            spare_links.add(index)
+    return {switch: fabrics.find(switch) for switch in switches}, spare_links
 
 
 def _assign_subnets(
@@ -209,14 +214,12 @@ def _cable(
     index: int, link: Link, interfaces: dict[tuple[int, int], IPv4Interface], spare: bool
 ) -> VethPair:
     """A `spare` link closes a loop of switches, so it must flood nothing."""
-
-    def port(side: int, node: int, bandwidth: float) -> VethEnd:
-        address = interfaces.get((index, node))
-        plain = VethEnd(index, side, node, bandwidth, link.latency, address)
-        return replace(plain, multicast=not spare, broadcast=not spare)
-
     back = link.bandwidth if link.duplex else link.bandwidth * RETURN_SHARE
-    return port(0, link.source, link.bandwidth), port(1, link.target, back)
+    end = partial(VethEnd, index, latency=link.latency, multicast=not spare, broadcast=not spare)
+    return (
+        end(0, link.source, link.bandwidth, address=interfaces.get((index, link.source))),
+        end(1, link.target, back, address=interfaces.get((index, link.target))),
+    )
 
 
 def _hops(links: dict[int, Link]) -> Iterator[RoutedHop]:

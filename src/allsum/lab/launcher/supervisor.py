@@ -73,7 +73,10 @@ class _Supervisor:
         namespaces: dict[str, int] = {}
         environment = self._job.environment
         if self._job.emulation:
-            linux.require()
+            if sys.platform != "linux":  # There the builder cannot even be imported.
+                raise linux.EmulatorUnavailableError(
+                    "the emulator needs Linux's network namespaces"
+                )
             from allsum.lab.emulator import builder
 
             namespaces, self._impaired = builder.build(self._job.emulation, self._check_cancelled)
