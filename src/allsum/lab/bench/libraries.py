@@ -31,12 +31,6 @@ class LibraryGroup(Protocol):
 Join = Callable[[tuple[int, ...], Interfaces], LibraryGroup]
 
 
-def _choose(operands: Operands, rank: int, calls: dict[str, BoundCall]) -> BoundCall:
-    if operands.collective != "send" or rank == 0:
-        return calls[operands.collective]
-    return calls["recv"] if rank == operands.receiver else lambda: None
-
-
 class AllsumGroup:
     """An allsum communicator. If `shared`, its arrays come from `comm.empty`."""
 
@@ -66,7 +60,7 @@ class AllsumGroup:
             "send": lambda: comm.send(source, receiver),
             "recv": lambda: comm.recv(result, 0),
         }
-        return _choose(operands, self.rank, calls)
+        return calls[operands.call]
 
 
 class GlooGroup:
@@ -95,29 +89,29 @@ class GlooGroup:
     def bind(self, operands: Operands, in_place: bool) -> BoundCall:
         import torch
 
-        if operands.collective == "barrier":
+        if operands.call == "barrier":
             return self.barrier
-        if operands.collective == "send" and self.rank not in (0, operands.receiver):
-            return lambda: None
         source, result = torch.from_numpy(operands.source), torch.from_numpy(operands.result)
         count = min(self._pieces, source.shape[-1])
-        if count == 1:
-            start = self._starter(operands, source.view(-1), result.view(-1), 0)
-            return lambda: start().wait()
         sources, results = source.tensor_split(count, -1), result.tensor_split(count, -1)
+        # A piece of a buffer that has a row for each rank is strided, and goes through a copy.
+        inputs, outputs = ([piece.contiguous() for piece in each] for each in (sources, results))
+        copied_in = [pair for pair in zip(inputs, sources, strict=True) if pair[0] is not pair[1]]
+        copied_out = [pair for pair in zip(results, outputs, strict=True) if pair[0] is not pair[1]]
+        starters = [
+            self._starter(operands, inputs[tag].view(-1), outputs[tag].view(-1), tag)
+            for tag in range(count)
+        ]
 
-        def call_in_pieces() -> None:
-            # A piece of a buffer that has a row for each rank is strided, and must be copied.
-            outputs = [piece.contiguous() for piece in results]
-            works = [
-                self._starter(operands, piece.contiguous().view(-1), output.view(-1), tag)()
-                for tag, (piece, output) in enumerate(zip(sources, outputs, strict=True))
-            ]
-            for work, piece, output in zip(works, results, outputs, strict=True):
+        def call() -> None:
+            for target, piece in copied_in:
+                target.copy_(piece)
+            for work in [start() for start in starters]:
                 work.wait()
-                piece.copy_(output)
+            for target, piece in copied_out:
+                target.copy_(piece)
 
-        return call_in_pieces
+        return call
 
     def _starter(self, operands: Operands, source: Any, result: Any, tag: int) -> Callable[[], Any]:
         """Return a function that starts the call. A message's `tag` picks its interface."""
@@ -141,7 +135,7 @@ class GlooGroup:
             "send": lambda: group.send([source], receiver, tag),
             "recv": lambda: group.recv([result], 0, tag),
         }
-        return _choose(operands, self.rank, calls)
+        return calls[operands.call]
 
 
 class MpiGroup:
@@ -180,4 +174,4 @@ class MpiGroup:
         }
         if self._ring:
             calls["reduce-scatter"] = lambda: comm.Reduce_scatter(source, result, counts)
-        return _choose(operands, self.rank, calls)
+        return calls[operands.call]

@@ -29,7 +29,10 @@ def _values(ranks: Iterable[int], start: int, count: int) -> Array:
 
 
 class Operands:
-    """Rank 0 is the root, and sends to `receiver`. `expected` is None where no result is due."""
+    """Rank 0 is the root, and sends to `receiver`. `expected` is None where no result is due.
+
+    `call` is the collective, or in a send this rank's part: "send", "recv" or "" for none.
+    """
 
     def __init__(
         self,
@@ -40,7 +43,9 @@ class Operands:
         receiver: int,
         empty: Allocator = np.empty,
     ) -> None:
-        self.collective = collective
+        self.call = collective
+        if collective == "send":
+            self.call = {0: "send", receiver: "recv"}.get(rank, "")
         self.receiver = receiver
         count = size_bytes // ELEMENT_BYTES
         part, everyone = count // ranks, range(ranks)
@@ -66,7 +71,7 @@ class Operands:
 
     def reset(self) -> None:
         """Put the input back for a collective that works in place; else overwrite the result."""
-        self.result[...] = self.source if self.collective in _IN_PLACE else -1
+        self.result[...] = self.source if self.call in _IN_PLACE else -1
 
     def count_wrong(self) -> int:
         """Return how many elements of the result are wrong."""

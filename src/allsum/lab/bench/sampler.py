@@ -43,7 +43,7 @@ class Sampler:
         operands = self._operands(
             request.collective, request.size_bytes, group.rank, group.size, receiver, group.empty
         )
-        call = group.bind(operands, request.in_place)
+        call = group.bind(operands, request.in_place) if operands.call else lambda: None
         operands.reset()
         # The second barrier finds every rank awake, so they leave it closer together.
         group.barrier()
