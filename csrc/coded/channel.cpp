@@ -77,7 +77,8 @@ Channel::State Channel::work(Duration limit, Duration patience) {
     wait(next);
     const Nanos now = now_ns();
     if (!gave_up_) code();
-    send_status_if_due(now);  // Before segments take what room the socket has.
+    // A full socket drops what comes last, so the order is repairs, status, new segments.
+    if (!outgoing_.has_repair()) send_status_if_due(now);
     next = until;
     if (!gave_up_) {
       next = std::min(next, send_segments(now));
@@ -174,7 +175,7 @@ Nanos Channel::send_segments(Nanos now) {
     // A segment goes out short only when the transmitter would otherwise be idle.
     if (!outgoing_.next()) outgoing_.push(std::exchange(filled_, 0));
     const std::uint32_t segment = *outgoing_.next();
-    const bool repair = outgoing_.is_repair(segment);
+    const bool repair = outgoing_.has_repair();
     const auto datagram = outgoing_.datagram(segment);
     if (!send(datagram, 0, segment)) return kNever;
     outgoing_.sent(segment, stamp_);

@@ -93,7 +93,7 @@ class Outgoing {
 
   // The segment to send next: a lost one before a new one.
   std::optional<std::uint32_t> next() const;
-  bool is_repair(std::uint32_t segment) const { return segment < sent_; }
+  bool has_repair() const { return !lost_.empty(); }
   std::span<std::byte> datagram(std::uint32_t segment) const;
   void sent(std::uint32_t segment, Nanos stamp);
   std::uint32_t segments_sent() const { return sent_; }

@@ -1,6 +1,9 @@
 """`Ring` on real processes, which multicast on loopback."""
 
 import math
+import random
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -62,6 +65,28 @@ def cramped(comm):
 
 def test_with_hardly_any_room():
     run(cramped, (8, None))
+
+
+def cramped_and_busy(comm):
+    """A rank reads seldom, and one round of a neighbour's reports fills its socket."""
+    multicast._LARGEST_DATAGRAM, multicast._WINDOW_BYTES = 160, 1500
+    original, draw = transfer._run, random.Random(comm.rank)
+
+    def run_seldom(group, channel, deadline):
+        def work(limit_s, stall_timeout_s):
+            time.sleep(draw.uniform(0, 0.03))
+            return channel.work(0, stall_timeout_s)
+
+        return original(group, SimpleNamespace(work=work, give_up=channel.give_up), deadline)
+
+    transfer._run = run_seldom
+    ring = Ring(comm, 1, 4, transport="multicast")
+    check_gather(comm, ring, (901,))
+    assert ring.traffic.link_bytes == 0
+
+
+def test_reports_do_not_crowd_out_repairs():
+    run(cramped_and_busy, (8, None))
 
 
 def torus(comm):
