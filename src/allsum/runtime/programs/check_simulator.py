@@ -41,7 +41,7 @@ class CheckSimulator:
         for source, rank in enumerate(members):
             check_cancelled()
             start = np.array([graph.vertices[source]])
-            paths = cheapest_paths(graph, prices, True, start, fewest_arcs=False)
+            paths = cheapest_paths(graph, prices, True, start)
             for index, step in enumerate(steps[rank]):
                 for other in step.sends:
                     target = member_of[other]
