@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -69,8 +70,10 @@ def test_a_peer_shares_each_call_between_two_rails(peer):
     with start_setups(cluster, Settings(sizes=[SIZE], against=[peer])) as setups:
         both = [one for one in setups if ("link0,link2", "link1,link3") in one.interfaces]
         assert {one.library.removesuffix("-ring") for one in both} == {peer}
-        for collective in sorted(set(COLLECTIVES) - {"barrier"}):
-            sent = sent_by(both[0], collective, 2)
+        plain_and_no_put = [one for one in both if one.library == peer]
+        assert [one.note for one in plain_and_no_put] == {"gloo": [""], "mpi": ["", "no put"]}[peer]
+        for setup, collective in product(plain_and_no_put, sorted(set(COLLECTIVES) - {"barrier"})):
+            sent = sent_by(setup, collective, 2)
             first, second = (sum(sent[name] for name in rail) for rail in rails)
             assert min(first, second) > 0.4 * max(first + second, SIZE / 2), collective
 

@@ -99,18 +99,26 @@ def _rank_sets(cluster: Cluster, settings: Settings) -> Iterator[_RankSet]:
     if "gloo" in settings.against:
         yield _RankSet("gloo", pinned=False, choices=choices)  # Its threads are slower pinned.
     if "mpi" in settings.against:
-        mpirun.require_open_mpi()
-        algorithms: dict[str, dict[str, str]] = {"mpi": {}}
-        if set(settings.collectives) & set(RING_COLLECTIVES):
-            algorithms["mpi-ring"] = mpirun.RING
-        # Open MPI fixes its interfaces when it starts, so each choice needs its own processes.
-        for (library, variables), choice in product(algorithms.items(), choices):
-            if choice is not choices[0]:
-                variables = variables | mpirun.link_speeds(cluster)
-            if cpu_bound:
-                yield _RankSet(library, cpu_bound, variables, [choice])
-            note = "tuned malloc" if cpu_bound else ""
-            yield _RankSet(library, cpu_bound, variables | mpirun.TUNED_MALLOC, [choice], note)
+        yield from _mpi_rank_sets(cluster, settings, cpu_bound, choices)
+
+
+def _mpi_rank_sets(
+    cluster: Cluster, settings: Settings, cpu_bound: bool, choices: list[Interfaces]
+) -> Iterator[_RankSet]:
+    """Open MPI reads its parameters when it starts, so each combination has its own processes."""
+    mpirun.require_open_mpi()
+    algorithms: list[tuple[str, str, dict[str, str]]] = [("mpi", "", {})]
+    if cluster.emulation:
+        algorithms.append(("mpi", "no put", mpirun.NO_PUT))  # A ring's data flows one way only.
+    if set(settings.collectives) & set(RING_COLLECTIVES):
+        algorithms.append(("mpi-ring", "", mpirun.RING))
+    for (library, note, variables), choice in product(algorithms, choices):
+        if choice is not choices[0]:
+            variables = variables | mpirun.link_speeds(cluster)
+        if cpu_bound:
+            yield _RankSet(library, cpu_bound, variables, [choice], note)
+            note = f"{note}, tuned malloc".removeprefix(", ")
+        yield _RankSet(library, cpu_bound, variables | mpirun.TUNED_MALLOC, [choice], note)
 
 
 def _check_memory(cluster: Cluster, settings: Settings, rank_sets: int) -> None:

@@ -27,6 +27,10 @@ RING = {
     "OMPI_MCA_coll_tuned_reduce_algorithm_segmentsize": _SEGMENT_BYTES,
 }
 
+# By default TCP carries a large message as one put, and a reply that the peer needs before it can
+# send waits behind all of it. Sent in fragments, messages can flow both ways at once.
+NO_PUT = {"OMPI_MCA_btl_tcp_flags": "send,inplace,need-ack,need-csum,hetero-rdma"}
+
 # Open MPI allocates scratch space in each call. These make glibc keep it from call to call.
 TUNED_MALLOC = {
     "MALLOC_MMAP_MAX_": "0",
