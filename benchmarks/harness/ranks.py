@@ -32,6 +32,12 @@ def emulated(source: NetworkSource, **options: Any) -> Cluster:
     return Cluster(len(emulation.network.ranks), emulation)
 
 
+def shared_with_peers(source: NetworkSource, **options: Any) -> Cluster:
+    """Like `emulated`, with cubic for everyone. allsum picks it by itself on short paths, while the
+    peers take the machine's default, and under BBR they do not fill their links."""
+    return emulated(source, congestion="cubic", **options)
+
+
 def run_python(cluster: Cluster, *words: str, variables: Mapping[str, str] | None = None) -> None:
     """Run Python with these arguments as every rank. Raises `allsum.Error` if one fails."""
     processes = cluster.ranks([sys.executable, "-P", *words])

@@ -28,10 +28,8 @@ def start_times(options: RunOptions) -> Output:
     and read from the cache. One start of each. The last column compares the all-reduce that is
     planned on the measured network with that on the true one.
 
-    64 machines saturate two cores, so those rows vary. Over three runs, measuring added 4 to 21 s
-    on the switch and 20 to 24 s on the torus, and over two runs 16 and 28 s on the sites. Five of
-    eight cached starts failed the cache's check and measured again. The predicted rate was within
-    5% of the true one in every run.
+    64 machines saturate two cores, so those rows vary from run to run: measuring adds 4 to 28 s,
+    and the cache often misses, so pass a saved network file. The predicted rate stays within 5%.
     """
     yield heading("Network", "Given", "Measured", "Cached", "Predicted rate over the true")
     for shape in ["ring:3@100Mbit/s"] if options.quick else _NETWORKS:

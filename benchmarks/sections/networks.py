@@ -7,7 +7,7 @@ from allsum.network import format_bandwidth, format_size
 from allsum.report.charts import Axis
 from benchmarks.charts import bar_chart
 from benchmarks.harness.peers import PEERS, TITLES, measure
-from benchmarks.harness.ranks import UNEVEN_CABLES, emulated
+from benchmarks.harness.ranks import UNEVEN_CABLES, emulated, shared_with_peers
 from benchmarks.harness.tables import (
     KIB,
     MIB,
@@ -74,14 +74,14 @@ def all_reduce(options: RunOptions) -> Output:
 
     All-reduce as a share of the tree bound, with no network file: allsum measures the links when it
     starts. Headers take about 0.01 of a link. Each figure is the median of up to 7 samples, fewer
-    once they have lasted 2 s. Each peer is shown at the best of its rank orders, algorithms and
-    choices of interfaces.
+    once they have lasted 2 s. Each peer is shown at the best of its rank orders, algorithms,
+    protocols and choices of interfaces.
     """
     yield heading("Network", "Tree bound", "Size", *TITLES.values())
     settings = Settings(sizes=options.cases([MIB, 16 * MIB]), against=PEERS)
     largest = {}
     for name in options.cases(_NETWORKS, quick_index=3):
-        for case in measure(emulated(_NETWORKS[name], hidden=True), settings):
+        for case in measure(shared_with_peers(_NETWORKS[name], hidden=True), settings):
             bound, size = format_bandwidth(case.own.tree_bound), format_size(case.own.size)
             yield line(network_label(_NETWORKS[name]), bound, size, *case.shares(*TITLES))
         largest[name] = case.rows
@@ -101,7 +101,7 @@ def other_collectives(options: RunOptions) -> Output:
     yield heading("Network", "Collective", "Size", "Tree bound", *TITLES.values())
     settings = Settings(_OTHERS, [MIB if options.quick else 8 * MIB], PEERS, 3, seconds=1)
     for source in options.cases([_NETWORKS["mesh"], _NETWORKS["ring"]]):
-        for case in measure(emulated(source), settings):
+        for case in measure(shared_with_peers(source), settings):
             bound, size = format_bandwidth(case.own.tree_bound), format_size(case.own.size)
             yield line(f"`{source}`", case.own.collective, size, bound, *case.shares(*TITLES))
 
@@ -131,7 +131,8 @@ def _against_gloo(options: RunOptions, cases: list[tuple]) -> Output:
     for title, source, forward, mebibytes, peers in cases:
         size = MIB if options.quick else mebibytes * MIB
         settings = Settings(sizes=[size], against=peers, rounds=3, seconds=2.5)
-        (case,) = measure(emulated(source, hidden=True, forward=forward), settings)
+        make = shared_with_peers if peers else emulated
+        (case,) = measure(make(source, hidden=True, forward=forward), settings)
         bound = format_bandwidth(case.own.tree_bound)
         yield line(title, format_size(size), bound, *case.shares("allsum", "gloo"))
 
@@ -144,14 +145,12 @@ def unshaped(options: RunOptions) -> Output:
     samples in the first of four jobs, and the range covers all four.
 
     The kernel sets the limit: measured by hand, a bare exchange of the bytes in C took 7 to 10 µs
-    for 8 B, and 4.5 to 8.5 ms for 16 MiB. The peers use the machine's default congestion control,
-    BBR. allsum uses cubic on short paths, because BBR's window is too small when acknowledgements
-    queue behind data going the other way.
+    for 8 B, and 4.5 to 8.5 ms for 16 MiB.
     """
     yield heading("Size", *TITLES.values(), "Speed-up", f"Range of {_UNSHAPED_RUNS} runs")
     sizes = [8, KIB, 64 * KIB, MIB, 16 * MIB]
     settings = Settings(sizes=sizes, against=PEERS, rounds=options.rounds(15))
-    cluster = emulated("line:2@100Gbit/s", hidden=True)
+    cluster = shared_with_peers("line:2@100Gbit/s", hidden=True)
     runs = [list(measure(cluster, settings)) for _ in range(options.rounds(_UNSHAPED_RUNS))]
     for cases in zip(*runs, strict=True):
         gains = [speed_up(case.own.time, case.seconds(*PEERS)) for case in cases]

@@ -14,7 +14,7 @@ def faults(options: RunOptions) -> Output:
     and relayed TCP, some on arrays from `comm.empty`, and recover from each injected fault. Every
     result is checked, and so is the rank that each error names. The table gives the time from a
     fault to each survivor's error, and for a time-out the time past its limit. Links are not cut
-    here; measured by hand, a pulled cable and a link that drops everything are named after 8.3 s.
+    here; in the tests, a pulled cable and a link that drops everything are named after 8.3 s.
     """
     count = "6" if options.quick else "1000"
     command = [

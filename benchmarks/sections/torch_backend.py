@@ -9,7 +9,7 @@ from unittest import mock
 from allsum.lab.bench.interfaces import Interfaces, interface_choices
 from allsum.lab.job import Cluster
 from allsum.network import format_duration, format_size
-from benchmarks.harness.ranks import emulated, on_ranks
+from benchmarks.harness.ranks import on_ranks, shared_with_peers
 from benchmarks.harness.tables import Output, RunOptions, heading, line, speed_up
 from benchmarks.harness.timing import Action, medians, torch_slowest
 from benchmarks.sections.machine import SIZES
@@ -76,7 +76,7 @@ def ddp(options: RunOptions) -> Output:
     """
     yield heading("Where", "No exchange", "Gloo", "allsum", "Most possible", "Speed-up")
     for network, steps in [("rails:2x2@1Gbit/s", 1)] if options.quick else _DDP_RUNS:
-        cluster = emulated(network) if network else Cluster(2)
+        cluster = shared_with_peers(network) if network else Cluster(2)
         alone_s, own_s, *gloo = on_ranks(cluster, _time_steps, steps, interface_choices(cluster))[0]
         yield line(
             f"`{network}`" if network else "one machine, 2 ranks",
