@@ -34,7 +34,7 @@ class HopRouter {
     for (const int arc : path) load_[arc] -= load;
     for (const auto [arc, tail] : graph_.in[target]) to_target_[tail] = is_open(arc) ? arc : -1;
     if (detours_) {
-      paths_.search<Ties::first_found>(source, target, [&](int vertex, auto relax) {
+      paths_.search(source, target, [&](int vertex, auto relax) {
         if (const int arc = to_target_[vertex]; arc >= 0) relax({arc, target}, price(arc, load));
         for (const Step step : onward_[vertex]) relax(step, price(step.arc, load));
       });

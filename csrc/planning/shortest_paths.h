@@ -8,10 +8,7 @@
 
 namespace allsum::planning {
 
-// Which of several equally cheap paths a search keeps. With `first_found`, of equally cheap
-// vertices the highest is expanded first.
-enum class Ties { fewest_arcs, first_found };
-
+// Of equally cheap paths it keeps one with the fewest arcs.
 class ShortestPaths {
  public:
   // The best path found to a vertex: its cost, its number of arcs, and the last of them.
@@ -39,31 +36,29 @@ class ShortestPaths {
 
   // Searches until the path to `target` is final, or with -1 until all are. `expand(vertex, relax)`
   // calls `relax(step, price)` for each step that may be taken from `vertex`.
-  template <Ties kTies, class Expand>
+  template <class Expand>
   void search(int source, int target, Expand expand) {
-    constexpr int kArcLength = kTies == Ties::fewest_arcs, kOrder = kArcLength ? 1 : -1;
     start(source);
     MinHeap<std::tuple<double, int, int>> heap;
-    for (heap.emplace(0, 0, kOrder * source); !heap.empty();) {
-      const auto [cost, length, key] = heap.top();
-      const Label from = labels_[kOrder * key];
+    for (heap.emplace(0, 0, source); !heap.empty();) {
+      const auto [cost, length, vertex] = heap.top();
+      const Label from = labels_[vertex];
       heap.pop();
       if (target >= 0 && cost >= labels_[target].cost) return;
       if (cost > from.cost || length > from.length) continue;
-      expand(kOrder * key, [&](Step step, double price) {
-        const Label label{from.cost + price, from.length + kArcLength, step.arc};
+      expand(vertex, [&](Step step, double price) {
+        const Label label{from.cost + price, from.length + 1, step.arc};
         const Label& known = labels_[step.vertex];
         if (std::pair(label.cost, label.length) >= std::pair(known.cost, known.length)) return;
         set(step.vertex, label);
-        heap.emplace(label.cost, label.length, kOrder * step.vertex);
+        heap.emplace(label.cost, label.length, step.vertex);
       });
     }
   }
 
   // Searches the whole graph, given a price for each arc.
-  template <Ties kTies = Ties::fewest_arcs>
   void search_all(int source, const Floats& prices, bool hosts_relay) {
-    search<kTies>(source, -1, [&](int vertex, auto relax) {
+    search(source, -1, [&](int vertex, auto relax) {
       if (!hosts_relay && vertex != source && graph_.is_host(vertex)) return;
       for (const Step step : graph_.out[vertex]) relax(step, prices[step.arc]);
     });

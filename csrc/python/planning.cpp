@@ -94,13 +94,12 @@ void append(Trees& trees, const Problem& problem, int direction, const Tree& tre
 }
 
 std::tuple<Floats, Ints> cheapest_paths(const Graph& graph, const Floats& prices, bool hosts_relay,
-                                        const Ints& sources, bool fewest_arcs) {
+                                        const Ints& sources) {
   Floats cost(sources.size() * graph.size);
   Ints last_arc(cost.size());
   ShortestPaths paths(graph);
   for (std::size_t cell = 0; const int source : sources) {
-    fewest_arcs ? paths.search_all(source, prices, hosts_relay)
-                : paths.search_all<Ties::first_found>(source, prices, hosts_relay);
+    paths.search_all(source, prices, hosts_relay);
     for (int vertex = 0; vertex < graph.size; ++vertex, ++cell) {
       cost[cell] = paths[vertex].cost, last_arc[cell] = paths[vertex].arc;
     }

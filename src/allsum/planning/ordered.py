@@ -130,9 +130,7 @@ class _Draft:
         # A high power stands in for the busiest link, and still tells shorter paths from longer.
         busy = (np.maximum(self._loads, 0.0) + share) / graph.capacity
         prices = (busy / busy.max()) ** 4 + 1e-12
-        return cheapest_paths(
-            graph, prices, True, np.array([graph.vertices[rank]]), fewest_arcs=False
-        )
+        return cheapest_paths(graph, prices, True, np.array([graph.vertices[rank]]))
 
     def _load(self, routes: Sequence[Route], share: float) -> None:
         check_cancelled()

@@ -45,16 +45,11 @@ def native_graph(graph: Graph) -> native.NativeGraph:
 
 
 def cheapest_paths(
-    graph: Graph,
-    prices: Floats,
-    hosts_relay: bool,
-    sources: Ints | None = None,
-    *,
-    fewest_arcs: bool = True,
+    graph: Graph, prices: Floats, hosts_relay: bool, sources: Ints | None = None
 ) -> CheapestPaths:
-    """Search from `sources`, or else from every host. `fewest_arcs` decides among equal costs."""
+    """Search from `sources`, or else from every host. Of equal costs the fewest arcs win."""
     sources = np.arange(graph.host_count) if sources is None else sources
-    cost, last_arc = native_graph(graph).cheapest_paths(prices, hosts_relay, sources, fewest_arcs)
+    cost, last_arc = native_graph(graph).cheapest_paths(prices, hosts_relay, sources)
     return CheapestPaths(graph, cost.reshape(-1, graph.size), last_arc.reshape(-1, graph.size))
 
 

@@ -44,9 +44,7 @@ class _GroupProblem(Problem):
         opposite = self.graph.opposite
         if opposite is not None:  # Come back the same way, so both directions are shared alike.
             prices = (prices + prices[opposite]) / 2
-        paths = cheapest_paths(
-            self.graph, prices + self._arc_cost, hosts_relay=True, fewest_arcs=False
-        )
+        paths = cheapest_paths(self.graph, prices + self._arc_cost, hosts_relay=True)
         trees = [self._tree(paths, np.array(hosts)) for hosts in self._groups]
         sizes = np.array([len(tree) for tree in trees])
         self._arc_cost = self._arc_cost or _DETOUR_COST / sizes.sum()
