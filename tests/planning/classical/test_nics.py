@@ -94,3 +94,10 @@ def test_copies_go_around_a_cabled_server_over_different_cables():
     slow = replace(network, links=tuple(cables))
     both_ways = 2 * 2 * NIC * 6 / 10
     assert verify(build("hierarchical-ring", slow)).rate > 1.5 * both_ways
+
+
+def test_a_ring_of_many_copies_is_timed_near_its_rate():
+    """Hundreds of trees must not shrink the chunks until the frames limit a fast network."""
+    results = Comparison("rail-optimised:4x8@400Gbit/s,inner=370GB/s").results(2**30)
+    for name in BUILDERS:
+        assert results[name].time < 1.3 * 2**30 / results[name].rate, name
