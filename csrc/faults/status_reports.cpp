@@ -66,14 +66,19 @@ void FailureDetector::send_reports(Time now) {
 }
 
 const WaitGraph& FailureDetector::wait_graph(Time since) {
-  if (auto found = wait_graphs_.find(since); found != wait_graphs_.end()) return found->second;
+  // Calls that asked at different times share a graph if the same statuses answer them.
+  Time oldest = Time::max();
+  for (const Peer& peer : peers_) {
+    if (peer.status_heard >= since) oldest = std::min(oldest, peer.status_heard);
+  }
+  if (auto found = wait_graphs_.find(oldest); found != wait_graphs_.end()) return found->second;
   const Status own = listener_.status(groups_awaiting_us(Clock::now()));
   std::vector<const Status*> statuses(context_.size);
   for (Rank rank = 0; rank < context_.size; ++rank) {
     if (peers_[rank].status_heard >= since) statuses[rank] = &peers_[rank].status;
   }
   statuses[context_.rank] = &own;
-  return wait_graphs_.try_emplace(since, statuses, closing_).first->second;
+  return wait_graphs_.try_emplace(oldest, statuses, closing_).first->second;
 }
 
 bool FailureDetector::answered(Time since) {
