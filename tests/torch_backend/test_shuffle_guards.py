@@ -131,3 +131,29 @@ def skipping():
 
 def test_a_step_that_one_rank_skips_is_a_mismatch_even_if_the_totals_agree(torch_ranks):
     torch_ranks(skipping, 2)
+
+
+def skipping_whole_batches():
+    def run(batches, dropped=None):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 4)
+        optimizer = ShuffleExchange(optim.Adam(model.parameters()), 2, model=model)
+        for number, batch in enumerate(batches):
+            optimizer.zero_grad()
+            loss = model(batch).square().sum()
+            if number != dropped:
+                loss.backward()
+                optimizer.step()
+        optimizer.synchronize()
+        return model.weight
+
+    rank = dist.get_rank()
+    batches = list(torch.randn(6, 4, generator=torch.Generator().manual_seed(rank)))
+    dropped = [1, 4][rank]
+    assert run(batches, dropped).equal(run(batches[:dropped] + batches[dropped + 1 :]))
+    with pytest.raises(allsum.MismatchError):
+        run(batches, [1, None][rank])
+
+
+def test_a_batch_dropped_before_backward_is_as_if_the_loader_had_left_it_out(torch_ranks):
+    torch_ranks(skipping_whole_batches, 2)
