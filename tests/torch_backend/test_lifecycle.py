@@ -199,7 +199,11 @@ def test_members_may_describe_a_group_differently(torch_ranks, backend, tmp_path
     assert results == [[3] * (10 if backend == "allsum" else 5)] * 2
 
 
-def again_and_again():
+def again_and_again(old_store):
+    if old_store:
+        from allsum.torch import compat
+
+        compat.can_list_keys = lambda store: False
     held = []
     for attempt in range(6):
         dist.init_process_group("allsum")
@@ -217,9 +221,9 @@ def again_and_again():
     return held
 
 
-@pytest.mark.parametrize("network", [None, "line:3"])
-def test_the_default_group_can_be_made_again_and_nothing_piles_up(torch_ranks, network):
-    for held in torch_ranks(again_and_again, 3, backend=None, network=network)[1:]:
+@pytest.mark.parametrize(("network", "old_store"), [(None, False), ("line:3", False), (None, True)])
+def test_the_default_group_can_be_made_again_and_nothing_piles_up(torch_ranks, network, old_store):
+    for held in torch_ranks(again_and_again, 3, old_store, backend=None, network=network)[1:]:
         assert held[-1] <= held[1]
 
 

@@ -17,7 +17,7 @@ from allsum.settings import Settings
 from allsum.torch import compat
 from allsum.torch.errors import InputError, translated_errors
 from allsum.torch.process_group import AllsumProcessGroup
-from allsum.torch.store import keep_serving, take_over
+from allsum.torch.store import avoid_old_keys, keep_serving, take_over
 from allsum.torch.submitter import Submitter
 
 _ADVICE = "This process group is closed; destroy it and create a new one to go on."
@@ -37,6 +37,7 @@ def create_group(options: Any) -> AllsumProcessGroup:
         if hosts_store:
             take_over(options.store)
         submitter = Submitter(_join(options, "world"))
+    avoid_old_keys(options.store)
     on_shutdown = functools.partial(keep_serving, options.store) if hosts_store else None
     return AllsumProcessGroup(options, submitter, on_shutdown)
 

@@ -169,9 +169,14 @@ def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
-def store_keys(store: Any) -> list[str]:
-    """Return a store's keys, or none in versions from before pytorch#167883 (November 2025)."""
-    return list(store.list_keys()) if hasattr(store, "list_keys") else []
+def can_list_keys(store: Any) -> bool:
+    """Return whether a store has `list_keys`, which came with pytorch#167883 (November 2025)."""
+    return hasattr(store, "list_keys")
+
+
+def skip_group_names(count: int) -> None:
+    """Advance the counter by which torch names new groups (2.7 to 2.13, distributed_c10d.py)."""
+    dist.distributed_c10d._world.group_count += count
 
 
 def timeout_of(group: Any) -> Any:

@@ -10,6 +10,7 @@ from allsum.runtime.bootstrap import torch_store
 from allsum.torch import compat
 
 _LINGER_S = 10.0
+_REUSES, _NAMES_PER_JOB = "allsum/reuses", 1_000_000
 
 _lingering: list[tuple[Any, threading.Timer]] = []
 
@@ -36,10 +37,20 @@ def take_over(store: Any) -> None:
     """
     server, ports = _tcp_store_under(store), [kept.port for kept, _ in list(_lingering)]
     if server and server.port in ports:
-        for key in compat.store_keys(server):
-            if key.lstrip("/").startswith("default_pg/"):
-                server.delete_key(key.lstrip("/"))
+        if compat.can_list_keys(server):
+            for key in server.list_keys():
+                if key.lstrip("/").startswith("default_pg/"):
+                    server.delete_key(key.lstrip("/"))
+        else:
+            store.add(_REUSES, 1)
     stop_serving()
+
+
+def avoid_old_keys(store: Any) -> None:
+    """On every rank, once connected: where old keys could not be deleted, use new group names."""
+    if not compat.can_list_keys(store):
+        with suppress(RuntimeError):  # Rank 0 may have finished already.
+            compat.skip_group_names(store.add(_REUSES, 0) * _NAMES_PER_JOB)
 
 
 def stop_serving() -> None:
