@@ -53,7 +53,7 @@ def test_ddp_and_fsdp_are_refused_whenever_they_wrap_the_model(torch_ranks):
     torch_ranks(parallel_wrappers, 2)
 
 
-def wrong_optimisers():
+def wrong_optimisers(good_steps):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     model, scaler = nn.Linear(4, 4), torch.amp.GradScaler("cpu")
@@ -63,6 +63,10 @@ def wrong_optimisers():
     optimizer = ShuffleExchange(inner, 2, model=model)
     with pytest.raises(allsum.InputError, match="Call it on the ShuffleExchange"):
         train(model, inner, 1)
+    for _ in range(good_steps):
+        scaler.scale(model(torch.ones(4)).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
     scaler.scale(model(torch.ones(4)).sum()).backward()
     scaler.unscale_(inner)
     with pytest.raises(allsum.InputError, match="unscaled twice"):
@@ -71,8 +75,9 @@ def wrong_optimisers():
     train(model, inner, 1)
 
 
-def test_going_round_the_wrapper_is_refused(torch_ranks):
-    torch_ranks(wrong_optimisers, 2)
+@pytest.mark.parametrize("good_steps", [0, 2])
+def test_going_round_the_wrapper_is_refused(torch_ranks, good_steps):
+    torch_ranks(wrong_optimisers, 2, good_steps)
 
 
 def scaled_training():

@@ -82,9 +82,9 @@ def check_tensors(tensors: Iterable[Tensor]) -> None:
             )
 
 
-def check_not_unscaled(optimizer: Any) -> None:
+def check_not_unscaled(optimizer: Any, scalers: Iterable[Any]) -> None:
     """Refuse gradients that were unscaled through the wrapped optimiser, and so would be twice."""
-    if any(compat.has_unscaled(each, optimizer) for each in instances_of(torch.amp.GradScaler)):
+    if any(compat.has_unscaled(each, optimizer) for each in scalers):
         raise InputError(
             "GradScaler.unscale_() was given the optimiser inside a ShuffleExchange, so the "
             "gradients would be unscaled twice. Pass the ShuffleExchange to unscale_() too."

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -83,7 +84,8 @@ class ShuffleExchange(Optimizer):
         self._mixing_steps = mixing_steps(comm.size, group_size)
         self._known = set(self._tensors())
         self._steps, self._has_foreign_state = 0, False
-        self._guard, self._scaler_checked = guards.StepGuard(optimizer), False
+        self._scalers: WeakSet[Any] | None = None
+        self._guard = guards.StepGuard(optimizer)
         self._guard.watch(self._trained)
         self._buckets: list[Bucket] = []
         self._layout: list[tuple[int, int, int, int]] | None = None
@@ -220,9 +222,9 @@ class ShuffleExchange(Optimizer):
 
         That rank must still take part in the step, or it would fall a step behind the others.
         """
-        if not self._scaler_checked:
-            guards.check_not_unscaled(self.optimizer)
-            self._scaler_checked = True
+        if self._scalers is None:  # The search is too slow for every step.
+            self._scalers = WeakSet(replica.instances_of(torch.amp.GradScaler))
+        guards.check_not_unscaled(self.optimizer, self._scalers)
         for gradient in (each.grad for each in self._parameters() if each.grad is not None):
             if self.found_inf:
                 gradient.zero_()
