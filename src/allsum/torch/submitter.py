@@ -45,7 +45,7 @@ class Submitter:
             completer = FutureCompleter(self._engine)
             group_of(comm).job.after_close.append(completer.close)
         self._completer, self._closed = completer, False
-        self._completed = CompletedWork(self._native, self._completer)
+        self._completed = CompletedWork(self._native, self._completer, (), [])
         self._batch: list[Work] | None = None
         # The collectives whose epilogues have not run, oldest first. They end in that order.
         self._epilogues: OrderedDict[Epilogue, Sequence[PendingCall]] = OrderedDict()
@@ -148,7 +148,7 @@ class Submitter:
             raise errors.TimeoutError(
                 f'"{group.name}" was destroyed while {type(handled).__name__} was being handled, '
                 f"and a collective or a send was still pending after {_UNWINDING_TIMEOUT_S:g} s. "
-                "This rank has given it up and left all its groups. To finish such calls, wait() "
+                "This rank has given it up and left the job. To finish such calls, wait() "
                 "for them first, or call destroy_process_group() after the try statement."
             )
 

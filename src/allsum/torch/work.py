@@ -139,8 +139,5 @@ class Work(dist.Work):  # type: ignore[misc]
 class CompletedWork(Work):
     """What a blocking call returns. torch's C++ callers would crash on None."""
 
-    def __init__(self, group: _core.Group, completer: FutureCompleter) -> None:
-        super().__init__(group, completer, (), [])
-
     def wait(self, timeout: timedelta | float | None = None) -> bool:
         return True
