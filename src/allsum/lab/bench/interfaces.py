@@ -34,7 +34,8 @@ def _rails(emulation: Emulation) -> tuple[list[dict[str, str]], bool]:
 
     A rail has one interface of every machine, by the machine's address, all on one subnet. Both
     peers assume that an interface reaches every rank, and fail on one that does not. So they use
-    any other link only through the routes of the routed interface.
+    any other link only through the routes of the routed interface. Gloo does not bind the sockets
+    that it connects, so it gains nothing from a second rail on the same subnet.
     """
     addresses = emulation.addresses
     subnets: dict[IPv4Network, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
