@@ -9,14 +9,14 @@ namespace allsum::coded {
 namespace {
 
 constexpr Nanos kHeartbeat = 200 * kMillisecond;
-// How much lost time a sender may make up at once. Sleeps are whole milliseconds at the best.
+// The longest burst in which a late sender may catch up. A sleep takes at least a millisecond.
 constexpr Nanos kShortBurst = 2 * kMillisecond, kLongBurst = 20 * kMillisecond;
-constexpr Nanos kFirstAsk = 2 * kMillisecond;
+constexpr Nanos kFirstRequest = 2 * kMillisecond;
 constexpr std::size_t kFrameBytes = 42;  // Ethernet, IP and UDP.
 constexpr int kDatagramsAtOnce = 64;
 
 // Keeps statuses near a hundredth of the traffic, if the socket's buffer and the window allow.
-std::size_t least_quantum(const Sizes& sizes, std::size_t neighbours) {
+std::size_t report_interval(const Sizes& sizes, std::size_t neighbours) {
   const std::size_t status = kFrameBytes + sizeof(Header) + neighbours * sizeof(Report);
   const std::size_t room = std::min(sizes.buffer_bytes, sizes.window * sizes.datagram_bytes);
   return std::max(std::min(128 * status, room / 4), sizes.datagram_bytes);
@@ -34,16 +34,17 @@ Channel::Channel(const Key& key, std::uint32_t node, Fd socket, std::vector<Neig
                  const Sizes& sizes)
     : key_(key_of(key, node)),
       node_(node),
-      least_quantum_(least_quantum(sizes, neighbours.size())),
+      report_interval_(report_interval(sizes, neighbours.size())),
       socket_(std::move(socket)),
-      outgoing_(sizes, neighbours.size(), least_quantum_),
+      outgoing_(sizes, neighbours.size(), report_interval_),
       buffer_(sizes.datagram_bytes),
-      heard_(neighbours.size()) {
+      incoming_(neighbours.size()) {
   require(!neighbours.empty() && sizes.window >= 4 &&
               sizes.datagram_bytes > sizeof(Header) + sizeof(Report) + sizes.window / 8,
           "a report must fit in a datagram");
   for (Neighbour& each : neighbours) {
-    peers_.push_back({each.node, key_of(key, each.node), std::move(each.socket), Incoming(sizes)});
+    peers_.push_back(
+        {each.node, key_of(key, each.node), std::move(each.socket), StreamReceiver(sizes)});
   }
   for (Peer& peer : peers_) {
     stamp_arrivals(peer.socket.get());
@@ -59,7 +60,7 @@ void Channel::begin_call(Coder& coder) {
   listening_since_ = last_work_ = last_status_ = last_segment_ = now_ns();
   outgoing_.begin_call(total_);
   for (Peer& peer : peers_) peer.stream.begin_call(last_work_);
-  filled_ = asks_ = 0;
+  filled_ = requests_ = 0;
   gave_up_ = false;
   counts_ = {};
 }
@@ -70,19 +71,19 @@ Channel::State Channel::state() const {
   return outgoing_.delivered() && filled_ == 0 ? State::kDone : State::kDecoded;
 }
 
-Channel::State Channel::work(Duration limit, Duration patience) {
+Channel::State Channel::work(Duration limit, Duration stall_timeout) {
   const Nanos until = now_ns() + std::chrono::nanoseconds(limit).count();
   const State before = state();
   for (Nanos next = 0;;) {
     wait(next);
     const Nanos now = now_ns();
-    if (!gave_up_) code();
+    if (!gave_up_) run_coder();
     // A full socket drops what comes last, so the order is repairs, status, new segments.
     if (!outgoing_.has_repair()) send_status_if_due(now);
     next = until;
     if (!gave_up_) {
       next = std::min(next, send_segments(now));
-      gave_up_ = stalled(now, std::chrono::nanoseconds(patience).count());
+      gave_up_ = stalled(now, std::chrono::nanoseconds(stall_timeout).count());
     }
     if (state() != before) {
       send_status(0);
@@ -93,25 +94,25 @@ Channel::State Channel::work(Duration limit, Duration patience) {
   }
 }
 
-bool Channel::stalled(Nanos now, Nanos patience) {
-  // A node that was itself suspended has not listened, and so cannot blame its neighbours.
-  if (now - std::exchange(last_work_, now) > patience / 2) listening_since_ = now;
+bool Channel::stalled(Nanos now, Nanos stall_timeout) {
+  // Time for which this process was suspended does not count as a neighbour's stall.
+  if (now - std::exchange(last_work_, now) > stall_timeout / 2) listening_since_ = now;
   // One that has decoded still needs reports, or its neighbours never get the rest of its stream.
   return state() != State::kDone && std::ranges::any_of(peers_, [&](const Peer& peer) {
-           return now - std::max(peer.stream.alive(), listening_since_) > patience;
+           return now - std::max(peer.stream.last_progress(), listening_since_) > stall_timeout;
          });
 }
 
 void Channel::wait(Nanos until) {
-  if (full_ != watching_room_) {
-    poller_.change(socket_.get(), nullptr, false, watching_room_ = full_);
+  if (socket_full_ != polling_writable_) {
+    poller_.change(socket_.get(), nullptr, false, polling_writable_ = socket_full_);
   }
   std::array<Poller::Event, 64> events;
   for (const auto& event : poller_.wait(events, std::chrono::nanoseconds(until - now_ns()))) {
     if (event.tag) {
       receive(*static_cast<Peer*>(event.tag));
     } else {
-      full_ = false;
+      socket_full_ = false;
     }
   }
 }
@@ -143,7 +144,7 @@ void Channel::read_reports(const Peer& peer, Bytes reports, Nanos arrival) {
     std::memcpy(&report, reports.data(), sizeof report);
     reports = reports.subspan(sizeof report);
     if (report.bitmap_bytes > reports.size()) return;
-    if (report.about == node_) {
+    if (report.sender == node_) {
       return outgoing_.take(&peer - peers_.data(), report, reports.first(report.bitmap_bytes),
                             arrival);
     }
@@ -151,15 +152,16 @@ void Channel::read_reports(const Peer& peer, Bytes reports, Nanos arrival) {
   }
 }
 
-void Channel::code() {
+void Channel::run_coder() {
   for (std::size_t moved = 1; moved > 0;) {
     moved = 0;
     if (const auto room = outgoing_.room(); !room.empty()) {
       filled_ += moved = coder_->encode(room.subspan(filled_));
       if (filled_ == room.size()) outgoing_.push(std::exchange(filled_, 0));
     }
-    std::ranges::transform(peers_, heard_.begin(), [](Peer& peer) { return peer.stream.front(); });
-    if (const std::size_t bytes = coder_->decode(heard_)) {
+    std::ranges::transform(peers_, incoming_.begin(),
+                           [](Peer& peer) { return peer.stream.front(); });
+    if (const std::size_t bytes = coder_->decode(incoming_)) {
       for (Peer& peer : peers_) peer.stream.pop(bytes);
       moved += bytes;
     }
@@ -169,7 +171,7 @@ void Channel::code() {
 // Returns when there may next be something to send, unless a datagram or room comes first.
 Nanos Channel::send_segments(Nanos now) {
   for (int count = 0; count < kDatagramsAtOnce; ++count) {
-    if (full_ || !outgoing_.may_send(total_)) return kNever;
+    if (socket_full_ || !outgoing_.may_send(total_)) return kNever;
     if (filled_ == 0 && !outgoing_.next()) return kNever;
     if (paced_until_ > now) return paced_until_;
     // A segment goes out short only when the transmitter would otherwise be idle.
@@ -179,41 +181,42 @@ Nanos Channel::send_segments(Nanos now) {
     const auto datagram = outgoing_.datagram(segment);
     if (!send(datagram, 0, segment)) return kNever;
     outgoing_.sent(segment, stamp_);
-    // Statuses are not charged: at a low rate they could use all of it, and starve the stream.
+    // Statuses are not paced: at a low rate they could use all of it, and starve the stream.
     const Nanos burst = outgoing_.shallow() ? kShortBurst : kLongBurst;
     paced_until_ = std::max(paced_until_, stamp_ - burst) +
                    static_cast<Nanos>(datagram.size() * kSecond / outgoing_.bytes_per_s());
     counts_.repaired += repair;
     counts_.stream_bytes += repair ? 0 : datagram.size() - sizeof(Header);
     last_segment_ = stamp_;
-    asks_ = 0;
+    requests_ = 0;
   }
   return now;
 }
 
-// A sender that can do nothing until it hears asks for reports, less and less often. The question
-// is itself a later datagram, so the answer also shows whether the last segments were lost.
+// A blocked sender requests reports, with exponential back-off. The request is sent after the last
+// segments, so the answer also shows whether they were lost.
 Nanos Channel::send_status_if_due(Nanos now) {
-  if (full_) return kNever;
-  const bool stuck =
+  if (socket_full_) return kNever;
+  const bool blocked =
       !outgoing_.may_send(total_) || (!outgoing_.next() && outgoing_.awaits_report());
-  const Nanos pause = (kFirstAsk + outgoing_.round_trip()) << std::min(asks_ / 2, 7);
-  const Nanos ask = stuck && !gave_up_ ? std::max(last_segment_, last_ask_) + pause : kNever;
-  Nanos due = std::min(ask, last_status_ + kHeartbeat);
-  for (const Peer& peer : peers_) due = std::min(due, peer.stream.report_due(least_quantum_));
+  const Nanos pause = (kFirstRequest + outgoing_.rtt()) << std::min(requests_ / 2, 7);
+  const Nanos request =
+      blocked && !gave_up_ ? std::max(last_segment_, last_request_) + pause : kNever;
+  Nanos due = std::min(request, last_status_ + kHeartbeat);
+  for (const Peer& peer : peers_) due = std::min(due, peer.stream.report_due(report_interval_));
   if (due > now) return due;
-  if (ask <= now) {
-    ++asks_;
-    last_ask_ = now;
+  if (request <= now) {
+    ++requests_;
+    last_request_ = now;
   }
-  send_status(ask <= now ? Header::kAsk : 0);
+  send_status(request <= now ? Header::kReportRequest : 0);
   return now;
 }
 
 void Channel::send_status(std::uint16_t flags) {
   const Nanos now = now_ns();
   flags |= Header::kStatus | (gave_up_ ? Header::kGaveUp : 0);
-  // Reports may fill several datagrams. They take turns at being last, and so likeliest to be lost.
+  // Reports may fill several datagrams. Their order rotates, since the last is most often lost.
   first_reported_ = (first_reported_ + 1) % peers_.size();
   auto peer = [&](std::size_t turn) -> Peer& {
     return peers_[(first_reported_ + turn) % peers_.size()];
@@ -239,8 +242,8 @@ bool Channel::send(std::span<std::byte> datagram, std::uint16_t flags, std::uint
   std::memcpy(datagram.data(), &header, sizeof header);
   header.tag = siphash(key_, datagram.subspan(sizeof header.tag));
   std::memcpy(datagram.data(), &header.tag, sizeof header.tag);
-  full_ = !send_datagram(socket_.get(), datagram);
-  if (full_) return false;
+  socket_full_ = !send_datagram(socket_.get(), datagram);
+  if (socket_full_) return false;
   stamp_ = stamp;
   total_ = total;
   counts_.sent_bytes += datagram.size();

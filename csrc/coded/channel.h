@@ -1,5 +1,5 @@
-// One node's sockets on a broadcast medium. It moves a call's streams between them and a Coder, on
-// the caller's thread, paced and authenticated. What it learns of the path outlives the call.
+// One node's multicast sockets. It moves a call's streams between them and a Coder, paced and
+// authenticated, on the caller's thread. Estimates of rate and round trip are kept between calls.
 #pragma once
 
 #include <vector>
@@ -17,7 +17,7 @@ class Channel {
     kWorking,
     kDecoded,  // This node has its result, but a neighbour may still need a repair.
     kDone,
-    kGaveUp,  // This node or another did. The news spreads from neighbour to neighbour.
+    kGaveUp,  // This node gave up, or a neighbour's status said that it had.
   };
   struct Neighbour {
     std::uint32_t node;
@@ -33,8 +33,8 @@ class Channel {
 
   // The coder must last until the next `begin_call`, or until `work` is no longer called.
   void begin_call(Coder& coder);
-  // Returns when the state changes, or after `limit`. Gives up on a neighbour after `patience`.
-  State work(Duration limit, Duration patience);
+  // Returns when the state changes, or after `limit`. Gives up if a neighbour stalls.
+  State work(Duration limit, Duration stall_timeout);
   void give_up() { gave_up_ = true; }
   const Counts& counts() const { return counts_; }
 
@@ -43,15 +43,15 @@ class Channel {
     std::uint32_t node;
     Key key;
     Fd socket;
-    Incoming stream;
+    StreamReceiver stream;
   };
 
   State state() const;
-  bool stalled(Nanos now, Nanos patience);
+  bool stalled(Nanos now, Nanos stall_timeout);
   void receive(Peer& peer);
   bool accept(Peer& peer, Bytes datagram, Nanos arrival);
   void read_reports(const Peer& peer, Bytes reports, Nanos arrival);
-  void code();
+  void run_coder();
   Nanos send_segments(Nanos now);
   Nanos send_status_if_due(Nanos now);
   void send_status(std::uint16_t flags);
@@ -60,22 +60,23 @@ class Channel {
 
   const Key key_;
   const std::uint32_t node_;
-  const std::size_t least_quantum_;  // The fewest bytes heard that call for a report.
+  const std::size_t report_interval_;  // Bytes received between two reports.
   Fd socket_;
   std::vector<Peer> peers_;
-  Outgoing outgoing_;
+  StreamSender outgoing_;
   Poller poller_;
   std::vector<std::byte> buffer_;
-  std::vector<Bytes> heard_;
+  std::vector<Bytes> incoming_;
 
   Coder* coder_ = nullptr;
-  std::uint32_t call_ = 0, total_ = 0;
-  std::size_t filled_ = 0;  // Of the segment that is being encoded.
+  std::uint32_t call_ = 0;
+  std::uint32_t total_ = 0;  // As in Header.
+  std::size_t filled_ = 0;   // Of the segment that is being encoded.
   Nanos stamp_ = 0, paced_until_ = 0, last_status_ = 0, last_segment_ = 0, last_work_ = 0;
-  Nanos last_ask_ = 0, listening_since_ = 0;
+  Nanos last_request_ = 0, listening_since_ = 0;
   std::size_t first_reported_ = 0;
-  int asks_ = 0;  // Since the last segment was sent.
-  bool full_ = false, watching_room_ = false, gave_up_ = false;
+  int requests_ = 0;  // Since the last segment was sent.
+  bool socket_full_ = false, polling_writable_ = false, gave_up_ = false;
   Counts counts_{};
 };
 

@@ -14,9 +14,9 @@ void xor_into(std::span<std::byte> target, Bytes source) {
 
 }  // namespace
 
-Program Program::read(Bytes words) {
+CoderProgram CoderProgram::read(Bytes words) {
   Reader reader(words);
-  Program program{};
+  CoderProgram program{};
   for (auto* count : {&program.neighbours, &program.given, &program.wanted, &program.scratch}) {
     *count = reader.below(1 << 30);
   }
@@ -34,7 +34,7 @@ Program Program::read(Bytes words) {
   return program;
 }
 
-Coder::Coder(const Program& program, std::vector<std::span<std::byte>> pieces,
+Coder::Coder(const CoderProgram& program, std::vector<std::span<std::byte>> pieces,
              std::size_t piece_bytes, std::size_t stripe_bytes)
     : program_(program),
       pieces_(std::move(pieces)),
@@ -48,7 +48,7 @@ Coder::Coder(const Program& program, std::vector<std::span<std::byte>> pieces,
 std::size_t Coder::encode(std::span<std::byte> room) {
   std::size_t written = 0;
   while (!encoded() && written < room.size()) {
-    const Program::Packet& packet = program_.packets[encoding_.packet];
+    const CoderProgram::Packet& packet = program_.packets[encoding_.packet];
     const std::size_t known =
         packet.after ? reached(decoding_, encoding_.stripe, packet.after - 1) : length(encoding_);
     const std::size_t bytes = std::min(known - encoding_.offset, room.size() - written);
@@ -69,10 +69,10 @@ std::size_t Coder::decode(std::span<const Bytes> heard) {
     const std::size_t sent = reached(encoding_, decoding_.stripe, decoding_.packet);
     const std::size_t bytes = std::min(sent - decoding_.offset, common - read);
     if (bytes == 0) break;
-    for (const Program::Decode& step : program_.packets[decoding_.packet].decodes) {
+    for (const CoderProgram::Decode& step : program_.packets[decoding_.packet].decodes) {
       const auto target = view(step.target, decoding_, bytes);
       std::copy_n(heard[step.neighbour].begin() + read, target.size(), target.begin());
-      for (std::uint32_t key : step.keys) xor_into(target, view(key, decoding_, bytes));
+      for (std::uint32_t slot : step.known) xor_into(target, view(slot, decoding_, bytes));
     }
     advance(decoding_, bytes);
     read += bytes;
@@ -80,29 +80,28 @@ std::size_t Coder::decode(std::span<const Bytes> heard) {
   return read;
 }
 
-std::size_t Coder::length(const Place& place) const {
-  return std::min(stripe_bytes_, piece_bytes_ - place.stripe);
+std::size_t Coder::length(const Position& at) const {
+  return std::min(stripe_bytes_, piece_bytes_ - at.stripe);
 }
 
-// How many bytes of one packet of one stripe lie behind `cursor`.
-std::size_t Coder::reached(const Place& cursor, std::size_t stripe, std::size_t packet) const {
+// How many bytes of one packet of one stripe `cursor` has passed.
+std::size_t Coder::reached(const Position& cursor, std::size_t stripe, std::size_t packet) const {
   const auto order = std::pair(cursor.stripe, cursor.packet) <=> std::pair(stripe, packet);
   return order > 0 ? length({stripe}) : order == 0 ? cursor.offset : 0;
 }
 
-void Coder::advance(Place& place, std::size_t bytes) const {
-  if ((place.offset += bytes) < length(place)) return;
-  place.offset = 0;
-  if (++place.packet == program_.packets.size()) place = {place.stripe + stripe_bytes_};
+void Coder::advance(Position& at, std::size_t bytes) const {
+  if ((at.offset += bytes) < length(at)) return;
+  at.offset = 0;
+  if (++at.packet == program_.packets.size()) at = {at.stripe + stripe_bytes_};
 }
 
-std::span<std::byte> Coder::view(std::uint32_t slot, const Place& place, std::size_t bytes) {
+std::span<std::byte> Coder::view(std::uint32_t slot, const Position& at, std::size_t bytes) {
   if (slot >= pieces_.size()) {
-    return std::span(scratch_).subspan((slot - pieces_.size()) * stripe_bytes_ + place.offset,
-                                       bytes);
+    return std::span(scratch_).subspan((slot - pieces_.size()) * stripe_bytes_ + at.offset, bytes);
   }
   const auto piece = pieces_[slot];
-  const auto rest = piece.subspan(std::min(place.stripe + place.offset, piece.size()));
+  const auto rest = piece.subspan(std::min(at.stripe + at.offset, piece.size()));
   return rest.first(std::min(bytes, rest.size()));
 }
 

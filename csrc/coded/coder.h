@@ -1,10 +1,10 @@
-// Makes this node's stream and decodes its neighbours', by a program that Python derives from a
+// Encodes this node's stream and decodes its neighbours', by a program that Python derives from a
 // schedule's proof.
 //
 // Pieces are cut into stripes, and a stream holds every packet of the first stripe, then of the
-// second, and so on. All streams have that layout, so decoding has one place in all of them.
+// second, and so on. All streams have that layout, so one position serves for all of them.
 // Encoding runs ahead of it as far as its inputs are known, and decoding never passes encoding:
-// that is what lets a program reuse a scratch slot after its last mention.
+// that is what lets a program reuse a scratch slot after its last use.
 #pragma once
 
 #include <cstddef>
@@ -15,12 +15,12 @@
 
 namespace allsum::coded {
 
-struct Program {
+struct CoderProgram {
   // Slots number first the pieces given, then those wanted, then scratch.
   using Slots = std::vector<std::uint32_t>;
   struct Decode {
     std::uint32_t neighbour, target;
-    Slots keys;
+    Slots known;  // The packet's other terms.
   };
   struct Packet {
     Slots terms;
@@ -28,7 +28,7 @@ struct Program {
     std::vector<Decode> decodes;
   };
 
-  static Program read(Bytes words);
+  static CoderProgram read(Bytes words);
 
   std::uint32_t neighbours, given, wanted, scratch;
   std::vector<Packet> packets;
@@ -37,8 +37,8 @@ struct Program {
 class Coder {
  public:
   // A piece may be a byte shorter than `piece_bytes`, and then ends in an implied zero.
-  Coder(const Program& program, std::vector<std::span<std::byte>> pieces, std::size_t piece_bytes,
-        std::size_t stripe_bytes);
+  Coder(const CoderProgram& program, std::vector<std::span<std::byte>> pieces,
+        std::size_t piece_bytes, std::size_t stripe_bytes);
 
   // Writes as much of the stream as fits and is known, and returns how much that was.
   std::size_t encode(std::span<std::byte> room);
@@ -49,21 +49,21 @@ class Coder {
   bool decoded() const { return decoding_.stripe >= piece_bytes_; }
 
  private:
-  struct Place {
+  struct Position {
     std::size_t stripe = 0;  // Where it starts in a piece.
     std::size_t packet = 0, offset = 0;
   };
 
-  std::size_t length(const Place& place) const;
-  std::size_t reached(const Place& cursor, std::size_t stripe, std::size_t packet) const;
-  void advance(Place& place, std::size_t bytes) const;
-  std::span<std::byte> view(std::uint32_t slot, const Place& place, std::size_t bytes);
+  std::size_t length(const Position& at) const;
+  std::size_t reached(const Position& cursor, std::size_t stripe, std::size_t packet) const;
+  void advance(Position& at, std::size_t bytes) const;
+  std::span<std::byte> view(std::uint32_t slot, const Position& at, std::size_t bytes);
 
-  const Program& program_;
+  const CoderProgram& program_;
   std::vector<std::span<std::byte>> pieces_;
   std::size_t piece_bytes_, stripe_bytes_;
   std::vector<std::byte> scratch_;
-  Place encoding_, decoding_;
+  Position encoding_, decoding_;
 };
 
 }  // namespace allsum::coded

@@ -1,6 +1,6 @@
 // What goes on the wire. In a call each node multicasts one stream of bytes, cut into numbered
 // segments. A datagram is a Header and then either a segment, or a status: Reports on the streams
-// that the sender hears.
+// that the sender receives.
 #pragma once
 
 #include <chrono>
@@ -19,7 +19,7 @@ inline constexpr Nanos kNever = INT64_MAX;
 inline Nanos now_ns() { return std::chrono::nanoseconds(Clock::now().time_since_epoch()).count(); }
 
 struct Header {
-  static constexpr std::uint16_t kStatus = 1, kAsk = 2, kGaveUp = 4;
+  static constexpr std::uint16_t kStatus = 1, kReportRequest = 2, kGaveUp = 4;
 
   static std::uint16_t pace_of(double bytes_per_s) { return 1024 * std::log2(bytes_per_s); }
   double bytes_per_s() const { return std::exp2(pace / 1024.0); }
@@ -34,17 +34,17 @@ struct Header {
 };
 static_assert(sizeof(Header) == 32);
 
-// It is followed by `bitmap_bytes`, in which bit i is set if segment `have` + i has come.
+// It is followed by `bitmap_bytes`, in which bit i is set if segment `received` + i has arrived.
 struct Report {
-  Nanos echo;  // The latest stamp seen.
-  std::uint32_t echo_total;
-  std::uint32_t held_us;      // How long ago that datagram came.
-  std::uint32_t about;        // The node whose stream this is.
-  std::uint32_t have;         // Every segment below this has come,
-  std::uint32_t used;         // and those below this no longer take up room.
-  float bytes_per_s;          // The rate at which to send.
-  std::uint32_t disorder_us;  // How far a datagram has lately been overtaken.
-  std::uint16_t shallow;      // Whether bursts must be short.
+  Nanos echo;                   // The latest stamp seen.
+  std::uint32_t echo_total;     // That datagram's `total`.
+  std::uint32_t held_us;        // How long ago that datagram arrived.
+  std::uint32_t sender;         // The node whose stream this is.
+  std::uint32_t received;       // Every segment below this has arrived,
+  std::uint32_t consumed;       // and those below this have been decoded.
+  float bytes_per_s;            // The rate at which to send.
+  std::uint32_t reordering_us;  // The reordering window.
+  std::uint16_t shallow;        // Whether bursts must be short.
   std::uint16_t bitmap_bytes;
 };
 static_assert(sizeof(Report) == 40);

@@ -1,10 +1,10 @@
-// Finds the rate that the path from one neighbour bears. It runs at the receiver, on the kernel's
-// arrival times, so neither a busy process nor a slow way back is taken for congestion.
+// Congestion control: estimates the bandwidth from one neighbour. It runs at the receiver, on the
+// kernel's arrival times, so neither a busy process nor a slow return path looks like congestion.
 //
-// Datagrams are judged in samples. If all of a sample waited in a queue, the rate at which it came
-// is the path's. Loss may be a short queue's overflow, or a radio's noise. To tell which, the meter
-// holds a trial below the rate that got through: what is lost even then is background, and is put
-// up with from then on. Otherwise the rate grows, and faster the longer nothing has gone wrong.
+// Datagrams are evaluated in samples. If a whole sample was queued, its arrival rate is the path's
+// bandwidth. Loss may come from a shallow buffer or from noise. To tell which, the meter probes at
+// less than the delivered rate: loss that remains is random, and is tolerated from then on. With
+// neither queueing nor loss the rate grows, by more with each sample.
 #pragma once
 
 #include <cstddef>
@@ -24,7 +24,7 @@ class RateMeter {
   void restart();
   void observe(const Header& header, std::size_t bytes, Nanos arrival);
   double bytes_per_s() const { return rate_; }
-  // Whether the path has shown that it drops bursts, and not that it queues them.
+  // Whether the path drops bursts instead of queueing them.
   bool shallow() const { return shallow_; }
 
  private:
@@ -46,26 +46,26 @@ class RateMeter {
     void add(const Losses& more) { sent += more.sent, lost += more.lost; }
     double share() const { return sent > 0 ? lost / sent : 0; }
   };
-  struct Trial {
+  struct Probe {
     double delivered_per_s;
     Losses losses;
   };
 
-  void judge(const Sample& sample, const Header& last, Nanos arrival);
+  void evaluate(const Sample& sample, const Header& last, Nanos arrival);
   void forget_queue();
   double usual_loss() const;
   bool unusual(const Losses& losses);
-  void continue_trial(const Losses& losses);
+  void continue_probe(const Losses& losses);
   void drain(double pace, double offered, double passed, double backlog, Nanos arrival);
 
   double datagram_bytes_;
   std::optional<Sample> sample_;
-  std::optional<Nanos> idle_delay_;  // One way, plus the difference between the two clocks.
+  std::optional<Nanos> base_delay_;  // One way, plus the difference between the two clocks.
   std::optional<Queue> queue_;
-  std::optional<Trial> trial_;
-  Losses background_, suspect_;
+  std::optional<Probe> probe_;
+  Losses random_loss_, recent_loss_;
   double rate_ = kFirstRate, growth_ = 1;
-  double best_delivered_per_s_ = 0;  // Of late.
+  double best_delivered_per_s_ = 0;  // A decaying maximum.
   bool shallow_ = false;
 };
 

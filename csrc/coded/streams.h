@@ -1,7 +1,7 @@
 // The two ends of a reliable multicast stream. Neither touches a socket or reads a clock.
 //
-// Both hold a fixed window of segments. A segment is sent again only on evidence: a neighbour has
-// seen a later datagram, by more than datagrams are being reordered, and still lacks it.
+// Both hold a fixed window of segments. A segment is resent only if a neighbour lacks it, yet has
+// received a datagram that was sent more than the reordering window later, as in TCP's RACK.
 #pragma once
 
 #include <memory>
@@ -45,46 +45,46 @@ class Window {
   std::unique_ptr<std::byte[]> memory_;
 };
 
-// One neighbour's stream, as this node hears it.
-class Incoming {
+// One neighbour's stream, as this node receives it.
+class StreamReceiver {
  public:
-  explicit Incoming(const Sizes& sizes) : window_(sizes), meter_(sizes.datagram_bytes) {}
+  explicit StreamReceiver(const Sizes& sizes) : window_(sizes), meter_(sizes.datagram_bytes) {}
 
   void begin_call(Nanos now);
   // Returns false for a datagram that brings nothing new, such as a duplicate or a replay.
   bool take(const Header& header, Bytes datagram, Nanos arrival);
 
-  // The stream's next bytes, as many as lie together.
+  // The stream's next bytes, as many as are contiguous.
   Bytes front() const;
   void pop(std::size_t bytes);
 
-  // When a report is needed, if the neighbour expects one for every `quantum` bytes.
-  Nanos report_due(std::size_t quantum) const;
+  // When the next report is due. The neighbour expects one for every `interval` bytes.
+  Nanos report_due(std::size_t interval) const;
   // Returns the bytes written, or zero if `room` is too small.
-  std::size_t write_report(std::uint32_t about, std::span<std::byte> room, Nanos now) const;
+  std::size_t write_report(std::uint32_t sender, std::span<std::byte> room, Nanos now) const;
   void reported();
 
   // When the stream last advanced, or the neighbour last showed that it has sent nothing more.
-  Nanos alive() const { return alive_; }
+  Nanos last_progress() const { return last_progress_; }
 
  private:
   bool store(std::uint32_t segment, Bytes datagram);
 
   Window window_;
   RateMeter meter_;
-  std::uint32_t used_ = 0, have_ = 0, top_ = 0;  // None at or above `top_` has come.
-  std::size_t offset_ = 0;                       // Into segment `used_`.
+  std::uint32_t consumed_ = 0, received_ = 0, end_ = 0;  // None at or above `end_` has arrived.
+  std::size_t offset_ = 0;                               // Into segment `consumed_`.
   Header latest_{};
-  Nanos latest_arrival_ = 0, alive_ = 0, disorder_ = 0;
+  Nanos latest_arrival_ = 0, last_progress_ = 0, reordering_ = 0;
   std::size_t unreported_bytes_ = 0;
-  std::uint32_t reported_used_ = 0;
-  std::optional<Nanos> urgent_;
+  std::uint32_t reported_consumed_ = 0;
+  std::optional<Nanos> report_deadline_;
 };
 
 // This node's stream, and what each neighbour has of it.
-class Outgoing {
+class StreamSender {
  public:
-  Outgoing(const Sizes& sizes, std::size_t listeners, std::size_t quantum);
+  StreamSender(const Sizes& sizes, std::size_t listeners, std::size_t interval);
 
   void begin_call(std::uint32_t total);
   // Where to write the next segment. It is empty while the window is full.
@@ -101,35 +101,35 @@ class Outgoing {
   void take(std::size_t listener, const Report& report, Bytes bitmap, Nanos now);
 
   // Whether a neighbour lacks something, or has yet to make room.
-  bool awaits_report() const { return have_ < pushed_ || room().empty(); }
-  bool delivered() const { return have_ == pushed_; }
-  // Whether more may be under way, now that `total` bytes have been sent.
+  bool awaits_report() const { return received_ < pushed_ || room().empty(); }
+  bool delivered() const { return received_ == pushed_; }
+  // Whether more may be in flight, now that `total` bytes have been sent.
   bool may_send(std::uint32_t total) const;
   double bytes_per_s() const { return rate_; }
   bool shallow() const { return shallow_; }
-  Nanos round_trip() const { return round_trip_; }
+  Nanos rtt() const { return rtt_; }
 
  private:
   struct Listener {
     Report report{};
-    Nanos least_trip = 0, trip = 0;
+    Nanos min_rtt = 0, rtt = 0;
   };
 
   void summarise();
 
   Sizes sizes_;
-  std::size_t quantum_;
+  std::size_t report_interval_;
   Window window_;
   std::vector<Nanos> stamps_;  // Of each segment's last sending.
   std::vector<Listener> listeners_;
   std::set<std::uint32_t> lost_;
   std::uint32_t pushed_ = 0, sent_ = 0;
-  // Of the neighbour that is worst off in each respect:
-  std::uint32_t used_ = 0, have_ = 0, echo_total_ = 0;
+  // Each is the worst value among the neighbours:
+  std::uint32_t consumed_ = 0, received_ = 0, echo_total_ = 0;
   double rate_ = RateMeter::kFirstRate;
-  Nanos round_trip_ = 0, least_trip_ = 0;
+  Nanos rtt_ = 0, min_rtt_ = 0;
   bool shallow_ = false;
-  double proven_bytes_ = 0;  // Ever reported on; it lets a new stream start gently.
+  double reported_bytes_ = 0;  // All that was ever reported. It limits the slow start.
 };
 
 }  // namespace allsum::coded

@@ -17,7 +17,7 @@ struct Arrival {
 void stamp_arrivals(int fd);
 std::optional<Arrival> receive_datagram(int fd, std::span<std::byte> room);
 
-// Returns false if the socket has no room. Any other failure is a loss like one on the way.
+// Returns false if the socket has no room. Any other failure is treated as a lost datagram.
 bool send_datagram(int fd, Bytes datagram);
 
 }  // namespace allsum::coded

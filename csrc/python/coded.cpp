@@ -41,8 +41,8 @@ void cut(const Rows<Byte>& rows, std::size_t value_bytes,
 }
 
 // A channel, with the coder and the arrays of its current call.
-struct Node {
-  void begin(const Program& program, std::vector<Given> new_given, Wanted new_wanted,
+struct BoundChannel {
+  void begin(const CoderProgram& program, std::vector<Given> new_given, Wanted new_wanted,
              std::size_t stripe_bytes) {
     require(program.neighbours == neighbours, "a program for another medium");
     const std::size_t value_bytes = new_wanted.shape(1);
@@ -56,10 +56,10 @@ struct Node {
     wanted = std::move(new_wanted);
   }
 
-  Channel::State work(double limit_s, double patience_s) {
+  Channel::State work(double limit_s, double stall_timeout_s) {
     require(coder.has_value(), "no call has begun");
     WithoutGil released;
-    return channel->work(from_seconds(limit_s), from_seconds(patience_s));
+    return channel->work(from_seconds(limit_s), from_seconds(stall_timeout_s));
   }
 
   void end() {
@@ -76,9 +76,9 @@ struct Node {
   std::optional<Coder> coder{};
 };
 
-void make_node(Node* self, const nb::bytes& key, std::uint32_t node, int socket,
-               const std::vector<std::pair<std::uint32_t, int>>& heard, std::size_t datagram_bytes,
-               std::size_t buffer_bytes, std::uint32_t window) {
+void make_channel(BoundChannel* self, const nb::bytes& key, std::uint32_t node, int socket,
+                  const std::vector<std::pair<std::uint32_t, int>>& heard,
+                  std::size_t datagram_bytes, std::size_t buffer_bytes, std::uint32_t window) {
   Fd sender(socket);
   std::vector<Channel::Neighbour> neighbours;
   for (const auto& [neighbour, fd] : heard) neighbours.push_back({neighbour, Fd(fd)});
@@ -88,11 +88,10 @@ void make_node(Node* self, const nb::bytes& key, std::uint32_t node, int socket,
   auto destroy = [generation = fork_generation()](Channel* made) {
     if (generation == fork_generation()) delete made;
   };
-  new (self) Node{heard.size(), {channel, destroy}};
+  new (self) BoundChannel{heard.size(), {channel, destroy}};
 }
 
 void bind(nb::module_& module) {
-  module.attr("HEADER_BYTES") = sizeof(Header);
   module.def("siphash", [](const nb::bytes& key, const nb::bytes& message) {
     return siphash(key_of(key), view_of(message));
   });
@@ -101,19 +100,19 @@ void bind(nb::module_& module) {
       .value("DECODED", Channel::State::kDecoded)
       .value("DONE", Channel::State::kDone)
       .value("GAVE_UP", Channel::State::kGaveUp);
-  nb::class_<Program>(module, "Program")
+  nb::class_<CoderProgram>(module, "CoderProgram")
       .def("__init__",
-           [](Program* self, const nb::bytes& words) {
-             new (self) Program(Program::read(view_of(words)));
+           [](CoderProgram* self, const nb::bytes& words) {
+             new (self) CoderProgram(CoderProgram::read(view_of(words)));
            })
-      .def_ro("scratch", &Program::scratch);
-  nb::class_<Node>(module, "Channel")
-      .def("__init__", &make_node)
-      .def("begin", &Node::begin, nb::arg(), nb::arg(), nb::arg().noconvert(), nb::arg())
-      .def("work", &Node::work)
-      .def("give_up", [](Node& self) { self.channel->give_up(); })
-      .def("end", &Node::end)
-      .def("counts", [](const Node& self) {
+      .def_ro("scratch", &CoderProgram::scratch);
+  nb::class_<BoundChannel>(module, "Channel")
+      .def("__init__", &make_channel)
+      .def("begin", &BoundChannel::begin, nb::arg(), nb::arg(), nb::arg().noconvert(), nb::arg())
+      .def("work", &BoundChannel::work)
+      .def("give_up", [](BoundChannel& self) { self.channel->give_up(); })
+      .def("end", &BoundChannel::end)
+      .def("counts", [](const BoundChannel& self) {
         const Channel::Counts& counts = self.channel->counts();
         return nb::make_tuple(counts.stream_bytes, counts.sent_bytes, counts.repaired,
                               counts.ignored);

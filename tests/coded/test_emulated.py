@@ -73,7 +73,7 @@ def goes_deaf(comm):
     ring = Ring(comm)
     check_gather(comm, ring, (10_000,))
     assert ring.transport == "multicast"
-    transfer._PATIENCE_S = (0.5, 0.5)
+    transfer._STALL_TIMEOUT_S = (0.5, 0.5)
     if comm.rank == 2:
         faults.drop_multicast(2)
     for _ in range(2):

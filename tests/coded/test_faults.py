@@ -71,12 +71,12 @@ def test_a_stopped_rank_is_named_at_the_time_out():
 
 
 def one_pauses(comm):
-    transfer._PATIENCE_S = (0.5, 0.5)
+    transfer._STALL_TIMEOUT_S = (0.5, 0.5)
     ring, original = Ring(comm), transfer._run
     if comm.rank == 1:
         once_agreed(lambda: time.sleep(1.5))
     check_gather(comm, ring, (100_000,))
-    transfer._PATIENCE_S, transfer._run = (30, 30), original
+    transfer._STALL_TIMEOUT_S, transfer._run = (30, 30), original
     check_gather(comm, ring, (100_000,))
     assert (ring.transport, ring.traffic.link_bytes) == ("multicast", 0)
 
@@ -129,13 +129,13 @@ def test_ctrl_c_ends_the_call_on_every_rank():
 
 def spied_ring(comm):
     """Return a ring, a copy of its sending socket, and where it hears its first neighbour."""
-    found, original = [], multicast._Sockets.hand_over
+    found, original = [], multicast._Sockets.into_channel
 
-    def hand_over(self, *arguments):
+    def into_channel(self, *arguments):
         found.extend([self.senders[0].dup(), next(iter(self.listeners.values())).getsockname()])
         return original(self, *arguments)
 
-    multicast._Sockets.hand_over = hand_over
+    multicast._Sockets.into_channel = into_channel
     return Ring(comm, 2, transport="multicast"), *found
 
 

@@ -6,8 +6,6 @@ from enum import Enum
 import numpy as np
 from numpy.typing import NDArray
 
-HEADER_BYTES: int
-
 def siphash(key: bytes, message: bytes, /) -> int: ...
 
 class State(Enum):
@@ -16,21 +14,21 @@ class State(Enum):
     DONE = 2
     GAVE_UP = 3
 
-class Program:
+class CoderProgram:
     def __init__(self, words: bytes, /) -> None: ...
     @property
     def scratch(self) -> int:
         """How many stripes of scratch memory it needs."""
 
 class Channel:
-    """It takes over its descriptors. `heard` holds each neighbour, with the socket for it."""
+    """It takes over its descriptors. `neighbours` holds each neighbour, with the socket for it."""
 
     def __init__(
         self,
         key: bytes,
         node: int,
         socket: int,
-        heard: Sequence[tuple[int, int]],
+        neighbours: Sequence[tuple[int, int]],
         datagram_bytes: int,
         buffer_bytes: int,
         window: int,
@@ -38,7 +36,7 @@ class Channel:
     ) -> None: ...
     def begin(
         self,
-        program: Program,
+        program: CoderProgram,
         given: Sequence[NDArray[np.uint8]],
         wanted: NDArray[np.uint8],
         stripe_bytes: int,
@@ -46,8 +44,8 @@ class Channel:
     ) -> None:
         """Each row of an array is a value. They are held until `end`."""
 
-    def work(self, limit_s: float, patience_s: float, /) -> State:
-        """Work without the GIL until the state changes, or for `limit_s`."""
+    def work(self, limit_s: float, stall_timeout_s: float, /) -> State:
+        """Work without the GIL until the state changes, or for `limit_s`. Give up on a stall."""
 
     def give_up(self) -> None: ...
     def end(self) -> None: ...

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from allsum.errors import InputError
 
 if TYPE_CHECKING:
-    from allsum.coded.sweep import Case
+    from allsum.coded.sweep import SweepCase
 
 _NUMBER = r"\s*(\d{1,9})\s*"
 
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     loads = _numbers("--load", args.load) or sweep.doublings(most_load)
     distances = _numbers("--distance", args.distance) or sweep.doublings(most_distance)
     layouts = sweep.layouts(nodes, loads, distances, placement)
-    cases = [sweep.Case.count(collective, layout) for layout in layouts]
+    cases = [sweep.SweepCase.count(collective, layout) for layout in layouts]
     single = len(cases) == 1 and not sweeping
     if single:
         check(layouts[0].schedule(collective))
@@ -75,7 +75,7 @@ def _nodes(text: str) -> int | tuple[int, int]:
 
 
 def _numbers(option: str, text: str | None) -> list[int]:
-    from allsum.coded.sweep import MOST_CASES
+    from allsum.coded.sweep import MAX_CASES
 
     numbers: set[int] = set()
     for part in [] if text is None else text.split(","):
@@ -83,13 +83,13 @@ def _numbers(option: str, text: str | None) -> list[int]:
         span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
         if not span:
             raise InputError(f"{option}: expected a whole number or a list as 1-4,8, not {text!r}")
-        if len(numbers) + len(span) > MOST_CASES:
-            raise InputError(f"{option}: a sweep may have at most {MOST_CASES:,} cases")
+        if len(numbers) + len(span) > MAX_CASES:
+            raise InputError(f"{option}: a sweep may have at most {MAX_CASES:,} cases")
         numbers.update(span)
     return sorted(numbers)
 
 
-def _summary(case: "Case") -> dict[str, Any]:
+def _summary(case: "SweepCase") -> dict[str, Any]:
     return {
         "load": case.load,
         "distance": case.distance,
@@ -103,7 +103,7 @@ def _show(load: Fraction) -> str:
     return f"{float(load):,.3f}".rstrip("0").rstrip(".")
 
 
-def _report(title: str, case: "Case") -> str:
+def _report(title: str, case: "SweepCase") -> str:
     met = "  (met)" * (case.communication_load == case.lower_bound)
     return (
         f"{title}, r = {case.load}, d = {case.distance}\n"
@@ -114,7 +114,7 @@ def _report(title: str, case: "Case") -> str:
     )
 
 
-def _table(title: str, cases: Sequence["Case"]) -> str:
+def _table(title: str, cases: Sequence["SweepCase"]) -> str:
     rows = [["r", "d", "communication load", "lower bound", "uncoded", "gain"]]
     for case in cases:
         loads = map(_show, (case.communication_load, case.lower_bound, case.uncoded))

@@ -1,4 +1,4 @@
-"""Who hears whom, who holds what, and the `Schedule` value.
+"""The broadcast medium, and the `Schedule` of packets that its nodes send.
 
 Every value is cut into two *pieces* of equal length. A *packet* is the XOR of a few pieces, and is
 as long as one. Nodes are numbered row by row on a torus, of which a ring is the case of one row.

@@ -29,7 +29,7 @@ from allsum.runtime.transport.interfaces import Interface
 
 _WINDOW_BYTES = 4 << 20  # For each stream,
 _WINDOWS_BYTES = 32 << 20  # and for all of a rank's together.
-_SEGMENTS = (8, 2048)
+_WINDOW_SEGMENTS = (8, 2048)
 _LARGEST_DATAGRAM = 32 << 10
 _IP_AND_UDP_BYTES = {4: 28, 6: 48}
 # Of organisation-local scope.
@@ -49,9 +49,9 @@ _OPTIONS = {
     ),
 }
 _LOOPBACK = Interface(LOOPBACK_DEVICE, "127.0.0.1", 8)
-_PORTS = range(20000, 32768)  # Below those that the kernel hands out.
+_PORTS = range(20000, 32768)  # Below the ephemeral ports.
 _PORTS_TRIED = 4
-_MOST_INTERFACES = 16
+_MAX_INTERFACES = 16
 _LISTEN_S = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8)  # Switches take a while to learn of a new member.
 _LABEL = "a coded ring's set-up"
 
@@ -60,13 +60,13 @@ class NoMulticastError(Error):
     """Multicast does not work here. Every rank raises it, with the same cause."""
 
 
-def open_channel(ranks: Group, rank: int, medium: Medium) -> native.Channel:
+def open_channel(group: Group, rank: int, medium: Medium) -> native.Channel:
     """Return this rank's channel. Every rank must call it."""
-    version, interfaces, datagram_bytes = _agree_on_interfaces(ranks)
-    nonce, ports = secrets.randbits(62), ranks.job.ports or _PORTS
+    version, interfaces, datagram_bytes = _agree_on_interfaces(group)
+    nonce, ports = secrets.randbits(62), group.job.ports or _PORTS
     offered = [ports[(nonce + turn) % len(ports)] for turn in range(_PORTS_TRIED)]
-    nonce, *offered = share(ranks, _LABEL, [nonce, *offered])[0].tolist()
-    key = ranks.job.derive_key(b"coded ring %d" % nonce)
+    nonce, *offered = share(group, _LABEL, [nonce, *offered])[0].tolist()
+    key = group.job.derive_key(b"coded ring %d" % nonce)
     for port in offered:
         with contextlib.ExitStack() as opened:
             sockets, error, buffer_bytes = _Sockets(key, version, port, opened, [], {}), 0, 0
@@ -74,29 +74,29 @@ def open_channel(ranks: Group, rank: int, medium: Medium) -> native.Channel:
                 buffer_bytes = sockets.open(rank, medium.neighbours(rank), interfaces)
             except OSError as failure:
                 error = failure.errno or -1
-            errors, buffers = share(ranks, _LABEL, [error, buffer_bytes]).T
+            errors, buffers = share(group, _LABEL, [error, buffer_bytes]).T
             if not errors.any():
-                sender = _choose_sender(ranks, rank, medium, sockets, datagram_bytes)
-                return sockets.hand_over(rank, sender, datagram_bytes, int(buffers.min()))
+                sender = _choose_sender(group, rank, medium, sockets, datagram_bytes)
+                return sockets.into_channel(rank, sender, datagram_bytes, int(buffers.min()))
     first = int(np.flatnonzero(errors)[0])
     raise NoMulticastError(f"rank {first} could not open its sockets: {os.strerror(errors[first])}")
 
 
-def _agree_on_interfaces(ranks: Group) -> tuple[int, list[Interface], int]:
+def _agree_on_interfaces(group: Group) -> tuple[int, list[Interface], int]:
     """Return an IP version that all ranks have, this rank's interfaces, and a datagram's size."""
     import psutil
 
-    job, states = ranks.job, psutil.net_if_stats()
-    spread_out = len({job.paths.host_of[rank] for rank in ranks.members}) > 1
+    job, states = group.job, psutil.net_if_stats()
+    many_hosts = len({job.paths.host_of[rank] for rank in group.members}) > 1
     own: dict[int, dict[str, Interface]] = {version: {} for version in _GROUPS}
-    for each in job.devices if spread_out and job.devices else [_LOOPBACK]:
+    for each in job.devices if many_hosts and job.devices else [_LOOPBACK]:
         if each.device in states:
             own[ipaddress.ip_address(each.address).version].setdefault(each.device, each)
     mtus = [min((states[device].mtu for device in found), default=0) for found in own.values()]
-    for version, mtu in zip(own, share(ranks, _LABEL, mtus).min(axis=0).tolist(), strict=True):
+    for version, mtu in zip(own, share(group, _LABEL, mtus).min(axis=0).tolist(), strict=True):
         if mtu:
             datagram_bytes = min(mtu - _IP_AND_UDP_BYTES[version], _LARGEST_DATAGRAM)
-            return version, list(own[version].values())[:_MOST_INTERFACES], datagram_bytes
+            return version, list(own[version].values())[:_MAX_INTERFACES], datagram_bytes
     raise NoMulticastError("the ranks' interfaces have no version of IP in common")
 
 
@@ -118,43 +118,41 @@ class _Sockets:
         for interface in interfaces:
             self.senders.append(sender := self._socket())
             sender.setsockopt(level, hops, 1)
-            sender.setsockopt(level, send_on, self._name(interface))
+            sender.setsockopt(level, send_on, self._option_value(interface))
             sender.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, room)
             sender.bind((interface.address, 0))
-            sender.connect((str(self._group(rank)), self.port))
+            sender.connect((str(self._address(rank)), self.port))
         for neighbour in neighbours:
-            listener, group = self._socket(), self._group(neighbour)
+            listener, address = self._socket(), self._address(neighbour)
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, room)
-            listener.bind((str(group), self.port))
+            listener.bind((str(address), self.port))
             for interface in interfaces:
-                listener.setsockopt(level, join, group.packed + self._name(interface))
+                listener.setsockopt(level, join, address.packed + self._option_value(interface))
             self.listeners[neighbour] = listener
         # Linux reports twice what it granted, and charges a datagram up to twice its length.
         return listener.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) // 2
 
     def hello(self, rank: int, interface: int, datagram_bytes: int) -> bytes:
-        """It is as long as any datagram, so a path that drops long frames fails the trial."""
+        """Return a probe of full size, so that a path with too small an MTU is found out."""
         proof = hmac.digest(self.key, b"hello %d %d" % (rank, interface), "sha256")
         return (bytes([interface]) + proof).ljust(datagram_bytes, b"\0")
 
-    def hand_over(
+    def into_channel(
         self, rank: int, sender: int, datagram_bytes: int, buffer_bytes: int
     ) -> native.Channel:
         window = _window_bytes(len(self.listeners)) // datagram_bytes
-        window = min(max(window, _SEGMENTS[0]), _SEGMENTS[1], 4 * datagram_bytes)
+        window = min(max(window, _WINDOW_SEGMENTS[0]), _WINDOW_SEGMENTS[1], 4 * datagram_bytes)
         heard = [(neighbour, each.detach()) for neighbour, each in self.listeners.items()]
-        key, socket_fd = (
-            hmac.digest(self.key, b"tags", "sha256")[:16],
-            self.senders[sender].detach(),
-        )
+        key = hmac.digest(self.key, b"tags", "sha256")[:16]
+        socket_fd = self.senders[sender].detach()
         return native.Channel(key, rank, socket_fd, heard, datagram_bytes, buffer_bytes, window)
 
-    def _group(self, rank: int) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    def _address(self, rank: int) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
         first = int.from_bytes(hmac.digest(self.key, b"groups", "sha256"))
         return _GROUPS[self.version][(first + rank) % _GROUPS[self.version].num_addresses]
 
-    def _name(self, interface: Interface) -> bytes:
+    def _option_value(self, interface: Interface) -> bytes:
         """Return an interface as the socket options name it."""
         if self.version == 4:
             return socket.inet_aton(interface.address)
@@ -172,7 +170,7 @@ def _window_bytes(neighbours: int) -> int:
 
 
 def _choose_sender(
-    ranks: Group, rank: int, medium: Medium, sockets: _Sockets, datagram_bytes: int
+    group: Group, rank: int, medium: Medium, sockets: _Sockets, datagram_bytes: int
 ) -> int:
     """Return an interface on which all of this rank's neighbours hear it."""
     nodes = np.arange(medium.nodes)
@@ -184,7 +182,7 @@ def _choose_sender(
                 for _ in range(copies):
                     sender.send(sockets.hello(rank, interface, datagram_bytes))
         _listen(sockets, heard, datagram_bytes, seconds)
-        masks = share(ranks, _LABEL, list(heard.values()))
+        masks = share(group, _LABEL, list(heard.values()))
         by_sender = np.empty_like(masks)
         for place, offset in enumerate(medium.neighbours()):
             by_sender[medium.shift(nodes, offset), place] = masks[:, place]
@@ -199,14 +197,14 @@ def _choose_sender(
 
 
 def _listen(sockets: _Sockets, heard: dict[int, int], datagram_bytes: int, seconds: float) -> None:
-    """Note hellos for `seconds`, or until the last neighbour that was unheard has been heard."""
+    """Record hellos for `seconds`, or until the last neighbour that was unheard has been heard."""
     # If all have been heard already, a hello may still be on its way by a slower interface.
-    deadline, patient = time.monotonic() + seconds, all(heard.values())
+    deadline, wait_anyway = time.monotonic() + seconds, all(heard.values())
     with selectors.PollSelector() as selector:
         for neighbour, listener in sockets.listeners.items():
             selector.register(listener, selectors.EVENT_READ, neighbour)
         while (left_s := deadline - time.monotonic()) > 0:
-            ready = selector.select(left_s if patient or not all(heard.values()) else 0)
+            ready = selector.select(left_s if wait_anyway or not all(heard.values()) else 0)
             if not ready:
                 return
             for neighbour in (key.data for key, _ in ready):

@@ -8,8 +8,8 @@ from allsum.coded.model import NO_PIECE, Schedule
 from allsum.coded.proof import Deduction, deductions
 
 
-def compile_program(schedule: Schedule, node: int) -> native.Program:
-    """The pieces given are those of `schedule.files(node)`; one value is wanted of every file."""
+def compile_program(schedule: Schedule, node: int) -> native.CoderProgram:
+    """Return the program that takes the values of `node`'s files, and gives one of every file."""
     packets = [[piece for piece in row if piece != NO_PIECE] for row in schedule.terms.tolist()]
     slots = _fixed_slots(schedule, node)
     steps, last_use = _useful(packets, deductions(schedule), set(slots))
@@ -33,7 +33,7 @@ def compile_program(schedule: Schedule, node: int) -> native.Program:
             words.extend([step.neighbour, slots[step.piece], len(known), *known])
         free += freed_after.pop(number, [])
     head = array("Q", [len(schedule.medium.neighbours()), given, wanted, scratch])
-    return native.Program(bytes(head + words))
+    return native.CoderProgram(bytes(head + words))
 
 
 def _fixed_slots(schedule: Schedule, node: int) -> dict[int, int]:
@@ -50,7 +50,7 @@ def _fixed_slots(schedule: Schedule, node: int) -> dict[int, int]:
 def _useful(
     packets: list[list[int]], proof: list[Deduction], kept: set[int]
 ) -> tuple[list[list[Deduction]], dict[int, int]]:
-    """Return each packet's deductions that lead somewhere, and the last packet to use a piece."""
+    """Return each packet's deductions that are needed, and the last packet to use a piece."""
     last_use = {piece: number for number, terms in enumerate(packets) for piece in terms}
     steps: list[list[Deduction]] = [[] for _ in packets]
     for step in reversed(proof):

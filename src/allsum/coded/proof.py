@@ -1,4 +1,4 @@
-"""Proves over GF(2) that a schedule works. It knows nothing of the rules that made it.
+"""Proves over GF(2) that a schedule works. It is independent of the rules that made it.
 
 All nodes send packet q, and then each reads its neighbours' packets q, nearest first. A packet is
 an equation, and one with a single unknown piece is solved for it. The solved equations form a
@@ -18,7 +18,7 @@ _EQUATIONS_AT_ONCE = 1 << 16
 
 
 class ScheduleError(Error):
-    """A schedule has a node send what it does not know, or leaves it short of what it needs."""
+    """A schedule has a node send what it does not know, or a node cannot decode a value."""
 
 
 class Deduction(NamedTuple):

@@ -18,12 +18,13 @@ from allsum.coded.model import ALL_GATHER, ALL_TO_ALL, Schedule
 from allsum.coded.program import compile_program
 from allsum.coded.schedules import RingLayout
 from allsum.coded.transfer import transfer
-from allsum.coded.values import Rows, Uneven, arrays_of, bytes_of, canonical_bytes, describe
+from allsum.coded.values import RaggedValues, Rows, arrays_of, bytes_of, canonical_bytes, describe
 from allsum.errors import Error, InputError, MismatchError
 from allsum.runtime.agreement import abort_on_error, share
 from allsum.runtime.arrays import Array, parted
 from allsum.runtime.calls import Call
 from allsum.runtime.communicator import Communicator, group_of
+from allsum.runtime.group import Group
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ _TRANSPORTS = ("auto", "multicast", "tcp")
 
 @dataclass(frozen=True, slots=True)
 class Traffic:
-    """What one rank's call sent and heard."""
+    """What one rank's call sent and received."""
 
     broadcast_bytes: int = 0
     """The schedule's packets, each once: the communication load times the value size."""
@@ -42,7 +43,7 @@ class Traffic:
     repaired: int = 0
     """Datagrams sent again."""
     ignored: int = 0
-    """Datagrams that came and were of no use: duplicates, strays and forgeries."""
+    """Datagrams received and dropped: duplicates, and those of other calls, rings or senders."""
     link_bytes: int = 0
     """The values received over the communicator's links, because multicast was not used."""
 
@@ -78,9 +79,9 @@ class Ring:
         if torus is not None and (medium.rows == 1 or medium.nodes != comm.size):
             raise InputError(f"torus must be the (rows, columns) of {comm.size} ranks, not {torus}")
         self._comm, self._layout, self._coded = comm, layout, bool(coded)
-        self._placed = self.schedule(ALL_GATHER)
-        self._files = self._placed.files(comm.rank)
-        self._programs: dict[str, native.Program] = {}
+        placed = self.schedule(ALL_GATHER)
+        self._held, self._files = placed.held, placed.files(comm.rank)
+        self._programs: dict[str, native.CoderProgram] = {}
         self._channel: native.Channel | None = None
         self._transport, self._needs_multicast = "tcp", transport == "multicast"
         self._traffic, self._lock, self._closed = Traffic(), threading.RLock(), False
@@ -88,9 +89,7 @@ class Ring:
         load, distance, coded = layout.load, medium.distance, self._coded
         options = f"{load=}, {distance=}, {placement=}, {coded=}"
         options += f", torus=({medium.rows}, {medium.columns})" * (medium.rows > 1)
-        names = share(
-            group_of(self._comm), f"Ring({options}, {transport=})", [secrets.randbits(24)]
-        )
+        names = share(self._group, f"Ring({options}, {transport=})", [secrets.randbits(24)])
         self._name = f"ring {names[0, 0]:06x}"
         if transport != "tcp" and layout.load < comm.size:
             self._open()
@@ -109,7 +108,7 @@ class Ring:
 
     @property
     def traffic(self) -> Traffic:
-        """What this rank's last call sent and heard."""
+        """What this rank's last call sent and received."""
         return self._traffic
 
     def schedule(self, collective: str) -> Schedule:
@@ -145,10 +144,10 @@ class Ring:
             raise InputError("map_reduce takes two functions: map(file) and reduce(values)")
         self._prepare(ALL_TO_ALL)
         size = self._comm.size
-        values = Uneven.read({file: map(file) for file in self._files}, size)
+        values = RaggedValues.read({file: map(file) for file in self._files}, size)
         with self._lock:
-            what = f"{self._name}'s map_reduce of {values}"
-            longest = int(share(group_of(self._comm), what, [values.longest]).max())
+            label = f"{self._name}'s map_reduce of {values}"
+            longest = int(share(self._group, label, [values.longest]).max())
             packed = self.all_to_all({file: values.pack(file, longest) for file in self._files})
         return reduce([values.unpack(row) for row in packed])
 
@@ -169,12 +168,16 @@ class Ring:
             f"distance {self._layout.medium.distance}, transport {self._transport}>"
         )
 
+    @property
+    def _group(self) -> Group:
+        return group_of(self._comm)  # Not kept, since `replan()` replaces it.
+
     def _open(self) -> None:
         self._channel, self._transport = None, "tcp"
         try:
-            with abort_on_error(group_of(self._comm)):
+            with abort_on_error(self._group):
                 self._channel = multicast.open_channel(
-                    group_of(self._comm), self._comm.rank, self._layout.medium
+                    self._group, self._comm.rank, self._layout.medium
                 )
             self._transport = "multicast"
         except multicast.NoMulticastError as cause:
@@ -187,9 +190,9 @@ class Ring:
         if self._comm.rank == 0:
             _log.warning("allsum: coded ring: %s", text)
 
-    def _prepare(self, collective: str) -> native.Program:
+    def _prepare(self, collective: str) -> native.CoderProgram:
         if self._closed:
-            raise InputError("the ring has been closed")
+            raise InputError("the ring has been closed; make a new one")
         if collective not in self._programs:
             schedule = self.schedule(collective)
             self._programs[collective] = compile_program(schedule, self._comm.rank)
@@ -205,24 +208,22 @@ class Ring:
             out = np.empty((comm.size, *shape), dtype)
             wanted = bytes_of(out, comm.size)
             deadline, self._traffic = time.monotonic() + comm.timeout, Traffic()
-            what = f"{self._name}'s {collective} of {describe(dtype, arrays[0].shape)}"
+            label = f"{self._name}'s {collective} of {describe(dtype, arrays[0].shape)}"
             needed = wanted.size > 0 and len(given) < comm.size
-            with abort_on_error(group_of(self._comm)):
-                self._agree(what, given)
+            with abort_on_error(self._group):
+                self._check_copies(label, given)
                 if needed and not self._broadcast(program, given, wanted, deadline):
-                    self._use_links(what, collective, given[0], wanted)
+                    self._use_links(label, collective, given[0], wanted)
         for file, rows in zip(self._files, given, strict=True):
             wanted[file] = rows[comm.rank % targets]
         return out
 
-    def _agree(self, what: str, given: list[Rows]) -> None:
-        """Check the call, and that copies of a value are equal: others would decode to garbage."""
+    def _check_copies(self, label: str, given: list[Rows]) -> None:
+        """Check that the ranks' calls match, and their copies of each value, as decoding needs."""
         copied = len(given) > 1
-        sums = share(
-            group_of(self._comm), what, [zlib.crc32(rows.data) if copied else 0 for rows in given]
-        )
+        sums = share(self._group, label, [zlib.crc32(rows.data) if copied else 0 for rows in given])
         ranks = np.arange(len(sums))
-        files = np.stack([self._layout.medium.shift(ranks, file) for file in self._placed.held], 1)
+        files = np.stack([self._layout.medium.shift(ranks, file) for file in self._held], 1)
         for rank, place in np.argwhere(sums != sums[files, 0])[:1].tolist():
             file = files[rank, place]
             raise MismatchError(
@@ -232,29 +233,29 @@ class Ring:
             )
 
     def _broadcast(
-        self, program: native.Program, given: list[Rows], wanted: Rows, deadline: float
+        self, program: native.CoderProgram, given: list[Rows], wanted: Rows, deadline: float
     ) -> bool:
-        """Return whether multicast did the job."""
+        """Return whether multicast delivered every value."""
         if self._channel is None:
             return False
-        delivered = transfer(group_of(self._comm), self._channel, program, given, wanted, deadline)
+        delivered = transfer(self._group, self._channel, program, given, wanted, deadline)
         self._traffic = Traffic(*self._channel.counts())
         if not delivered:
             self._warn("multicast stalled, so this call starts again over the TCP links")
             self._open()
         return delivered
 
-    def _use_links(self, what: str, collective: str, own: Rows, wanted: Rows) -> None:
+    def _use_links(self, label: str, collective: str, own: Rows, wanted: Rows) -> None:
         """Each rank sends its own file's values, uncoded, by the communicator's plans."""
         rank, size = self._comm.rank, len(wanted)
         if collective == ALL_GATHER:
-            call = Call("all_gather", own[0], wanted, label=what, internal=True)
+            call = Call("all_gather", own[0], wanted, label=label, internal=True)
             received = size - 1
         else:
-            holders = {(rank - file) % size for file in self._placed.held}
+            holders = {(rank - file) % size for file in self._held}
             parts = [row[:0] if target in holders else row for target, row in enumerate(own)]
             out = [row[:0] if file in self._files else row for file, row in enumerate(wanted)]
-            call = Call("all_to_all", parts, out, label=what, uneven=True, internal=True)
+            call = Call("all_to_all", parts, out, label=label, uneven=True, internal=True)
             received = size - len(holders)
-        group_of(self._comm).native.run(call)
+        self._group.native.run(call)
         self._traffic = replace(self._traffic, link_bytes=received * wanted.shape[1])

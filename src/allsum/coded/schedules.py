@@ -13,7 +13,7 @@ from allsum.errors import InputError
 from allsum.plans import collectives
 
 # An all-to-all has up to nodes² / 2 packets, and its proof takes time in proportion.
-MOST_NODES = {ALL_GATHER: 100_000, ALL_TO_ALL: 4_096}
+MAX_NODES = {ALL_GATHER: 100_000, ALL_TO_ALL: 4_096}
 PLACEMENTS = ("cyclic", "spread")
 
 
@@ -30,7 +30,7 @@ class RingLayout:
         """Check a user's parameters. `nodes` is a count, or a torus's rows and columns."""
         if not isinstance(placement, str) or placement not in PLACEMENTS:
             raise InputError(f"the placement must be cyclic or spread, not {placement!r}")
-        most = MOST_NODES[ALL_GATHER]
+        most = MAX_NODES[ALL_GATHER]
         if isinstance(nodes, Sequence) and not isinstance(nodes, str | bytes) and len(nodes) == 2:
             rows, columns = (_within("a side of the torus", side, 2, most) for side in nodes)
             _within("the number of nodes", rows * columns, 1, most)
@@ -52,7 +52,7 @@ class RingLayout:
 
     def schedule(self, collective: str, coded: bool = True) -> Schedule:
         """Return a collective's schedule. Coded or not, the files are placed alike."""
-        collective, medium = self._admit(collective), self.medium
+        collective, medium = self._check_collective(collective), self.medium
         if medium.rows > 1:
             return Schedule(collective, medium, (0,), rules.torus_all_gather(medium, coded))
         nodes, distance = medium.nodes, medium.distance
@@ -68,7 +68,7 @@ class RingLayout:
         """Return a load that no scheme can beat. For a cyclic all-to-all, on that placement."""
         nodes, load = self.medium.nodes, self.load
         heard = (4 if self.medium.rows > 1 else 2) * self.medium.distance
-        if self._admit(collective) == ALL_GATHER:
+        if self._check_collective(collective) == ALL_GATHER:
             return Fraction(nodes - load, heard)
         # s adjacent nodes need s values of each file that none of them holds, from `heard` others.
         if self.placement == "cyclic":
@@ -76,18 +76,18 @@ class RingLayout:
         peak = nodes / (2 * load)
         return Fraction(max(s * (nodes - s * load) for s in (int(peak), math.ceil(peak))), heard)
 
-    def _admit(self, collective: str) -> str:
+    def _check_collective(self, collective: str) -> str:
         name = find_collective(collective)
         if name == ALL_TO_ALL and self.medium.rows > 1:
             raise InputError("a torus has a coded all-gather only; all-to-all needs a ring")
-        _within(f"for {name}, the number of nodes", self.medium.nodes, 1, MOST_NODES[name])
+        _within(f"for {name}, the number of nodes", self.medium.nodes, 1, MAX_NODES[name])
         return name
 
 
 def find_collective(collective: str) -> str:
     """Return a collective's name, however it was spelled."""
     with contextlib.suppress(InputError):
-        if (name := collectives.find_collective(collective).name) in MOST_NODES:
+        if (name := collectives.find_collective(collective).name) in MAX_NODES:
             return name
     raise InputError(f"the collective must be all-gather or all-to-all, not {collective!r}")
 

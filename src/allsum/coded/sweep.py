@@ -11,12 +11,12 @@ from allsum.errors import InputError
 if TYPE_CHECKING:
     from allsum.report.svg import Figure
 
-MOST_CASES = 2_500
-_MOST_PANELS = 24
+MAX_CASES = 2_500
+_MAX_PANELS = 24
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
+class SweepCase:
     """The communication loads of one layout, counted from its schedules' packets."""
 
     load: int
@@ -26,7 +26,7 @@ class Case:
     uncoded: Fraction
 
     @classmethod
-    def count(cls, collective: str, layout: RingLayout) -> "Case":
+    def count(cls, collective: str, layout: RingLayout) -> "SweepCase":
         coded, uncoded = (layout.schedule(collective, c).communication_load for c in (True, False))
         bound = layout.lower_bound(collective)
         return cls(layout.load, layout.medium.distance, coded, bound, uncoded)
@@ -38,7 +38,7 @@ class Case:
 
 
 def doublings(most: int) -> list[int]:
-    """Return the powers of two up to `most`: what a sweep tries unless it is told."""
+    """Return the powers of two up to `most`: a sweep's default values."""
     return [1 << power for power in range(max(most, 1).bit_length())]
 
 
@@ -46,26 +46,26 @@ def layouts(
     nodes: object, loads: Sequence[int], distances: Sequence[int], placement: str
 ) -> list[RingLayout]:
     """Return a layout for each load and distance, or refuse the sweep before any work is done."""
-    if len(loads) * len(distances) > MOST_CASES:
+    if len(loads) * len(distances) > MAX_CASES:
         raise InputError(
             f"{len(loads):,} loads by {len(distances):,} distances is more than the "
-            f"{MOST_CASES:,} cases that a sweep may have"
+            f"{MAX_CASES:,} cases that a sweep may have"
         )
     return [RingLayout.read(nodes, r, d, placement) for r in loads for d in distances]
 
 
-def plot(cases: Sequence[Case], title: str) -> "Figure":
+def plot(cases: Sequence[SweepCase], title: str) -> "Figure":
     """Draw the three loads against r, in a panel for each d; or against d, if there is one r."""
     from allsum.report.charts import Axis, Series, line_plot
     from allsum.report.svg import panels
 
     by_load = len({case.load for case in cases}) > 1
-    groups: dict[str, list[tuple[int, Case]]] = {}
+    groups: dict[str, list[tuple[int, SweepCase]]] = {}
     for case in cases:
         name = f"d = {case.distance}" if by_load else f"r = {case.load}"
         groups.setdefault(name, []).append((case.load if by_load else case.distance, case))
-    if len(groups) > _MOST_PANELS:
-        raise InputError(f"a plot has a panel for each distance, and room for {_MOST_PANELS}")
+    if len(groups) > _MAX_PANELS:
+        raise InputError(f"a plot has a panel for each distance, and room for {_MAX_PANELS}")
     figures = []
     for name, group in groups.items():
         series = [

@@ -31,7 +31,7 @@ def arrays_of(call: str, values: object, files: Sequence[int]) -> list[Array]:
             raise InputError(f"{call}: file {file}'s value holds Python objects, not plain data")
         if (array.shape, array.dtype) != (arrays[0].shape, arrays[0].dtype):
             raise InputError(
-                f"{call}: values must be alike, but file {files[0]}'s is "
+                f"{call}: values need one shape and type, but file {files[0]}'s is "
                 f"{describe(arrays[0].dtype, arrays[0].shape)} and file {file}'s is "
                 f"{describe(array.dtype, array.shape)}. map_reduce takes unequal lengths"
             )
@@ -39,12 +39,12 @@ def arrays_of(call: str, values: object, files: Sequence[int]) -> list[Array]:
 
 
 def describe(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
-    """Return words that are the same exactly where the type and shape are."""
+    """Return a text that identifies the type and shape."""
     return f"{dtype.descr if dtype.names else dtype} of shape {shape}"
 
 
 def bytes_of(array: Array, rows: int) -> Rows:
-    """Return an array's bytes in `rows` rows: a view, if they lie in order."""
+    """Return an array's bytes in `rows` rows: a view, if they are contiguous."""
     flat = np.ascontiguousarray(array).reshape(-1)
     raw = flat.view(np.uint8) if flat.nbytes else np.empty(0, np.uint8)
     return raw.reshape(rows, flat.nbytes // rows)
@@ -70,7 +70,7 @@ def _significant(dtype: np.dtype[Any]) -> Rows:
 
 
 @dataclass(frozen=True, slots=True)
-class Uneven:
+class RaggedValues:
     """Values of unequal length: bytes, or arrays that differ only along their first axis."""
 
     dtype: np.dtype[Any] | None
@@ -78,7 +78,7 @@ class Uneven:
     parts: dict[int, list[tuple[int, Rows]]]  # For each file and target, a length and the bytes.
 
     @classmethod
-    def read(cls, mapped: Mapping[int, object], targets: int) -> "Uneven":
+    def read(cls, mapped: Mapping[int, object], targets: int) -> "RaggedValues":
         """Check what a user's map returned for each file."""
         kinds: dict[tuple[np.dtype[Any] | None, tuple[int, ...]], str] = {}
         parts: dict[int, list[tuple[int, Rows]]] = {file: [] for file in mapped}

@@ -37,7 +37,7 @@ class Peers:
         self._raise_any_failure()
 
     def deferring(self, hook: Callable[..., object]) -> Callable[..., None]:
-        """Wrap one of the caller's hooks."""
+        """Return the user's hook, with any exception held until the next collective."""
 
         def call(*arguments: Any) -> None:
             try:

@@ -1,7 +1,7 @@
-"""Gives each rank a place in a schedule, so that those who meet are joined by fast links. Pure.
+"""Maps ranks to a schedule's workers, so that ranks which share a group are joined by fast links.
 
-The schedule keeps its form, and so mixes as fast. What is lowered is the sum, over all pairs that
-meet, of the time that a message takes between them.
+The schedule keeps its form, and so mixes as fast. A local search lowers the sum, over all pairs
+that share a group, of the time that a message takes between them.
 """
 
 from collections.abc import Sequence
@@ -70,7 +70,7 @@ def _best_order(meetings: Floats, distances: Floats) -> Ints:
 
 
 def _chain(distances: Floats) -> Ints:
-    """Go on to the nearest rank each time, which visits a machine or a site whole."""
+    """Return a nearest-neighbour tour, which visits a machine's or a site's ranks together."""
     order, barred = [0], np.zeros(len(distances))
     while len(order) < len(distances):
         barred[order[-1]] = np.inf
