@@ -1,3 +1,4 @@
+import os
 import random
 import re
 from pathlib import Path
@@ -166,6 +167,14 @@ def test_forms_that_the_runtimes_cannot_read(change, cause, tmp_path):
     assert cause in problems[0] if cause else not problems
 
 
+def test_a_byte_order_mark_is_noticed_in_a_pipe():
+    reader, writer = os.pipe()
+    with open(reader, "rb"):
+        with open(writer, "wb") as pipe:
+            pipe.write(swap(1).encode("utf-8-sig"))
+        assert "byte-order mark" in check(f"/dev/fd/{reader}").problems[0]
+
+
 @pytest.mark.parametrize(
     ("xml", "cause"),
     [
@@ -174,6 +183,8 @@ def test_forms_that_the_runtimes_cannot_read(change, cause, tmp_path):
         (swap(1).replace('cnt="1"', 'cnt="tbd"'), "line 4: cnt"),
         (swap(1).replace('s="1" type', 's="2" type'), "line 5: step 2"),
         (swap(1).replace('gpu id="1"', 'gpu id="2"'), "no <gpu> has id 1"),
+        (swap(1).replace('gpu id="1"', 'gpu id="0"'), "line 8: a second <gpu>"),
+        (swap(1).replace('ngpus="2"', 'ngpus="3"'), "line 1: ngpus is 3"),
         (swap(1).replace('chunks="1"', 'chunks="0"')[:-9], "not valid XML"),
         (program([], [], chunks=10**9), "too large"),
     ],
