@@ -17,7 +17,7 @@ from runtime import ranks
 
 # What each page's Python leaves to its reader.
 GIVEN = {
-    "docs/api.md": "x, z = np.ones(4), np.ones(4)",
+    "docs/python.md": "x, z = np.ones(4), np.ones(4)",
     "docs/coded.md": """
 value = lambda file: np.full(100, file)
 values = lambda file: np.arange(400).reshape(4, 100) * file
