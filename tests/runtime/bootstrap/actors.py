@@ -3,6 +3,7 @@
 import gc
 import os
 import socket
+import subprocess
 import sys
 import tempfile
 import traceback
@@ -14,6 +15,19 @@ import allsum
 
 DEADLINE_S = 30
 SIZE = 3
+OTHER_DRIVER = """
+import sys, allsum, ray
+
+@ray.remote(num_cpus=0)
+def join(address):
+    try:
+        allsum.init(rank=1, size=2, address=address).close()
+    except allsum.InputError as error:
+        return str(error)
+
+ray.init(address=sys.argv[1])
+print(ray.get(join.remote(sys.argv[2])))
+"""
 
 
 @ray.remote(num_cpus=0)
@@ -21,6 +35,9 @@ class Rank:
     def free_address(self):
         with socket.create_server(("", 0)) as server:
             return ray.util.get_node_ip_address(), server.getsockname()[1]
+
+    def set_variable(self, name, value):
+        os.environ[name] = value
 
     def join(self, rank, size, address, network=None):
         self.comm = allsum.init(network, rank=rank, size=size, address=address)
@@ -119,6 +136,23 @@ def a_dropped_handle(actors):
     for error in map(failure, [each.sum.remote(values(0)) for each in actors[:-1]]):
         assert isinstance(error, allsum.PeerError), error
         assert error.ranks == [SIZE - 1], error
+
+
+def an_actor_of_another_job(actors):
+    first, second = actors[:2]
+    address = get(first.free_address.remote())
+    waiting = first.join.remote(0, 2, address)
+    cluster = ray.get_runtime_context().gcs_address
+    driver = [sys.executable, "-c", OTHER_DRIVER, cluster, "{}:{}".format(*address)]
+    output = subprocess.check_output(driver, text=True, timeout=DEADLINE_S)
+    assert "another job" in output, output
+    get([waiting, second.join.remote(1, 2, address)])
+    check_sum([first, second])
+
+
+def one_job_on_nodes_of_several_slurm_jobs(actors):
+    get([each.set_variable.remote("SLURM_JOB_ID", str(job)) for job, each in enumerate(actors)])
+    check_sum(join(actors))
 
 
 def main(scenarios):

@@ -24,6 +24,7 @@ FIRST, SECOND = "198.19.0.1", "198.19.0.2"
 LINKS = "198.18.0.0/16"
 DEADLINE_S = 60
 JOB = [sys.executable, "-P", str(Path(__file__).with_name("job.py"))]
+CLASH = [sys.executable, str(Path(__file__).with_name("clash.py"))]
 RSH = [sys.executable, "-P", "-m", "allsum.lab.rsh"]
 
 _KEPT = ("PATH", "HOME", "PYTHONPATH", "LD_LIBRARY_PATH", "ALLSUM_EMULATED_HOSTS")
@@ -66,6 +67,15 @@ class Hosts:
 
     def run(self, command, **variables):
         return self.run_together([command], **variables)[0]
+
+    def assert_kept_apart(self, launchers, places, how, refusal="another job", **variables):
+        """Start clash.py's two jobs, each with its own launcher."""
+        directory = tempfile.mkdtemp(dir=self.directory)
+        jobs = [[*each, *CLASH, mark, directory, how] for mark, each in enumerate(launchers, 1)]
+        first, second = self.run_together(jobs, **variables)
+        assert second.status == 0, second.output
+        assert refusal in Path(directory, "refusal").read_text()
+        first.assert_job(places, 1)
 
     def run_together(self, commands, **variables):
         commands = [list(map(str, command)) for command in commands]

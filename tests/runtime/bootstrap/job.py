@@ -29,10 +29,10 @@ def wait_for_company(mark, directory, count):
     time.sleep(0.2)
 
 
-def main(mark="0", company=None):
+def main(mark="0", company=None, **options):
     if company:
         wait_for_company(mark, *company.split(":"))
-    with allsum.init() as comm:
+    with allsum.init(**options) as comm:
         ramp = np.arange(50_000)
         total = comm.all_reduce(ramp * (comm.rank + 1))
         np.testing.assert_array_equal(total, ramp * sum(range(comm.size + 1)))

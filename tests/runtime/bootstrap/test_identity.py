@@ -1,6 +1,9 @@
 """Ranks of two jobs that share an address and a port must not be summed together."""
 
+import sys
+
 import pytest
+from runtime.bootstrap.hosts import FIRST
 from runtime.ranks import Processes, free_address
 
 import allsum
@@ -88,3 +91,15 @@ def test_a_rank_of_another_job_is_refused_under_torch(tmp_path):
         assert "another job" in job.results(only=[1])[0]
         job.start(adds_under_torch, 2, 1, path, variables=NEXT_STEP)
         assert job.results(only=[0, 2]) == [3, 3]
+
+
+def test_two_torchruns_with_the_default_run_id_are_kept_apart(hosts):
+    pytest.importorskip("torch")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc-per-node=2"]
+    launchers = [[*torchrun, f"--master-port={port}"] for port in (4401, 4402)]
+    hosts.assert_kept_apart(launchers, [FIRST, FIRST], "arguments")
+
+
+def test_two_jobs_of_allsum_run_are_kept_apart(hosts):
+    run = [sys.executable, "-m", "allsum", "run", "-n", 2, "--"]
+    hosts.assert_kept_apart([run, run], [FIRST, FIRST], "variables", "ALLSUM_TOKEN")

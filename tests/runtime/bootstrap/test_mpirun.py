@@ -97,3 +97,12 @@ def test_mpich_needs_an_address_to_span_machines(hosts):
     command = [*hydra(hosts, [SECOND, FIRST]), *JOB]
     hosts.run(command).assert_refused("MASTER_ADDR")
     hosts.run(command, MASTER_ADDR=SECOND).assert_job([SECOND, FIRST])
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [pytest.param(mpirun, marks=needs_open_mpi), pytest.param(hydra, marks=needs_mpich)],
+)
+@pytest.mark.parametrize(("places", "how"), [(ONE, "variables"), (TWO, "arguments")])
+def test_two_jobs_at_one_address_are_kept_apart(hosts, launcher, places, how):
+    hosts.assert_kept_apart([launcher(hosts, places) for _ in range(2)], places, how)

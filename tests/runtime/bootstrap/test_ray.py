@@ -14,6 +14,8 @@ SCENARIOS = [
     "a_killed_actor",
     "an_exit_without_close",
     "a_dropped_handle",
+    "an_actor_of_another_job",
+    "one_job_on_nodes_of_several_slurm_jobs",
 ]
 
 

@@ -114,3 +114,14 @@ def test_tasks_in_an_arbitrary_order(hosts, slurm):
     places = [SECOND, FIRST, SECOND, FIRST]
     command = ["srun", "-n4", "--distribution=arbitrary", "-w", ",".join(places), *JOB]
     hosts.run(command, **slurm).assert_job(places)
+
+
+@pytest.mark.parametrize(("places", "how"), [(ONE, "arguments"), (TWO, "variables")])
+def test_two_jobs_at_one_address_are_kept_apart(hosts, slurm, places, how):
+    hosts.assert_kept_apart([srun(places)] * 2, places, how, **slurm)
+
+
+def test_separate_steps_of_one_allocation_join(hosts, slurm):
+    steps = (f"RANK={rank} srun -N1 -n1 -w {host} {SCRIPT}" for rank, host in enumerate(TWO))
+    script = f"export WORLD_SIZE=2 MASTER_ADDR={FIRST}; {' & '.join(steps)} && wait $!"
+    batch(hosts, slurm, script).assert_job(TWO)

@@ -21,18 +21,7 @@ MAX_RANKS = 4096
 DEFAULT_PORT = 29500
 # Below torch's default, Kubernetes' node ports and the ports that Linux gives to connections.
 JOB_PORTS = range(20000, 29000)
-
-_IDENTITIES = (
-    "SLURM_JOB_ID",
-    "TORCHELASTIC_RUN_ID",
-    "PMIX_NAMESPACE",
-    "OMPI_MCA_orte_hnp_uri",
-    "I_MPI_HYDRA_UUID",
-    "MPIRUN_ID",
-    "PALS_APID",
-    "FLUX_JOB_ID",
-)
-_SLURM_NAMESPACE = "slurm.pmix."  # Followed by the job and the step.
+SLURM_NAMESPACE = "slurm.pmix."  # Followed by the job and the step.
 
 Address = tuple[str, int]
 # Where rank 0 is found: at any of some addresses, at a Unix socket's name, or through a store.
@@ -76,7 +65,7 @@ def find_launch_info(
     rank: int | None = None, size: int | None = None, address: str | Address | None = None
 ) -> LaunchInfo:
     """Arguments win over variables."""
-    env = _read_variables()
+    env = read_variables()
     launcher = _find_launcher(env)
     has_rank, has_size = rank is not None or "RANK" in env, size is not None or "WORLD_SIZE" in env
     if launcher and launcher.size not in env and not has_size:
@@ -113,25 +102,8 @@ def find_launch_info(
     return launch._replace(endpoint=_master_endpoint(size, env))
 
 
-def job_identity() -> dict[str, str]:
-    """Return every variable by which a launcher names this job, wherever the rank came from.
-
-    A Slurm step is not named, since one job may be made of several steps of an allocation.
-    """
-    env = _read_variables()
-    found = {name: env[name] for name in _IDENTITIES if name in env}
-    if leader := env.get("SLURM_JOB_ID_HET_GROUP_0"):  # Each component has an id of its own.
-        found["SLURM_JOB_ID"] = leader
-    if found.get("TORCHELASTIC_RUN_ID") == "none":  # torchrun's default.
-        del found["TORCHELASTIC_RUN_ID"]
-    if found.get("PMIX_NAMESPACE", "").startswith(_SLURM_NAMESPACE):
-        del found["PMIX_NAMESPACE"]
-    if "SLURM_STEP_ID" in env:  # srun --mpi=cray_shasta gives each step one.
-        found.pop("PALS_APID", None)
-    return found
-
-
-def _read_variables() -> _Variables:
+def read_variables() -> _Variables:
+    """Return the environment. An empty variable counts as unset."""
     return {name: value.strip() for name, value in os.environ.items() if value.strip()}
 
 
@@ -270,7 +242,7 @@ def _find_launcher(env: _Variables) -> _Launcher | None:
         return _Launcher("FLUX_TASK_RANK", "FLUX_JOB_SIZE", job, nodes != "1" if nodes else None)
     # A batch script has SLURM_PROCID and SLURM_NTASKS too. srun's MPI plugins add the variables of
     # PMI, PMIx or PALS, but srun may also have started only the daemons of another launcher.
-    inner_pmix = not env.get("PMIX_NAMESPACE", _SLURM_NAMESPACE).startswith(_SLURM_NAMESPACE)
+    inner_pmix = not env.get("PMIX_NAMESPACE", SLURM_NAMESPACE).startswith(SLURM_NAMESPACE)
     inner = (inner_pmix and "PMIX_RANK" in env) or {"MPI_LOCALNRANKS", "PMI_ID"} <= env.keys()
     if "SLURM_STEP_NUM_TASKS" in env and not inner:
         return None if _is_outside_the_step(env) else _slurm(env)
@@ -316,13 +288,19 @@ def _hydra(env: _Variables) -> _Launcher:
     """MPICH's mpiexec names no job, but the ranks of one machine descend from one proxy."""
     if env["MPI_LOCALNRANKS"] != env["PMI_SIZE"]:
         return _Launcher("PMI_RANK", "PMI_SIZE", several_machines=True)
+    return _Launcher("PMI_RANK", "PMI_SIZE", (str(hydra_proxy()[0]),), several_machines=False)
+
+
+def hydra_proxy() -> tuple[int, str]:
+    """Return the id of the MPICH proxy above this process, and the port of its mpiexec or ""."""
     import psutil
 
-    proxy = psutil.Process()
+    proxy, found = psutil.Process(), None
     with contextlib.suppress(psutil.Error):
         while "MPI_LOCALNRANKS" in proxy.environ() and (parent := proxy.parent()):
             proxy = parent
-    return _Launcher("PMI_RANK", "PMI_SIZE", (str(proxy.pid),), several_machines=False)
+        found = re.search(r"--control-port \S+:(\d+)", " ".join(proxy.cmdline()))
+    return proxy.pid, found[1] if found else ""
 
 
 def _slurm(env: _Variables) -> _Launcher:

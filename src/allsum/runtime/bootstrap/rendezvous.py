@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 
 from allsum import errors
 from allsum.runtime import system
-from allsum.runtime.bootstrap.launchers import LaunchInfo, job_identity
+from allsum.runtime.bootstrap.identity import Identity, find_identity, is_same_job
+from allsum.runtime.bootstrap.launchers import LaunchInfo
 from allsum.runtime.bootstrap.root import BootstrapRoot, PortInUseError
 from allsum.runtime.fault_messages import name_ranks
 from allsum.runtime.transport import sockets, tcp
@@ -80,7 +81,7 @@ class _Bootstrap(OutOfBand):
     def __init__(self, launch: LaunchInfo, settings: Settings, timeout: float) -> None:
         self.rank, self.size = launch.rank, launch.size
         self._root, self._timeout = BootstrapRoot(launch, settings, self), timeout
-        self._identity = {} if settings.token else job_identity()
+        self._identity = {} if settings.token else find_identity(launch)
         self._failure: asyncio.Future[errors.Error] = asyncio.get_running_loop().create_future()
         self._tasks: list[asyncio.Task[Any]] = []
         self._connections: list[_Connection] = []
@@ -181,14 +182,12 @@ class _BootstrapServer(_Bootstrap):
             if rank is not None:
                 self.fail(errors.PeerError(f"rank {rank} died during start-up", [rank]))
 
-    def _check_identity(self, theirs: dict[str, str]) -> errors.InputError | None:
-        """Refuse a rank of another job. One that no launcher started has nothing to compare."""
-        ours = self._identity
-        shared = ours.keys() & theirs.keys()
-        if (shared or not ours or not theirs) and all(ours[key] == theirs[key] for key in shared):
-            self._identity = ours | theirs
+    def _check_identity(self, theirs: Identity) -> errors.InputError | None:
+        """Return the refusal for a rank of another job."""
+        if is_same_job(self._identity, theirs):
+            self._identity = theirs | self._identity
             return None
-        own, other = (" ".join(map("=".join, each.items())) for each in (ours, theirs))
+        own, other = (", ".join(map("=".join, each.items())) for each in (self._identity, theirs))
         return errors.InputError(
             f"the rank 0 at {self._root} belongs to another job: it has {own}, and this rank has "
             f"{other}. Use another port, or, if they are one job, set the same ALLSUM_TOKEN on "
