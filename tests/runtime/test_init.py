@@ -409,3 +409,12 @@ def test_task_0_of_a_slurm_step_may_be_on_any_node():
             }
             job.start(starts_repeatedly, rank, variables=step | own)
         assert job.results() == [[[0, 1, 2, 3]] * 3] * 4
+
+
+def test_a_port_that_is_taken_where_a_rank_listens_for_rank_0(variables):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        variables({"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2]"})
+        variables({"SLURM_PROCID": "1", "SLURM_GTIDS": "1", "SLURMD_NODENAME": "127.0.0.1"})
+        variables({"MASTER_PORT": str(server.getsockname()[1])})
+        with pytest.raises(allsum.InputError, match=r"rank 1 cannot listen .* another port"):
+            allsum.init(timeout=30)

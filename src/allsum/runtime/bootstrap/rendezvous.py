@@ -324,7 +324,7 @@ async def run_bootstrap(
             raise error from None
         except errors.Error:
             pass
-        raise errors.InputError(f"{taken}. Use another port") from None
+        raise errors.InputError(str(taken)) from None
 
 
 def _linger_s(error: errors.Error) -> float:

@@ -7,7 +7,7 @@ import json
 import os
 import socket
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
 from allsum.errors import InputError
@@ -60,7 +60,7 @@ class BootstrapRoot:
         """Pass each authenticated connection to `admit`, until cancelled."""
         if not isinstance(self._endpoint, tuple | str):
             return await self._listen_through(self._endpoint, admit)
-        try:
+        with self._explaining_failure():
             if isinstance(self._endpoint, str):
                 server = sockets.listen_locally(self._endpoint)
             elif self._launch.redirects:
@@ -68,11 +68,18 @@ class BootstrapRoot:
                 self._oob.spawn(self._announce(self._endpoint, server.getsockname()[1]))
             else:
                 server = await _listen_at(self._endpoint)
+        await self._admit_at(server, admit)
+
+    @contextlib.contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             system.raise_if_exhausted(error)
-            kind = PortInUseError if error.errno == errno.EADDRINUSE else InputError
-            raise kind(f"rank 0 cannot listen at {self}: {os.strerror(error.errno or 0)}") from None
-        await self._admit_at(server, admit)
+            text = f"rank {self._launch.rank} cannot listen at {self}: "
+            if error.errno == errno.EADDRINUSE:
+                raise PortInUseError(text + "Address already in use. Use another port") from None
+            raise InputError(text + os.strerror(error.errno or 0)) from None
 
     async def _announce(self, addresses: tuple[Address, ...], port: int) -> None:
         """Tell the first machine our port. Repeat it, as the last init() may still listen there."""
@@ -93,7 +100,7 @@ class BootstrapRoot:
                 elif found:
                     connection.send(found.ljust(_ANSWER_BYTES), system.NO_SIGNAL)
 
-        with sockets.listen_everywhere(port) as server:
+        with self._explaining_failure(), sockets.listen_everywhere(port) as server:
             await sockets.accept(server, self._secret, self._launch.size, answer, self._oob.fail)
 
     async def connect(self, retry: bool = True) -> socket.socket:
