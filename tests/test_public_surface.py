@@ -25,6 +25,7 @@ PACKAGES = {
         "load_plan": "source",
         "verify": "plan",
         **dict.fromkeys(["Error", "InputError", "MismatchError", "PeerError", "TimeoutError"], ""),
+        "ResourceError": "",
     },
     "allsum.coded": {
         "Ring": "files transport traffic schedule all_gather all_to_all map_reduce close",

@@ -6,7 +6,7 @@ The names here are the public interface. The modules below them may change in an
 from typing import TYPE_CHECKING
 
 from allsum.display import Displayable as _Displayable
-from allsum.errors import Error, InputError, MismatchError, PeerError, TimeoutError
+from allsum.errors import Error, InputError, MismatchError, PeerError, ResourceError, TimeoutError
 from allsum.lazy import on_first_use
 from allsum.network import Network
 from allsum.runtime.communicator import Communicator
@@ -24,6 +24,7 @@ __all__ = [
     "Network",
     "PeerError",
     "Plan",
+    "ResourceError",
     "TimeoutError",
     "init",
     "load_network",
