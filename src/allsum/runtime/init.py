@@ -63,7 +63,9 @@ def join(
     if settings.algorithm:
         _check_algorithm(settings.algorithm)
     show_log(settings.log_level)
-    given, saved = _load(launch.size, network, plan or settings.plan, settings)
+    plan, source = plan or settings.plan, settings.network if network is None else network
+    saved = _load_plan(launch.size, plan, network) if plan else None
+    given = saved.network if saved else _load_network(launch.size, source)
     with system.naming_exhaustion(launch.rank):
         if launch.size == 1:
             connections = Connections(0, Paths(given or to_network([0])), bool(given))
@@ -86,18 +88,11 @@ def _check_algorithm(name: str) -> None:
         )
 
 
-def _load(
-    size: int, network: NetworkSource | None, plan: PlanSource | None, settings: Settings
-) -> tuple[Network | None, Plan | None]:
-    source = settings.network if network is None else network
-    if plan is not None:
-        saved = _load_plan(size, plan, network)
-        return saved.network, saved
-    if source is None:
-        return None, None
-    given = allsum.network.load_network(source)
-    fit_to_job(given, size)
-    return given, None
+def _load_network(size: int, source: NetworkSource | None) -> Network | None:
+    given = None if source is None else allsum.network.load_network(source)
+    if given:
+        fit_to_job(given, size)  # Raises before this rank waits for the others.
+    return given
 
 
 def _load_plan(size: int, plan: PlanSource, network: NetworkSource | None) -> Plan:

@@ -31,7 +31,7 @@ class RemoteLanes:
     def __init__(self, oob: OutOfBand, settings: Settings, machine_of: Sequence[int]) -> None:
         self._oob, self._settings, self._rank = oob, settings, oob.rank
         self._machine_of, self._spans_machines = machine_of, len(set(machine_of)) > 1
-        self._address = oob.own_address() if self._spans_machines else None
+        self._address = oob.address if self._spans_machines else None
 
     async def connect(
         self, network: Network | None, secret: bytes, on_failure: contextlib.ExitStack
@@ -70,7 +70,7 @@ class RemoteLanes:
     async def _own_info(self, port: int) -> ListenInfo:
         if not self._spans_machines:
             return ListenInfo(port)
-        trip_s = self._oob.round_trip_s()
+        trip_s = self._oob.round_trip_s
         if self._machine_of[self._rank] != self._rank:
             return ListenInfo(port, self._address, trip_s)
         deadline = time.monotonic() + _TENTATIVE_S

@@ -86,18 +86,10 @@ class _Bootstrap(OutOfBand):
         self._tasks: list[asyncio.Task[Any]] = []
         self._connections: list[_Connection] = []
 
-    def round_trip_s(self) -> float:
-        remote = self._tcp()
-        return tcp.counters(remote[0]).round_trip_s if remote and self.rank else 0.0
-
-    def own_address(self) -> str | None:
-        addresses = (sockets.plain_address(each.getsockname()) for each in self._tcp())
-        return next((a for a in addresses if not a.startswith("127.") and a != "::1"), None)
-
-    def _tcp(self) -> list[socket.socket]:
-        """Return the open TCP connections."""
-        every = (each.socket for each in self._connections)
-        return [each for each in every if each.family != socket.AF_UNIX and each.fileno() >= 0]
+    def _note_address(self, connection: socket.socket) -> None:
+        if connection.family != socket.AF_UNIX and not self.address:
+            own = sockets.plain_address(connection.getsockname())
+            self.address = None if own.startswith("127.") or own == "::1" else own
 
     async def _open(self) -> None:
         raise NotImplementedError
@@ -206,6 +198,7 @@ class _BootstrapServer(_Bootstrap):
             self.fail(DuplicateRankError(f"two processes were told that they are rank {rank}"))
         else:
             self._clients[rank] = client
+            self._note_address(client.socket)
         return rank
 
     def _handle(self, rank: int, message: dict[str, Any]) -> None:
@@ -265,6 +258,9 @@ class _BootstrapClient(_Bootstrap):
     async def _open(self) -> None:
         self._rounds: asyncio.Queue[Any] = asyncio.Queue()
         self._connections.append(server := _Connection(await self._root.connect(self.rank != 0)))
+        self._note_address(server.socket)
+        if server.socket.family != socket.AF_UNIX:
+            self.round_trip_s = tcp.counters(server.socket).round_trip_s
         await server.send({"rank": self.rank, "size": self.size, "job": self._identity})
         self.spawn(self._listen(server))
 

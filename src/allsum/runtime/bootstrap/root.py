@@ -202,8 +202,6 @@ class BootstrapRoot:
     async def _connect_any(self, addresses: Iterable[Address], number: int = 0) -> socket.socket:
         """Try all at once, so that an address that leads nowhere delays nobody."""
         found = [entry for address in addresses for entry in await _resolve(address)]
-        if len(found) == 1:
-            return await self._connect(*found[0], number)
         attempts = [asyncio.create_task(self._connect(*each, number)) for each in found]
         failure: Exception = ConnectionError("it has published no address")
         winner = None

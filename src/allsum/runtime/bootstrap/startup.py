@@ -1,12 +1,12 @@
 """The steps of start-up: find the local peers, agree on the network, and make every connection."""
 
-import contextlib
 import functools
 import hashlib
 import hmac
 import json
 import os
 import socket
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -48,19 +48,20 @@ def connect(
 
 async def connect_ranks(oob: OutOfBand, network: Network | None, settings: Settings) -> Connections:
     """Make the job's connections. With no `network` on rank 0, find and measure it first."""
-    with contextlib.ExitStack() as on_failure:
-        connections = await _Startup(oob, settings).run(network, on_failure)
+    with ExitStack() as on_failure:
+        connections = await _Startup(oob, settings, on_failure).run(network)
         on_failure.pop_all()
         return connections
 
 
 class _Startup:
-    def __init__(self, oob: OutOfBand, settings: Settings) -> None:
+    def __init__(self, oob: OutOfBand, settings: Settings, on_failure: ExitStack) -> None:
         self._oob, self._settings, self._rank = oob, settings, oob.rank
+        self._on_failure = on_failure
 
-    async def run(self, given: Network | None, on_failure: contextlib.ExitStack) -> Connections:
+    async def run(self, given: Network | None) -> Connections:
         local = local_peers.LocalPeers(self._rank, self._oob.size, self._oob.fail)
-        with contextlib.closing(local):
+        with closing(local):
             own = self._own_info(given, local.name)
             self._peers = [PeerInfo(*each) for each in await self._oob.gather(own)]
             self._agree_on_mode()
@@ -69,9 +70,9 @@ class _Startup:
             network = self._agree_on_network(given)
             local_lanes = await local.take(self._ranks_of_our_host(network))
         for connection in local_lanes.values():
-            on_failure.enter_context(connection)
-        memory = await self._share_memory(local_lanes, on_failure)
-        found = await self._connect(network, secret, on_failure)
+            self._on_failure.enter_context(connection)
+        memory = await self._share_memory(local_lanes) if local_lanes else None
+        found = await self._connect(network, secret)
         await self._oob.gather(None, last=True)
         return replace(
             found,
@@ -136,22 +137,16 @@ class _Startup:
                 )
         return network
 
-    async def _share_memory(
-        self, local_lanes: dict[int, socket.socket], on_failure: contextlib.ExitStack
-    ) -> int | None:
-        if not local_lanes:
-            return None
+    async def _share_memory(self, local_lanes: dict[int, socket.socket]) -> int:
         memory = await local_peers.share_memory(self._rank, local_lanes)
-        on_failure.callback(os.close, memory)
+        self._on_failure.callback(os.close, memory)
         return memory
 
-    async def _connect(
-        self, network: Network | None, secret: bytes, on_failure: contextlib.ExitStack
-    ) -> Connections:
+    async def _connect(self, network: Network | None, secret: bytes) -> Connections:
         """Return the connections to other hosts. `run` fills in the rest."""
         if network and len(set(network.hosts[: len(network.ranks)])) == 1:
             return Connections(self._rank, Paths(network), False)
         from allsum.runtime.bootstrap.remote import RemoteLanes
 
         remote = RemoteLanes(self._oob, self._settings, self._machine_of)
-        return await remote.connect(network, secret, on_failure)
+        return await remote.connect(network, secret, self._on_failure)

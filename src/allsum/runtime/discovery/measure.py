@@ -36,7 +36,7 @@ async def measure(connector: Connector, table: PathTable, settings: Settings) ->
         while "network" not in (assignment := await oob.gather_scatter(rates, decide)):
             rates = await _run_round(assignment, connector, table, traffic)
         traffic.send(())
-        await traffic.drain(to_the_end=True)
+        await traffic.drain()
         traffic.read_at_once()
         written = [
             (key[0], (key[1], traffic.written[each])) for key, each in connector.connections.items()

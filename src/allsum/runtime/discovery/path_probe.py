@@ -196,15 +196,16 @@ class PathProbe:
     ) -> tuple[dict[Key, int], dict[Key, ConnectFailure]]:
         """Return how many bytes each peer has to skip, and the failures."""
         padding, lost = await try_full_packets(made, devices, _RETRY_S + timeout_s)
-        return padding, {key: self._give_up(key, devices[key], made[key]) for key in lost}
-
-    def _give_up(self, key: Key, device: str, connection: socket.socket) -> ConnectFailure:
-        size = tcp.counters(connection).segment_bytes
-        text = f"by {device}, small packets pass, but {size} bytes are lost; is an MTU too large?"
-        if device not in self._warned:
-            self._warned.add(device)
-            _log.warning("allsum: rank %d to rank %d: %s", self._rank, key[0], text)
-        return ConnectFailure(self._rank, *key, text, silent=True)
+        failures = {}
+        for key in lost:
+            device, size = devices[key], tcp.counters(made[key]).segment_bytes
+            text = f"by {device}, small packets pass, but {size} bytes are lost; "
+            text += "is an MTU too large?"
+            if device not in self._warned:
+                self._warned.add(device)
+                _log.warning("allsum: rank %d to rank %d: %s", self._rank, key[0], text)
+            failures[key] = ConnectFailure(self._rank, *key, text, silent=True)
+        return padding, failures
 
     async def _review(self, allow_via_member: bool = False) -> Any:
         """Have rank 0 pair the ends up, and say what is still missing."""

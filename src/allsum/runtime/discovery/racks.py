@@ -11,7 +11,6 @@ FULL = 0.8
 
 def find_racks(count: int, affinity: Mapping[tuple[int, int], float]) -> list[list[int]]:
     """Partition `count` units to agree with the pairs that were seen. One set means no contrast."""
-    everyone = [list(range(count))]
     weights = np.zeros((count, count))
     for (a, b), share in affinity.items():
         # A flow may be quick across racks by luck, so a slow one tells more.
@@ -19,16 +18,13 @@ def find_racks(count: int, affinity: Mapping[tuple[int, int], float]) -> list[li
     labels = _cluster(weights)
     inside = [share for (a, b), share in affinity.items() if labels[a] == labels[b]]
     across = [share for (a, b), share in affinity.items() if labels[a] != labels[b]]
-    slow_inside = sum(share < FULL for share in inside)
     if not inside or not across or statistics.median(across) >= FULL:
-        return everyone
-    if slow_inside > len(inside) / 4:
-        return everyone
+        return [list(range(count))]
     return [np.flatnonzero(labels == label).tolist() for label in dict.fromkeys(labels.tolist())]
 
 
 def _cluster(weights: np.ndarray) -> np.ndarray:
-    """Merge sets and move single units for as long as the weight inside the sets grows."""
+    """Merge sets for as long as the weight inside the sets grows."""
     count = len(weights)
     # Units that treat the others alike go together first; a lucky pair does not.
     likeness = weights @ weights + 2 * weights
@@ -37,15 +33,9 @@ def _cluster(weights: np.ndarray) -> np.ndarray:
         members = (labels[:, None] == np.arange(count)).astype(float)
         gains = members.T @ weights @ members
         np.fill_diagonal(gains, 0)
-        if gains.max() > 0:
-            sizes = np.maximum(members.sum(axis=0), 1)
-            order = members.T @ likeness @ members / np.outer(sizes, sizes)
-            a, b = divmod(int(np.where(gains > 0, order, -np.inf).argmax()), count)
-            labels[labels == b] = a
-            continue
-        pulls = weights @ members
-        pulls -= pulls[np.arange(count), labels][:, None]
-        if pulls.max() <= 0:
+        if gains.max() <= 0:
             return labels
-        unit, label = divmod(int(pulls.argmax()), count)
-        labels[unit] = label
+        sizes = np.maximum(members.sum(axis=0), 1)
+        order = members.T @ likeness @ members / np.outer(sizes, sizes)
+        a, b = divmod(int(np.where(gains > 0, order, -np.inf).argmax()), count)
+        labels[labels == b] = a

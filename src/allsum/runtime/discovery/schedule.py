@@ -3,12 +3,15 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import TypeVar
 
 from allsum.network.components import components
 from allsum.runtime.discovery.inference import LONG_TRIP_S, infer_topology
 from allsum.runtime.discovery.rounding import round_off
 from allsum.runtime.discovery.rounds import ROUGH, Experiment, Flow, matchings, nic_pairs, together
 from allsum.runtime.discovery.segments import Reachability, TreeNode, find_segments, find_sites
+
+T = TypeVar("T")
 
 _MAX_PHASES = 8
 # Segments that do less than this together, of what they do alone, share a physical link.
@@ -24,7 +27,7 @@ def measure_all(reach: Reachability, out_of_time: Callable[[], bool]) -> Experim
     segments = find_segments(reach)
     shares, phases = [1.0] * len(segments), _phases(segments, reach)
     if len(phases) > 1:
-        alone = yield from _alone(segments, phases, reach)
+        alone = yield from _in_batches(phases, [_load_in_pairs(nics, reach) for nics in segments])
         kept = _worth_keeping(segments, alone, reach)
         segments = [segments[index] for index in kept]
         phases = _phases(segments, reach)
@@ -33,17 +36,12 @@ def measure_all(reach: Reachability, out_of_time: Callable[[], bool]) -> Experim
     for turn, phase in enumerate(phases):
         batches += [[]] if turn else []
         batches[-1] += [index for index in phase if shares[index] < 1]
-    roots: dict[int, TreeNode] = {}
-    for batch in batches:
-        found = yield from together(
-            [infer_topology(segments[index], reach, out_of_time) for index in batch]
-        )
-        roots.update(zip(batch, found, strict=True))
-    for index, root in roots.items():
+    experiments = [infer_topology(nics, reach, out_of_time) for nics in segments]
+    trees = yield from _in_batches(batches, experiments)
+    for root, share in zip(trees, shares, strict=True):
         for node in root.walk():
-            node.up *= shares[index]
-            node.down *= shares[index]
-    trees = [roots[index] for index in range(len(segments))]
+            node.up *= share
+            node.down *= share
     round_off(trees)
     return trees
 
@@ -67,14 +65,13 @@ def _load_in_pairs(nics: Sequence[int], reach: Reachability) -> Experiment[list[
     return (yield [Flow(a.nics[0], b.nics[0], packets=ROUGH) for a, b in pairs])
 
 
-def _alone(
-    segments: Sequence[Sequence[int]], phases: list[list[int]], reach: Reachability
-) -> Experiment[list[list[float]]]:
-    rates: dict[int, list[float]] = {}
-    for phase in phases:
-        found = yield from together([_load_in_pairs(segments[index], reach) for index in phase])
-        rates.update(zip(phase, found, strict=True))
-    return [rates[index] for index in range(len(segments))]
+def _in_batches(batches: list[list[int]], experiments: list[Experiment[T]]) -> Experiment[list[T]]:
+    """Run one batch after another. A batch holds the indices of experiments that run together."""
+    results: dict[int, T] = {}
+    for batch in batches:
+        found = yield from together([experiments[index] for index in batch])
+        results.update(zip(batch, found, strict=True))
+    return [results[index] for index in range(len(experiments))]
 
 
 def _worth_keeping(

@@ -7,7 +7,6 @@ Where it counts nothing, as under gVisor, the bytes that we read and write stand
 import asyncio
 import contextlib
 import logging
-import math
 import socket
 import statistics
 import time
@@ -75,19 +74,14 @@ class TrafficGenerator:
             self._sources[connection] = time.monotonic(), self._delivered(connection)
             self._loop.add_writer(connection, self._fill, connection)
 
-    async def drain(self, to_the_end: bool = False) -> None:
-        """Wait until what was sent on the stopped streams has arrived."""
+    async def drain(self) -> None:
+        """Wait until what was sent on the stopped streams has arrived, or warn that it has not."""
         deadline = time.monotonic() + _DRAIN_S
-        while True:
-            self._stopped = set(filter(is_unacknowledged, self._stopped))
-            if not self._stopped:
-                return
+        while stuck := set(filter(is_unacknowledged, self._stopped)):
             if time.monotonic() > deadline:
-                _warn_of(self._stopped)
-                if not to_the_end:
-                    return
-                deadline = math.inf
+                return _warn_of(stuck)
             await asyncio.sleep(0.002)
+        self._stopped.clear()
 
     async def finish_reading(self, connection: socket.socket, count: int) -> None:
         """Wait until all `count` bytes that the peer wrote are read: the core must see none."""
@@ -147,9 +141,8 @@ class TrafficGenerator:
 
     def _sample(self, flow: Bundle) -> _Sample:
         counts = [counters(connection) for connection in flow]
-        if not all(
-            each.from_kernel and each.packets_in for each in counts
-        ):  # Not even a handshake.
+        # A kernel that counts packets has counted at least the handshake's.
+        if not all(each.from_kernel and each.packets_in for each in counts):
             total = sum(self._read_bytes[connection] for connection in flow)
             return _Sample(total, total // _USUAL_SEGMENT_BYTES, False)
         return _Sample(

@@ -54,6 +54,7 @@ class _GroupOutOfBand(OutOfBand):
     def __init__(self, world: Group) -> None:
         self._job, self._has_subgroups = world.job, world.has_subgroups
         self.rank, self.size = world.members.index(world.job.rank), len(world.members)
+        self.address, self.round_trip_s = world.job.address, world.job.link_monitor.round_trip_s
         self._group = world.child(range(self.size), "replan")
         self._native = self._group.native
 
@@ -89,12 +90,6 @@ class _GroupOutOfBand(OutOfBand):
 
     def fail(self, error: BaseException) -> None:
         _abort(self._group, error)
-
-    def own_address(self) -> str | None:
-        return self._job.address
-
-    def round_trip_s(self) -> float:
-        return self._job.link_monitor.round_trip_s
 
     def _exchange(self, item: Any, decide: Decide) -> Any:
         if self.rank:

@@ -12,6 +12,8 @@ class OutOfBand:
 
     rank: int
     size: int
+    address: str | None = None  # This machine's as the others see it, unless that is loopback.
+    round_trip_s: float = 0.0  # To rank 0.
 
     async def gather_scatter(self, item: Any, decide: Decide, *, last: bool = False) -> Any:
         """Rank 0 calls `decide` with everyone's item, for an answer to each. Return our own.
@@ -33,14 +35,6 @@ class OutOfBand:
 
     def fail(self, error: BaseException) -> None:
         """End start-up on every rank, for an error outside the main task."""
-        raise NotImplementedError
-
-    def own_address(self) -> str | None:
-        """Return this machine's address as the others have seen it, unless that was loopback."""
-        raise NotImplementedError
-
-    def round_trip_s(self) -> float:
-        """Return about how long an answer from rank 0 takes at the least."""
         raise NotImplementedError
 
     async def gather(self, item: Any, *, last: bool = False) -> list[Any]:
