@@ -2,6 +2,8 @@
 
 import random
 import re
+import subprocess
+import sys
 
 import pytest
 from network.samples import SAMPLES, read
@@ -27,6 +29,19 @@ def test_however_it_was_saved(name):
     clean = read(SAMPLES[name], "1GB/s")
     for how, save in SAVINGS.items():
         assert read(save(SAMPLES[name]), "1GB/s") == clean, how
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-32"])
+def test_accents_in_a_short_file(encoding):
+    for name in "Zürich", "é", "São", "µ", "€x", "ÄÖÜ", "Ærø":
+        for text in f"{name},b,1", f'{{"ranks": ["{name}"]}}', f"\x1b[1mranks\x1b[0m: [{name}]":
+            assert read(text.encode(encoding), "1GB/s").ranks[0] == name
+
+
+def test_json_loads_no_encoding_detector(tmp_path):
+    (tmp_path / "n").write_text(SAMPLES["json"])
+    code = "import sys, allsum; allsum.load_network('n'); sys.exit('chardet' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, timeout=60)
 
 
 @pytest.mark.parametrize("name", sorted(SAMPLES.keys() - {"yaml", "json", "simai", "graphml"}))

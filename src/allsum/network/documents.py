@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import io
 import json
 import os
 import reprlib
@@ -50,17 +51,15 @@ def encoding_of(data: bytes) -> str:
     """Return the encoding of a file's bytes: UTF-8, UTF-16, UTF-32 or Windows-1252."""
     import chardet
 
-    # Terminal colours and end-of-file padding are text here, but binary data to chardet.
-    sample = data.translate(bytes.maketrans(b"\x1a\x1b", b"  ")).replace(bytes(4), b"")
-    found = chardet.detect(sample, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
-    if found["encoding"] is None:
-        raise InputError("this is not text; save it as plain text or CSV, or unpack it")
-    return found["encoding"]
+    # chardet names no encoding for 8-bit text with many control characters, as in a coloured paste.
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
+    return found["encoding"] or "cp1252"
 
 
 def decode(data: bytes) -> str:
-    """Return a file's bytes as text, without a byte-order mark."""
-    return data.decode(encoding_of(data), errors="replace").lstrip("\ufeff")
+    """Return a file's bytes as text with Unix line ends, without a byte-order mark or padding."""
+    text = io.TextIOWrapper(io.BytesIO(data), encoding_of(data), errors="replace").read()
+    return text.lstrip("\ufeff").rstrip("\x1a\0 \t\n")
 
 
 def read_text(path: FilePath) -> str:
@@ -68,19 +67,14 @@ def read_text(path: FilePath) -> str:
     return decode(read_bytes(path))
 
 
-def plain_lines(text: str) -> str:
-    """End lines the Unix way, and drop the padding after the last."""
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a\0 \t\n")
-
-
 def read_json(path: FilePath) -> Any:
     """Return the JSON value in a file."""
-    return parse_json(plain_lines(read_text(path)))
+    return parse_json(read_bytes(path))
 
 
-def parse_json(text: str) -> Any:
+def parse_json(text: str | bytes) -> Any:
     """Return the JSON value in `text`. A key that appears twice in one object is refused."""
-    if not text:
+    if not text.strip():
         raise InputError("the file is empty")
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
@@ -89,6 +83,8 @@ def parse_json(text: str) -> Any:
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}"
         raise InputError(f"not valid JSON at {where}: {_explain(error)}") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"byte {error.start} is not valid text; save the file as UTF-8") from None
     except (RecursionError, ValueError):
         raise InputError("the JSON is nested too deeply or holds too long a number") from None
 

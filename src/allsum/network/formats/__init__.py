@@ -1,11 +1,14 @@
 """Detects a file's format from its content. Each format's module has `recognises` and `read`."""
 
+import contextlib
 import re
 from importlib import import_module
 
 from allsum.errors import InputError
 from allsum.network.builder import NetworkBuilder
-from allsum.network.documents import decode, plain_lines, show
+from allsum.network.documents import decode, parse_json, show
+from allsum.network.formats import own_json
+from allsum.network.json_format import read_document
 from allsum.network.options import LoadOptions
 
 MAX_TEXT_BYTES = 64 * 2**20  # For every format but JSON, whose parser needs far less memory.
@@ -39,7 +42,13 @@ _PASTE_ARTIFACTS = re.compile(
 
 def read(data: bytes, builder: NetworkBuilder) -> None:
     """Fill an empty builder from a file's bytes."""
-    text = plain_lines(decode(data))
+    document = None
+    with contextlib.suppress(InputError):  # The JSON reader below reports the mistake.
+        document = parse_json(data)
+    if isinstance(document, dict):  # Jobs start from these, and chardet takes 0.1 s to load.
+        check_options(builder.options)
+        return read_document(document, builder, lambda *link: own_json.locate(decode(data), *link))
+    text = decode(data)
     if len(data) <= MAX_TEXT_BYTES and not text.startswith("{"):
         text = _PASTE_ARTIFACTS.sub("", text).replace("\N{NO-BREAK SPACE}", " ")
     if not text.strip():
@@ -49,9 +58,11 @@ def read(data: bytes, builder: NetworkBuilder) -> None:
         if module.recognises(text):
             check_options(builder.options, name)
             module.read(text, builder)
-            return
+            return None
         if len(data) > MAX_TEXT_BYTES:
             raise InputError(f"only JSON may be over the limit of {MAX_TEXT_BYTES >> 20} MiB")
+    if "\0" in text:
+        raise InputError("this is not text; save it as plain text or CSV, or unpack it")
     start = show(text.lstrip()[:80].partition("\n")[0])
     known = "; ".join(_FORMATS.values())
     raise InputError(f"the file, which starts with {start}, is in no known format ({known})")

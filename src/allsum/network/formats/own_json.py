@@ -22,11 +22,11 @@ def read(text: str, builder: NetworkBuilder) -> None:
     """Read the document, below any title."""
     if not text.lstrip().startswith(("{", "[")):
         text = skip_title(text, _START)
-    read_document(parse_json(text), builder, lambda index, key: _locate(text, index, key))
+    read_document(parse_json(text), builder, lambda index, key: locate(text, index, key))
 
 
-def _locate(text: str, index: int, key: str) -> int:
-    """The parser keeps no places, so step over the links again."""
+def locate(text: str, index: int, key: str) -> int:
+    """Return the line of a key of the nth link, or 0. The json module reports no positions."""
     openings = list(re.finditer(r'"links"\s*:\s*\[', text, re.IGNORECASE))
     if len(openings) != 1:
         return 0
