@@ -16,6 +16,7 @@ MATRIX = "\nD\\D 0 1\n0 900 8\n1 6 900\n"
         ("Copies from GPU to GPU in GB/s", 8, 6),
         ("Unidirectional P2P=Enabled Bandwidth Matrix (GB/s)", 8, 6),
         ("Bidirectional P2P=Enabled Bandwidth Matrix (GB/s)", 4, 3),
+        ("Two-way total, GB/s", 4, 3),
         ("Bi-directional links, GB/s each way", 8, 6),
         ("memcpy GPU(row) <-> GPU(column) Total bandwidth (GB/s)", 4, 3),
         ("memcpy GPU(row) <-> GPU(column) bandwidth (GB/s)", 8, 6),
@@ -53,6 +54,12 @@ def test_the_title_of_a_matrix(title, forth, back):
 )
 def test_the_speed_between_two_hosts(text, speed):
     assert arcs(read(text)) == both_ways({"a b": speed})
+
+
+@pytest.mark.parametrize("rest", ["bytes_per_s\na,b,2G", "speed,unit\na,b,2G,bytes/s"])
+def test_a_suffix_under_a_unit_of_bytes_is_not_taken_for_bits(rest):
+    with pytest.raises(InputError, match=r"line 2.*2G"):
+        read("from,to," + rest)
 
 
 def graph(node="", edge=""):
@@ -93,6 +100,8 @@ def test_host_ranges():
     assert arcs(read("from,to,GB/s\nn[1-2],s,1")) == both_ways({"n1 s": 1, "n2 s": 1})
     with pytest.raises(InputError, match=r"line 4.*both ranges"):
         read(text + link.replace("g[0]", "n[08-09]"))
+    with pytest.raises(InputError, match=r"line 1.*in quotes"):
+        read("ranks: [n[1-4]]")
     assert network_from_dict({"ranks": ["n[1-4]"]}).ranks == ("n[1-4]",)  # As in a saved plan.
 
 

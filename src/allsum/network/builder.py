@@ -94,7 +94,7 @@ class NetworkBuilder:
             speed = format_bandwidth(default)
             self.assume(f"links with no speed run at {speed}, from `bandwidth`", each="link")
             return default
-        in_bytes = "B" in unit and "bit" not in unit.lower()
+        in_bytes = re.search("B(?![iI][tT])|byte", unit)
         if not in_bytes and (port := _PORT_SPEED.fullmatch(str(written).strip())):
             self.assume("speeds such as 100G and 25GbE are in bits per second")
             return parse_bandwidth(f"{port[1]} {port[2]}bit/s")

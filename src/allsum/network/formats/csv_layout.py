@@ -103,7 +103,7 @@ def sums_both_directions(caption: str) -> bool:
     if re.search(r"(?:each|per|one) (?:way|direction)|\buni ?dir", text):
         return False
     return bool(re.search(r"\bbi ?di(?:r|\b)", text)) or (
-        bool(re.search("both (?:ways|directions)", text)) and bool(words(text) & {"total", "sum"})
+        bool(re.search("both (?:ways|directions)|two way", text)) and bool(words(text) & {"total", "sum"})
     )
 
 

@@ -47,6 +47,8 @@ def parse_yaml(text: str) -> YamlMapping:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "; indent with spaces" if re.search(r"^ *\t", text, re.MULTILINE) else ""
+        if re.search(r"\w\[[0-9]++[-,]", text.split("\n", line)[:line][-1]):
+            hint = "; put a host range in quotes, as in ['n[1-4]']"
         raise InputError(f"not valid YAML at line {line}: {error.problem}{hint}") from None
     except yaml.YAMLError as error:
         raise InputError(f"not valid YAML: {str(error).splitlines()[0]}") from None
