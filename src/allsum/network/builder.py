@@ -4,16 +4,30 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 from allsum.errors import InputError
 from allsum.network.documents import show
 from allsum.network.model import Link, Machine, Network, check_names, check_size
-from allsum.network.options import LoadOptions
-from allsum.network.units import MissingUnitError, counted, format_bandwidth, parse_bandwidth
+from allsum.network.units import counted, format_bandwidth, parse_bandwidth
 
 MAX_NAME = 1000
 _IMPLAUSIBLE_BYTES_PER_S = 1e15
 _PORT_SPEED = re.compile(r"([0-9][0-9.,]*) ?([MGT])(?:bE|E|ig|igE|BASE-?\w+)?", re.IGNORECASE)
+
+
+class LoadOptions(NamedTuple):
+    """The checked keywords of `load_network`. Speeds are in bytes per second."""
+
+    bandwidth: float | None = None
+    unit: str = ""  # The unit in which `bandwidth` was written.
+    machines: int = 1
+    nic: float | None = None
+    gpu: str | None = None
+    nvswitch: int | None = None
+    pcie: bool = False
+    uplink: float | None = None
+    host_limit: float | None = None
 
 
 class NetworkBuilder:
@@ -26,7 +40,7 @@ class NetworkBuilder:
         self.switches: list[int] = []
         self.machines: dict[int, tuple[int, ...]] = {}
         self.links: list[Link] = []
-        self.ports: list[tuple[int, float]] = []  # Where cables to other machines would plug in.
+        self.ports: list[tuple[int, float]] = []  # Each NIC port's node and speed.
         self._assumed: Counter[tuple[str, str]] = Counter()
 
     def include(self, network: Network) -> None:
@@ -94,19 +108,17 @@ class NetworkBuilder:
             speed = format_bandwidth(default)
             self.assume(f"links with no speed run at {speed}, from `bandwidth`", each="link")
             return default
-        in_bytes = re.search("B(?![iI][tT])|byte", unit)
-        if not in_bytes and (port := _PORT_SPEED.fullmatch(str(written).strip())):
+        text = str(written).strip()
+        if (port := _PORT_SPEED.fullmatch(text)) and not re.search("B(?![iI][tT])|byte", unit):
             self.assume("speeds such as 100G and 25GbE are in bits per second")
             return parse_bandwidth(f"{port[1]} {port[2]}bit/s")
-        known = unit or default is not None
-        try:
-            if not (known and str(written).replace(".", "").isdecimal()):  # Else spare a parse.
-                return parse_bandwidth(str(written))
-        except MissingUnitError as error:
-            if not known:
-                raise InputError(
-                    f"{error}, or name the unit, as in `bandwidth='1Gbit/s'`"
-                ) from None
+        if text[-1:] not in "0123456789.":  # It ends in its own unit.
+            return parse_bandwidth(text)
+        if not unit and default is None:
+            raise InputError(
+                f"the bandwidth {show(written)} has no unit; write one, such as Gbit/s or MB/s, "
+                "or name the unit, as in `bandwidth='1Gbit/s'`"
+            )
         value = parse_bandwidth(f"{written} {unit or self.options.unit}")
         if not unit:
             self.assume(f"bare numbers are in {self.options.unit}, the unit of `bandwidth`")
@@ -114,13 +126,13 @@ class NetworkBuilder:
                 self.assume("that unit gives speeds beyond any real link; is it 1bit/s?")
         return value
 
-    def prune(self, spare: Iterable[int] = ()) -> None:
-        """Drop the switches that lead nowhere, except those in `spare`."""
+    def prune(self) -> None:
+        """Drop the switches that lead nowhere, except NICs that have a port."""
         neighbours: dict[int, set[int]] = {node: set() for node in range(len(self.names))}
         for link in self.links:
             neighbours[link.source].add(link.target)
             neighbours[link.target].add(link.source)
-        loose = set(self.switches) - set(spare)
+        loose = set(self.switches) - {node for node, _ in self.ports}
         dead, waiting = set(), list(loose)
         while waiting:
             node = waiting.pop()

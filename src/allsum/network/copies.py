@@ -15,13 +15,8 @@ def join_copies(builder: NetworkBuilder) -> None:
     machines, links = builder.machines, builder.links
     used = [*ranks, *switches, *machines]
     check_size(count * len(used) + 1, count * (len(links) + len(ports)))
-    builder.names, builder.ranks, builder.switches, builder.machines, builder.links = (
-        [],
-        [],
-        [],
-        {},
-        [],
-    )
+    builder.names, builder.ranks, builder.switches = [], [], []
+    builder.machines, builder.links, builder.ports = {}, [], []
     network = builder.switch("network")
     for copy in range(count):
         new = {node: builder.node(f"m{copy}/{names[node]}") for node in used}

@@ -2,14 +2,12 @@
 
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 from allsum.errors import InputError
 from allsum.network import hostlist
-from allsum.network.builder import NetworkBuilder
+from allsum.network.builder import LoadOptions, NetworkBuilder
 from allsum.network.documents import as_list, fields, place, show, suggest
 from allsum.network.model import Link, Network, check_names, check_size
-from allsum.network.options import LoadOptions
 from allsum.network.units import parse_duration
 
 # Gives the line of a key of the nth link, else that of the link, else 0.
@@ -17,7 +15,7 @@ Locate = Callable[[int, str], int]
 
 
 class _BandwidthError(InputError):
-    """The fault lies in a link's bandwidth."""
+    """An error in a link's bandwidth, whose own line is reported."""
 
 
 class NameTable:
@@ -99,23 +97,15 @@ def _links(
         raise InputError("a link needs either 'between', or both 'from' and 'to'")
     first, second = map(_name, ends)
     for pair in hostlist.link_ends(first, second) if ranges else [(first, second)]:
-        yield _link(link, table.node(pair[0]), table.node(pair[1]), table, builder)
-
-
-def _link(
-    link: dict[str, Any], source: int, target: int, table: NameTable, builder: NetworkBuilder
-) -> Link:
-    with place("'interfaces'"):
-        interfaces = _interfaces(link.get("interfaces") or {}, table, source, target)
-    return Link(
-        source=source,
-        target=target,
-        bandwidth=_bandwidth(link.get("bandwidth"), builder),
-        latency=parse_duration(link.get("latency") or "0"),
-        duplex="between" in link,
-        streams=link.get("streams", 1),
-        interfaces=interfaces,
-    )
+        source, target = map(table.node, pair)
+        with place("'interfaces'"):
+            interfaces = _interfaces(link.get("interfaces") or {}, table, source, target)
+        try:
+            bandwidth = builder.speed(link.get("bandwidth"))
+        except InputError as error:
+            raise _BandwidthError(str(error)) from None
+        latency, streams = parse_duration(link.get("latency") or "0"), link.get("streams", 1)
+        yield Link(source, target, bandwidth, latency, "between" in link, streams, interfaces)
 
 
 def _interfaces(written: object, table: NameTable, source: int, target: int) -> tuple[str, str]:
@@ -128,13 +118,6 @@ def _interfaces(written: object, table: NameTable, source: int, target: int) -> 
         check_names([device])
         devices[table.node(end)] = device.strip()
     return devices.get(source, ""), devices.get(target, "")
-
-
-def _bandwidth(written: object, builder: NetworkBuilder) -> float:
-    try:
-        return builder.speed(written)
-    except InputError as error:
-        raise _BandwidthError(str(error)) from None
 
 
 def _names(value: object, what: str, ranges: bool) -> tuple[str, ...]:

@@ -9,13 +9,12 @@ from typing import Any
 
 from allsum.errors import InputError
 from allsum.network import formats
-from allsum.network.builder import NetworkBuilder
+from allsum.network.builder import LoadOptions, NetworkBuilder
 from allsum.network.copies import join_copies
 from allsum.network.documents import place, read_bytes, show
 from allsum.network.formats.networkx_graph import NetworkxGraph, read_networkx
 from allsum.network.json_format import read_document
 from allsum.network.model import DisconnectedError, Network
-from allsum.network.options import LoadOptions
 from allsum.network.shapes import EXAMPLES, build_shape, is_shape
 from allsum.network.subset import keep_ranks
 from allsum.network.units import parse_bandwidth, unit_of
@@ -39,7 +38,7 @@ def load_network(
 ) -> Network:
     """Return the network in a shape, a file, standard input ("-"), a mapping or a NetworkX graph.
 
-    A file's format is told by its content. `bandwidth` (text with a unit, or bytes per second) is
+    A file's format is detected by content. `bandwidth` (text with a unit, or bytes per second) is
     the speed of links that have none, and its unit is that of bare numbers. The other keywords
     fill in what a file leaves out. The result's `assumptions` says what had to be assumed. Raises
     `InputError` with the cause and its place.
@@ -91,7 +90,7 @@ def _read(source: NetworkSource, builder: NetworkBuilder) -> None:
     elif isinstance(source, str) and source:
         if not is_shape(source):
             raise InputError(f"no such file, and not a shape ({EXAMPLES})")
-        builder.include(build_shape(source, builder.options.bandwidth))
+        build_shape(source, builder)
     elif isinstance(source, Mapping):
         read_document(source, builder)
     elif isinstance(source, NetworkxGraph):

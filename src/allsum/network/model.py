@@ -1,11 +1,12 @@
 """The `Network` value."""
 
 import math
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 from allsum.display import Displayable
 from allsum.errors import InputError
@@ -14,6 +15,9 @@ from allsum.network.units import MAX_BANDWIDTH, MIN_BANDWIDTH, exact_bandwidth, 
 MAX_NODES = 16_384
 MAX_LINKS = 262_144
 MAX_STREAMS = 64
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_Node = TypeVar("_Node")
 
 
 class DisconnectedError(InputError):
@@ -77,7 +81,7 @@ class Network(Displayable):
 
     @cached_property
     def hosts(self) -> tuple[int, ...]:
-        """For each node, the node that stands for it on the wire: its machine, else itself."""
+        """For each node, the node that sends and receives for it: its machine, else itself."""
         hosts = list(range(len(self.names)))
         first = len(self.ranks) + len(self.switches)
         for node, machine in enumerate(self.machines, first):
@@ -175,16 +179,15 @@ class Network(Displayable):
             raise InputError(f"links[{index}]: {cause}")
 
     def _check_connected(self) -> None:
-        first = repr(self.ranks[0])
-        for arcs, message in (
-            (list(self.arcs), "no path leads from rank {0} to {1}"),
-            ([(target, source) for source, target in self.arcs], "no path leads from {1} to {0}"),
-        ):
-            reached = reachable(self.hosts[0], arcs)
-            lost = [name for rank, name in enumerate(self.ranks) if self.hosts[rank] not in reached]
+        hosts, first = self.hosts[: len(self.ranks)], repr(self.ranks[0])
+        paths = (f"from rank {first} to ", ""), ("from ", f" to {first}")
+        for lost, (before, after) in zip(unreachable(hosts, self.arcs), paths, strict=True):
             if lost:
-                cause = message.format(first, quote_some(lost))
-                raise DisconnectedError(f"{cause}; every rank must be able to reach every other")
+                names = quote_some([self.ranks[rank] for rank in lost])
+                raise DisconnectedError(
+                    f"no path leads {before}{names}{after}; "
+                    "every rank must be able to reach every other"
+                )
 
 
 def check_size(nodes: int, links: int) -> None:
@@ -198,7 +201,7 @@ def check_names(names: Iterable[str]) -> None:
     """Refuse names that are repeated, blank, or unsafe to print."""
     seen = set()
     for name in names:
-        if not isinstance(name, str) or not name.strip() or any(map(_is_control, name)):
+        if not isinstance(name, str) or not name.strip() or _CONTROL.search(name):
             raise InputError(f"the name {name!r} must be text, with no control characters")
         if name in seen:
             raise InputError(
@@ -213,19 +216,17 @@ def quote_some(names: Sequence[str], limit: int = 5) -> str:
     return ", ".join(map(repr, names[:limit])) + rest
 
 
-def reachable(start: int, arcs: Iterable[tuple[int, int]]) -> set[int]:
-    """Return the nodes to which `arcs` lead from `start`, itself included."""
-    targets: dict[int, list[int]] = {}
-    for source, target in arcs:
-        targets.setdefault(source, []).append(target)
-    reached, stack = {start}, [start]
-    while stack:
-        fresh = set(targets.get(stack.pop(), ())) - reached
-        reached |= fresh
-        stack.extend(fresh)
-    return reached
-
-
-def _is_control(character: str) -> bool:
-    code = ord(character)
-    return code < 0x20 or 0x7F <= code < 0xA0 or 0xD800 <= code < 0xE000
+def unreachable(
+    nodes: Sequence[_Node], arcs: Collection[tuple[_Node, _Node]]
+) -> Iterator[list[int]]:
+    """Yield the indices of the nodes that the first cannot reach, then of those cut off from it."""
+    for direction in (1, -1):
+        targets: dict[_Node, list[_Node]] = {}
+        for source, target in (arc[::direction] for arc in arcs):
+            targets.setdefault(source, []).append(target)
+        reached, stack = {nodes[0]}, [nodes[0]]
+        while stack:
+            fresh = set(targets.get(stack.pop(), ())) - reached
+            reached |= fresh
+            stack.extend(fresh)
+        yield [index for index, node in enumerate(nodes) if node not in reached]

@@ -1,4 +1,4 @@
-"""Sizes, bandwidths and durations as people write them. Inside, all is bytes and seconds."""
+"""Sizes, bandwidths and durations as people write them. The code uses bytes and seconds."""
 
 import math
 import re
@@ -23,16 +23,8 @@ _BANDWIDTH_UNIT = re.compile(
     _PREFIX + r"(?P<word>bits?|bytes?|b)(?P<per>ps|(?:/|per)s(?:ec(?:ond)?)?)?", re.IGNORECASE
 )
 _SIZE_UNIT = re.compile(_PREFIX + r"(?P<word>bytes?|b)?", re.IGNORECASE)
-_SECONDS_EXPONENT = {
-    "": 0,
-    "m": -3,
-    "milli": -3,
-    "u": -6,
-    "μ": -6,
-    "micro": -6,
-    "n": -9,
-    "nano": -9,
-}
+_SECONDS_EXPONENT = {"": 0, "m": -3, "u": -6, "μ": -6, "n": -9}
+_SECONDS_EXPONENT |= {"milli": -3, "micro": -6, "nano": -9}
 _DURATION_UNIT = re.compile(f"({'|'.join(_SECONDS_EXPONENT)})s(?:ec(?:ond)?s?)?")
 
 _Scale = Sequence[tuple[float, str]]
@@ -41,17 +33,13 @@ _SIZES = [(1024.0**i, f"{p}B") for i, p in enumerate(["", "Ki", "Mi", "Gi", "Ti"
 _DURATIONS = [(1e-9, "ns"), (1e-6, "us"), (1e-3, "ms"), (1.0, "s")]
 
 
-class MissingUnitError(InputError):
-    """A bandwidth is a bare number."""
-
-
 def parse_bandwidth(text: str) -> float:
     """Return the bytes per second in `text`, such as "25 Gbit/s", "10Gbps" or "100 MB/s"."""
     number, unit = _split(text, "bandwidth", "25 Gbit/s")
     if number <= 0:
         raise InputError(f"the bandwidth {text!r} must be above zero")
     if not unit:
-        raise MissingUnitError(
+        raise InputError(
             f"the bandwidth {text!r} has no unit; write '{number} Gbit/s' or '{number} MB/s', say"
         )
     match = _BANDWIDTH_UNIT.fullmatch(unit)
@@ -158,7 +146,7 @@ def _multiplier(prefix: str | None, binary: bool = False) -> int:
 def _split(text: object, what: str, example: str) -> tuple[Decimal, str]:
     """Return the number in `text` and its unit without spaces."""
     if isinstance(text, str) and (match := _PLAIN_QUANTITY.fullmatch(text)):
-        return Decimal(match[1]), match[2]  # A table may hold a quarter of a million.
+        return Decimal(match[1]), match[2]  # The common case, kept fast for large tables.
     match = None
     if isinstance(text, str | int | float) and len(str(text)) < 100:
         plain = unicodedata.normalize("NFKC", str(text)).replace("\N{MINUS SIGN}", "-")

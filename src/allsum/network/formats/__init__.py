@@ -5,11 +5,10 @@ import re
 from importlib import import_module
 
 from allsum.errors import InputError
-from allsum.network.builder import NetworkBuilder
+from allsum.network.builder import LoadOptions, NetworkBuilder
 from allsum.network.documents import decode, parse_json, show
 from allsum.network.formats import own_json
 from allsum.network.json_format import read_document
-from allsum.network.options import LoadOptions
 
 MAX_TEXT_BYTES = 64 * 2**20  # For every format but JSON, whose parser needs far less memory.
 
@@ -34,7 +33,7 @@ _SPECIFIC_OPTIONS = {
     "uplink": ("slurm",),
     "host_limit": ("bandwidth_csv",),
 }
-# What a paste picks up: colours and underlining, code fences, and marks of zero width.
+# Left by copy and paste: terminal escapes, code fences and zero-width characters.
 _PASTE_ARTIFACTS = re.compile(
     r"(?:\x1b|\^\[|\u241b)\[[0-9;?]{0,20}[A-Za-z]|^```\w*$|[\ufeff\u200b]", re.M
 )

@@ -27,7 +27,7 @@ from allsum.network.formats.csv_layout import (
 )
 from allsum.network.formats.spreadsheet import Row
 from allsum.network.formats.text import rate_unit_in, time_unit_in, whole_number, words
-from allsum.network.model import check_size, reachable
+from allsum.network.model import check_size, unreachable
 from allsum.network.units import format_bandwidth, parse_duration
 
 _PREFERRED = {"received", "recv", "rx", "mean", "avg", "average", "median"}
@@ -172,7 +172,7 @@ def _pairs(header: Row, body: list[Row], title: str, builder: NetworkBuilder) ->
 
 def _check_row(row: Row, width: int, source: int, target: int) -> None:
     if len(row.cells) > width:
-        raise InputError(f"{len(row.cells)} cells stand under {width} headings {_COMMA_HINT}")
+        raise InputError(f"{len(row.cells)} cells are under only {width} headings {_COMMA_HINT}")
     if not row.cell(source) or not row.cell(target):
         raise InputError("the row must name both of its ends")
 
@@ -309,9 +309,8 @@ def _with_reverse_arcs(
     measured: dict[_Arc, _Measurement], table: _Table, is_matrix: bool, builder: NetworkBuilder
 ) -> dict[_Arc, _Measurement]:
     """Make the links duplex if this is a triangle or a list of cables."""
-    listed = (
-        measured.keys() if is_matrix else {x.arc for x in table.figures if x.arc[0] != x.arc[1]}
-    )
+    rows = (x.arc for x in table.figures if x.arc.source != x.arc.target)
+    listed = set(measured if is_matrix else rows)
     single = [arc for arc in measured if arc.back() not in listed]
     if not single:
         return measured
@@ -319,7 +318,7 @@ def _with_reverse_arcs(
         builder.assume("a cable that is listed from one end runs at its speed in both directions")
     elif any(arc.back() in listed for arc in listed):
         return measured
-    elif is_matrix and _all_reach_each_other(table.names, single):
+    elif is_matrix and not any(unreachable(table.names, [(x.source, x.target) for x in single])):
         builder.assume(
             "a row sends to a column, and no pair has both figures, so links are one-way"
         )
@@ -327,13 +326,6 @@ def _with_reverse_arcs(
     else:
         builder.assume("no pair is listed both ways, so each figure holds in both directions")
     return measured | {arc.back(): measured[arc] for arc in single}
-
-
-def _all_reach_each_other(names: list[str], arcs: list[_Arc]) -> bool:
-    number = {name: index for index, name in enumerate(names)}
-    forth = [(number[arc.source], number[arc.target]) for arc in arcs]
-    back = [(target, source) for source, target in forth]
-    return all(len(reachable(0, each)) == len(names) for each in (forth, back))
 
 
 def _add_links(
@@ -351,10 +343,8 @@ def _add_links(
     else:
         builder.assume(f"a host sends {format_bandwidth(limit)} at most, and receives as much")
         for name, rank in ranks.items():
-            senders[name], receivers[name] = (
-                builder.switch(f"{name}/out"),
-                builder.switch(f"{name}/in"),
-            )
+            senders[name] = builder.switch(f"{name}/out")
+            receivers[name] = builder.switch(f"{name}/in")
             builder.link(rank, senders[name], limit, duplex=False)
             builder.link(receivers[name], rank, limit, duplex=False)
     for arc, (speed, latency, cables) in measured.items():

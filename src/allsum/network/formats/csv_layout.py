@@ -103,12 +103,13 @@ def sums_both_directions(caption: str) -> bool:
     if re.search(r"(?:each|per|one) (?:way|direction)|\buni ?dir", text):
         return False
     return bool(re.search(r"\bbi ?di(?:r|\b)", text)) or (
-        bool(re.search("both (?:ways|directions)|two way", text)) and bool(words(text) & {"total", "sum"})
+        bool(re.search("both (?:ways|directions)|two way", text))
+        and bool(words(text) & {"total", "sum"})
     )
 
 
 def speed_columns(header: _Cells) -> list[int]:
-    """Return the columns whose headings speak of a speed or of its unit."""
+    """Return the columns whose headings name a speed or a unit of speed."""
     unit = re.compile(r"b(?:it|yte)?s?(?:ps|/s|_per_s)|[mg]bit", re.IGNORECASE)
     return [
         column
@@ -140,7 +141,7 @@ def _heads_pairs(header: _Cells, below: list[_Cells]) -> bool:
     if len(below[0]) > 1 and _heads_matrix(below[0], below[1:]):
         return False  # This is the matrix's title.
     if end_columns(header):
-        # A title can say "from" and "to" too, but no figures stand right below it.
+        # A title can say "from" and "to" too, but has no numbers right below it.
         if any(map(FIGURE.fullmatch, below[0])):
             return True
         return len(below[0]) >= 3 and not speed_columns(below[0])
@@ -151,7 +152,7 @@ def _heads_pairs(header: _Cells, below: list[_Cells]) -> bool:
 
 
 def _heads_figures(header: _Cells, below: list[_Cells]) -> bool:
-    """Named rows of figures: a matrix with a mistake in its first names, which reading names."""
+    """Named rows of numbers: a matrix with a misspelt first name, which the reader reports."""
     if len(header) < 4 or any(map(FIGURE.fullmatch, header)) or len(below) < 2:
         return False
     return all(

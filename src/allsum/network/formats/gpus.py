@@ -2,20 +2,19 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from allsum.errors import InputError
 from allsum.network.builder import NetworkBuilder
 from allsum.network.documents import show
-from allsum.network.model import reachable
+from allsum.network.model import unreachable
 
 GIGA = 1e9
 PCIE_LANE = {2.5: 0.1875e9, 5: 0.375e9, 8: 0.75e9, 16: 1.5e9, 32: 3e9, 64: 6e9}  # By GT/s.
 USUAL_PCIE = 16 * PCIE_LANE[8]
 
 
-@dataclass(frozen=True, slots=True)
-class GpuModel:
+class GpuModel(NamedTuple):
     """A GPU: its compute capability, its NVLinks, and its PCIe speed in GT/s."""
 
     name: str
@@ -59,7 +58,7 @@ def nvlink_speed(sm: int) -> float:
 
 
 def gigabytes(bytes_per_s: float) -> str:
-    """Write a speed as the makers of GPUs do."""
+    """Format a speed in GB/s."""
     return f"{bytes_per_s / GIGA:.4g} GB/s"
 
 
@@ -69,9 +68,8 @@ def needs_pcie(builder: NetworkBuilder, fabric: str) -> bool:
         return True
     arcs = [(link.source, link.target) for link in builder.links]
     arcs += [(link.target, link.source) for link in builder.links if link.duplex]
-    for each in arcs, [(target, source) for source, target in arcs]:
-        if not reachable(builder.ranks[0], each).issuperset(builder.ranks):
-            return True
+    if any(unreachable(builder.ranks, arcs)):
+        return True
     if arcs:
         builder.assume(f"{fabric} joins all the GPUs, so PCIe is left out; `pcie` adds it")
     return False

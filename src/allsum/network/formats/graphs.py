@@ -3,9 +3,8 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from allsum.errors import InputError
 from allsum.network.builder import NetworkBuilder
@@ -20,6 +19,7 @@ _SWITCH_TIERS = {"leaf", "spine", "superspine", "tor", "core", "agg", "aggregati
 _SWITCH_TIERS |= {"distribution", "rail", "fabric", "sw"}
 _ROLE_KEYS = ("type", "kind", "role", "node_type", "device_type", "device_role", "layer", "tier")
 _COUNT_KEYS = ("cables", "links", "count")
+_POSITION_KEYS = ("latitude", "longitude")
 _FIBRE_SECONDS_PER_KM = 5e-6
 _EARTH_KM = 6371
 
@@ -55,12 +55,11 @@ class Attributes:
         return None
 
     def unread(self) -> list[str]:
-        """Return the keys that nobody has asked for, as they were written."""
+        """Return the keys that were never read, as they were written."""
         return [item[0] for key, item in self._items.items() if key not in self._read]
 
 
-@dataclass(frozen=True, slots=True)
-class GraphNode:
+class GraphNode(NamedTuple):
     """`label` is the name to use if no other node has it."""
 
     id: Hashable
@@ -68,8 +67,7 @@ class GraphNode:
     attributes: Attributes
 
 
-@dataclass(frozen=True, slots=True)
-class GraphEdge:
+class GraphEdge(NamedTuple):
     """An edge between two ids."""
 
     source: Hashable
@@ -104,9 +102,9 @@ def add_graph(
             builder.link(source, target, 0)
             continue
         speed = _speed(edge.attributes, builder)
-        latency = _latency(
-            edge.attributes, coordinates[edge.source], coordinates[edge.target], builder
-        )
+        latency = _latency(edge.attributes, builder)
+        if latency is None:
+            latency = _fibre_latency(coordinates[edge.source], coordinates[edge.target], builder)
         for _ in range(_cables(edge.attributes, builder)):
             builder.link(source, target, speed, latency, duplex=not edge.directed)
         unread |= dict.fromkeys(edge.attributes.unread())
@@ -155,12 +153,7 @@ def _speed(attributes: Attributes, builder: NetworkBuilder) -> float:
         return builder.speed(value, unit)
 
 
-def _latency(
-    attributes: Attributes,
-    start: Mapping[str, float],
-    end: Mapping[str, float],
-    builder: NetworkBuilder,
-) -> float:
+def _latency(attributes: Attributes, builder: NetworkBuilder) -> float | None:
     if found := attributes.measure("latency", "delay"):
         key, value, where = found
         bare = re.fullmatch(r"[-+0-9.,eE]+", str(value).strip())
@@ -168,26 +161,27 @@ def _latency(
             with place(where):
                 return parse_duration(f"{value} {time_unit_in(key) if bare else ''}")
         builder.assume("latencies with no unit are ignored", each="link")
+    return None
+
+
+def _fibre_latency(start: list[float], end: list[float], builder: NetworkBuilder) -> float:
     if not start or not end:
         return 0.0
     builder.assume("latency is 5 us for each km of the great circle between sites", each="link")
-    north, east = (math.sin((end[key] - start[key]) / 2) ** 2 for key in ("latitude", "longitude"))
-    haversine = north + east * math.cos(start["latitude"]) * math.cos(end["latitude"])
+    north, east = (math.sin((b - a) / 2) ** 2 for a, b in zip(start, end, strict=True))
+    haversine = north + east * math.cos(start[0]) * math.cos(end[0])
     km = 2 * _EARTH_KM * math.asin(math.sqrt(min(max(haversine, 0), 1)))
     return round(km * _FIBRE_SECONDS_PER_KM, 6)
 
 
-def _coordinates(attributes: Attributes) -> dict[str, float]:
+def _coordinates(attributes: Attributes) -> list[float]:
     """Return a node's latitude and longitude in radians, if it has both."""
     try:
-        degrees_by_key = {
-            k: float(attributes.text(k).replace(",", ".")) for k in ("latitude", "longitude")
-        }
+        north, east = (float(attributes.text(key).replace(",", ".")) for key in _POSITION_KEYS)
     except ValueError:
-        return {}
-    on_earth = abs(degrees_by_key["latitude"]) <= 90 and abs(degrees_by_key["longitude"]) <= 360
+        return []
     return (
-        {key: math.radians(degrees) for key, degrees in degrees_by_key.items()} if on_earth else {}
+        [math.radians(north), math.radians(east)] if abs(north) <= 90 and abs(east) <= 360 else []
     )
 
 

@@ -16,12 +16,13 @@ _Address = tuple[str, int]  # A machine's hash and a bus id.
 _SWITCH_CLASS = "0x068000"
 _CPU_CLASS = "0x068001"
 _GPU_CLASSES = ("0x03", "0x12")  # AMD's newer GPUs call themselves accelerators.
-_INSIDE = 5000 * GIGA  # NCCL's figure for a link that never limits.
+_UNLIMITED = 5000 * GIGA  # NCCL's figure for a link that never limits.
+_XGMI_LINKS = ((("910", "90a"), 36), (("94", "95"), 48), (("",), 24))  # GB/s, by chip.
 _INTEL_SOCKETS = ((207, 40), (143, 22), (85, 10), (0, 6))  # GB/s, from each model of family 6.
 
 
 def recognises(text: str) -> bool:
-    """Take NCCL's other files too, to say what they are."""
+    """Also accept NCCL's other XML files, so that the error can say what they are."""
     return any(has_tag(text, tag) for tag in ("system", "graphs", "algo"))
 
 
@@ -38,7 +39,7 @@ def read(text: str, builder: NetworkBuilder) -> None:
 
 class _Reader:
     def __init__(self, system: Element, builder: NetworkBuilder) -> None:
-        self._draft = builder
+        self._builder = builder
         self._cpus = system.each("cpu")
         self._model = None if builder.options.gpu is None else gpus.find_model(builder.options.gpu)
         self._gpus: dict[Element, int] = {}
@@ -47,7 +48,7 @@ class _Reader:
         self._nics: dict[tuple[int, int], tuple[int, list[Element]]] = {}
 
     def read(self) -> None:
-        builder = self._draft
+        builder = self._builder
         self._add_gpus()
         self._add_fabric()
         amd = any(each.tag == "xgmi" for pci in self._gpus for each in pci.walk())
@@ -55,7 +56,7 @@ class _Reader:
             self._add_cpus()
             for node, nets in self._nics.values():
                 builder.ports += ((node, speed) for speed in self._port_speeds(node, nets))
-            builder.prune(spare=(node for node, _ in builder.ports))
+            builder.prune()
 
     def _add_gpus(self) -> None:
         found = []
@@ -72,11 +73,11 @@ class _Reader:
                 'or add class="0x030200" to each GPU'
             )
         for index, (_, address, pci) in enumerate(sorted(found, key=lambda each: each[:2])):
-            self._gpus[pci] = self._nodes[address] = self._draft.rank(f"GPU{index}")
+            self._gpus[pci] = self._nodes[address] = self._builder.rank(f"GPU{index}")
             if len(pci.each("gpu")) > 1:
-                self._draft.assume("the partitions of a GPU are one rank", each="GPU")
+                self._builder.assume("the partitions of a GPU are one rank", each="GPU")
         if any(order == 10**9 for order, _, _ in found):
-            self._draft.assume("GPUs with no rank are numbered in the order of their bus ids")
+            self._builder.assume("GPUs with no rank are numbered in the order of their bus ids")
 
     def _role(self, pci: Element) -> str:
         kind = pci.get("class").lower()
@@ -86,10 +87,10 @@ class _Reader:
             return "nic"
         if kind or pci.each("pci"):
             return "bridge"
-        if word := re.search(r"(?<![a-z])(gpu|nic|efa)", pci.remark.lower()):
-            self._draft.assume("devices with no class are what the comments beside them say")
+        if word := re.search(r"(?<![a-z])(gpu|nic|efa)", pci.comment.lower()):
+            self._builder.assume("devices with no class are what the comments beside them say")
             return "gpu" if word[1] == "gpu" else "nic"
-        self._draft.assume("devices with no class and no comment are left out")
+        self._builder.assume("devices with no class and no comment are left out")
         return "bridge"
 
     def _address(self, pci: Element) -> _Address:
@@ -97,14 +98,12 @@ class _Reader:
 
     def _add_fabric(self) -> None:
         """Add the links from GPU to GPU and to the NVSwitch."""
-        builder, count = self._draft, self._draft.options.nvswitch
+        builder, count = self._builder, self._builder.options.nvswitch
         if count:
             speeds = {node: count * self._lane(pci, "nvlink") for pci, node in self._gpus.items()}
             return gpus.add_switched(builder, speeds)
-        direct, switched = (
-            defaultdict[tuple[int, int], float](float),
-            defaultdict[int, float](float),
-        )
+        direct = defaultdict[tuple[int, int], float](float)
+        switched = defaultdict[int, float](float)
         for pci, node in self._gpus.items():
             for entry in _entries(pci, "nvlink", "xgmi"):
                 kind = entry.get("tclass").lower()
@@ -136,12 +135,10 @@ class _Reader:
 
     def _lane(self, pci: Element, tag: str) -> float:
         """Return the speed of one of this GPU's NVLinks or xGMI links."""
-        builder, gpu = self._draft, next(iter(pci.each("gpu")), pci)
+        builder, gpu = self._builder, next(iter(pci.each("gpu")), pci)
         if tag == "xgmi":
             chip = gpu.get("gcn").lower().removeprefix("gfx")
-            speed = (
-                36 if chip.startswith(("910", "90a")) else 48 if chip[:2] in ("94", "95") else 24
-            )
+            speed = next(s for chips, s in _XGMI_LINKS if chip.startswith(chips))
             builder.assume(f"an xGMI link carries {speed} GB/s, after RCCL's figures")
             return speed * GIGA
         if not self._model and not gpu.get("sm") and builder.options.bandwidth:
@@ -155,7 +152,7 @@ class _Reader:
         return lane
 
     def _add_cpus(self) -> None:
-        builder, machines = self._draft, defaultdict[str, dict[int, Element]](dict)
+        builder, machines = self._builder, defaultdict[str, dict[int, Element]](dict)
         builder.assume("PCIe runs at NCCL's figures, such as 24 GB/s for 16 lanes of 16 GT/s")
         for index, cpu in enumerate(self._cpus):
             node = builder.switch(f"CPU{index}")
@@ -165,7 +162,7 @@ class _Reader:
             for nic in cpu.each("nic") if builder.options.machines > 1 else ():
                 self._nics.setdefault((node, -1), (node, []))[1].extend(nic.each("net"))
             if cpu.get("vendor").lower() == "genuineintel":
-                builder.assume("an Intel CPU forwards at full speed, though NCCL reckons with 5/6")
+                builder.assume("an Intel CPU forwards at full speed, though NCCL assumes 5/6")
         for cpus in machines.values():
             speed = _socket_speed(next(iter(cpus.values())))
             gpus.join_sockets(builder, list(cpus), speed, "NCCL's figure for the CPU")
@@ -174,11 +171,11 @@ class _Reader:
                 target = host, _bus_id(entry.get("target"))
                 ends = self._nodes.get(self._address(pci)), self._nodes.get(target)
                 if ends[0] is not None and ends[1] is not None and ends[0] != ends[1]:
-                    builder.link(ends[0], ends[1], _INSIDE, duplex=False)
+                    builder.link(ends[0], ends[1], _UNLIMITED, duplex=False)
                     builder.assume("a pcilink between two bridges never limits, as in NCCL")
 
     def _add_pci(self, pci: Element, parent: int, cpu: int) -> None:
-        builder, role = self._draft, self._role(pci)
+        builder, role = self._builder, self._role(pci)
         name = pci.get("busid") or f"line{pci.line}"
         if role == "gpu":
             builder.link(self._gpus[pci], parent, self._pcie_speed(pci))
@@ -207,19 +204,19 @@ class _Reader:
             else:
                 speed = self._speed(pci, entry) if entry.get("tclass") == _CPU_CLASS else 0
             if speed:
-                self._draft.link(self._gpus[pci], cpu, speed)
+                self._builder.link(self._gpus[pci], cpu, speed)
 
     def _pcie_speed(self, pci: Element) -> float:
         lane, width = _pcie_lane(pci), _number(pci, "link_width", 0)
         if lane is None or not width:
-            self._draft.assume(
+            self._builder.assume(
                 "an unknown PCIe speed is 8 GT/s, and an unknown width 16 lanes, as in NCCL",
                 each="link",
             )
         return (width or 16) * (lane or gpus.PCIE_LANE[8])
 
     def _port_speeds(self, node: int, nets: list[Element]) -> list[float]:
-        builder, options = self._draft, self._draft.options
+        builder, options = self._builder, self._builder.options
         names, ports = {net.get("name") for net in nets}, {}
         for net in nets:  # A virtual device repeats a port, or is named after those it bonds.
             parts = net.get("name").split("+")

@@ -1,6 +1,6 @@
 """The matrix that `nvidia-smi topo -m` prints.
 
-It is read as a stream of words, so tabs, spaces, wrapped lines and a table's borders all serve.
+It is read as a stream of words, so tabs, spaces, wrapped lines and table borders do not matter.
 """
 
 import itertools
@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 from allsum.errors import InputError
 from allsum.network.builder import NetworkBuilder
+from allsum.network.components import components
 from allsum.network.documents import show
 from allsum.network.formats import gpus
 from allsum.network.formats.gpus import gigabytes
 from allsum.network.formats.text import numbered_lines
-from allsum.network.model import reachable
 from allsum.network.units import format_bandwidth
 
 _LEVELS = {"PIX": 0, "PXB": 1, "PHB": 2, "NODE": 3, "SYS": 4, "SOC": 4}
@@ -45,7 +45,7 @@ class _Matrix:
 
 
 def recognises(text: str) -> bool:
-    """Look for the header's end, or for a diagonal that stands before no figure, as in a CSV."""
+    """Look for the header's end, or for the diagonal's X with no number after it, as a CSV has."""
     gap = r"[\s,;|\"*]++"
     pattern = rf"GPU[0-9]++{gap}X(?:$|{gap}[a-z])|CPU{gap}Affinity"
     return bool(re.search(pattern, text, re.IGNORECASE))
@@ -101,7 +101,7 @@ def _parse(text: str) -> _Matrix:
 
 
 def _columns(words: list[str], first: int) -> list[int]:
-    """Return where the devices' names stand: in the header, or failing that before the rows."""
+    """Return the indices of the device names in the header, or else at the starts of the rows."""
     header = next((i for i in range(first - 1, -1, -1) if words[i] == words[first]), first)
     ends = ("CPU", "NUMA", "GPU")
     columns = list(itertools.takewhile(lambda i: words[i] not in ends, range(header, first)))
@@ -128,12 +128,7 @@ def _cell_error(matrix: _Matrix, row: int, column: int, cell: str) -> str:
 
 def _groups(devices: list[int], joined: Callable[[int, int], object]) -> list[list[int]]:
     """Split devices into the sets that `joined` connects."""
-    arcs = [pair for pair in itertools.permutations(devices, 2) if joined(*pair)]
-    groups: list[list[int]] = []
-    for device in devices:
-        if not any(device in group for group in groups):
-            groups.append(sorted(reachable(device, arcs)))
-    return groups
+    return components(devices, (x for x in itertools.combinations(devices, 2) if joined(*x)))
 
 
 def _add_nvlinks(
@@ -162,7 +157,7 @@ def _add_nvlinks(
     used = [sum(matrix.nvlinks(*pair) for pair in direct if gpu in pair) for gpu in nodes]
     most = max(used + [count for _, count in stars])
     model = model or gpus.find_model("V100" if most <= 6 else "A100" if most <= 12 else "H100")
-    lane = _choose(builder, "an NVLink", gpus.nvlink_speed(model.sm), model)
+    lane = _link_speed(builder, "an NVLink", gpus.nvlink_speed(model.sm), model)
     for first, second in direct:
         builder.link(nodes[first], nodes[second], lane * matrix.nvlinks(first, second))
     for group, count in stars:
@@ -170,10 +165,10 @@ def _add_nvlinks(
     return model
 
 
-def _choose(
+def _link_speed(
     builder: NetworkBuilder, what: str, figure: float, model: gpus.GpuModel | None
 ) -> float:
-    """Return the figure for the GPU that was named, else `bandwidth`, else that for a guess."""
+    """Return `figure`, unless `bandwidth` is given and `gpu` is not. Record which was used."""
     options = builder.options
     if options.gpu is None and options.bandwidth:
         builder.assume(f"{what} carries {gigabytes(options.bandwidth)}, from `bandwidth`")
@@ -206,7 +201,7 @@ def _add_pcie(
     """Give each of the nested groups a switch, with one link to the group around it."""
     options, levels = builder.options, _levels(matrix, builder)
     figure = 16 * gpus.PCIE_LANE[model.transfers] if model else gpus.USUAL_PCIE
-    speed = _choose(builder, "a PCIe link", figure, model)
+    speed = _link_speed(builder, "a PCIe link", figure, model)
     serials = [itertools.count() for _ in range(_NUMA + 1)]
     devices = list(range(len(matrix.names)))
     for nic in (device for device in devices if device not in matrix.gpus):
@@ -237,4 +232,4 @@ def _add_pcie(
     cpus = [add(group, _NUMA) for group in split(devices, _SOCKETS)]
     why = "from `bandwidth`" if options.bandwidth else "NCCL's figure for Skylake"
     gpus.join_sockets(builder, cpus, options.bandwidth or _USUAL_SOCKET, why)
-    builder.prune(spare=(node for node, _ in builder.ports))
+    builder.prune()

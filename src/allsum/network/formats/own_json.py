@@ -12,7 +12,7 @@ _START = r"^[ \t]*+\{(?=\s*+[\"'\u201c])"
 
 
 def recognises(text: str) -> bool:
-    """Take whatever opens like JSON, so that a mistake in it is named as one."""
+    """Accept anything that starts like JSON, so that a mistake is reported as a JSON error."""
     if re.match(r"\s*+(\{(?!\s*+\w+\s*+:)|\[\s*+[\[{\"\]])", text):
         return True
     return bool(re.search(_START, text, re.M) and re.search(r'"ranks"\s*+:', text, re.I))

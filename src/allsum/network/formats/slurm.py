@@ -26,7 +26,7 @@ _KNOWN = {key.lower() for key in _KEYS}
 
 
 def recognises(text: str) -> bool:
-    """Look for the definition of a switch or a block. Take Slurm's other files, to name them."""
+    """Look for a switch or a block. Also accept Slurm's other files, to refuse them by name."""
     return any(re.search(each, text, re.IGNORECASE | re.MULTILINE) for each in (_DEFINES, *_UNREAD))
 
 

@@ -65,7 +65,7 @@ def decimal_mark(cells: Iterable[str], separator: str) -> str:
             proven.add(mark)
     if len(proven) == 1:
         return proven.pop()
-    # Semicolons are for places that write decimal commas, but 950 beside 1,250 speaks against it.
+    # Semicolons suggest decimal commas, unless a number such as 950 appears beside 1,250.
     doubt = proven or any("." in n or (n.isdecimal() and len(n) == 3) for n in numbers)
     return "," if separator == ";" and not doubt else ""
 

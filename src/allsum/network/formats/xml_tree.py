@@ -1,4 +1,4 @@
-"""XML as a small tree that knows its lines. Entities are refused, and nothing is fetched."""
+"""Parses XML into a tree with line numbers. Entities are refused, and nothing is fetched."""
 
 import re
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ class Element:
     line: int
     children: list["Element"] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
-    remark: str = ""  # A comment on the line where it starts.
+    comment: str = ""  # A comment on the line where it starts.
 
     def get(self, name: str, default: str = "") -> str:
         """Return an attribute, stripped."""
@@ -47,7 +47,7 @@ def has_tag(text: str, tag: str) -> bool:
 def parse_xml(text: str) -> Element:
     """Return the root, ignoring any prompt or title around the document."""
     start = match.start() if (match := _START.search(text)) else 0
-    builder = _Builder(line_at(text, start) - 1)
+    builder = _TreeBuilder(line_at(text, start) - 1)
     try:
         builder.parser.Parse(text[start:], True)
     except expat.ExpatError as error:
@@ -61,7 +61,7 @@ def parse_xml(text: str) -> Element:
     return builder.open[0].children[0]
 
 
-class _Builder:
+class _TreeBuilder:
     def __init__(self, skipped: int) -> None:
         self.skipped = skipped
         self.open = [Element("", {}, 0)]
@@ -98,7 +98,7 @@ class _Builder:
 
     def _comment(self, text: str) -> None:
         if self._latest.line == self._line:
-            self._latest.remark = text
+            self._latest.comment = text
 
     def _doctype(self, name: str, system: str | None, public: str | None, inner: bool) -> None:
         if inner:

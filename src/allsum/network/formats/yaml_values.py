@@ -1,4 +1,4 @@
-"""YAML as plain lists, tables and text that know their lines.
+"""Parses YAML into lists, mappings and strings, with line numbers.
 
 Values are built from PyYAML's node graph, so no tag constructs anything. Only plain decimal
 integers are converted: the names `no`, `007` and `1.10` stay as they were written.
@@ -15,7 +15,6 @@ from allsum.errors import InputError
 from allsum.network.documents import show
 
 _MAX_VALUES = 4_000_000
-_MAX_DEPTH = 32
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{tag}" for tag in ("str", "int", "float", "seq", "map")}
 
 
@@ -50,6 +49,8 @@ def parse_yaml(text: str) -> YamlMapping:
         if re.search(r"\w\[[0-9]++[-,]", text.split("\n", line)[:line][-1]):
             hint = "; put a host range in quotes, as in ['n[1-4]']"
         raise InputError(f"not valid YAML at line {line}: {error.problem}{hint}") from None
+    except RecursionError:
+        raise InputError("the YAML is over the limit on nesting depth") from None
     except yaml.YAMLError as error:
         raise InputError(f"not valid YAML: {str(error).splitlines()[0]}") from None
     if len(documents) != 1 or not isinstance(documents[0], YamlMapping):
@@ -69,33 +70,28 @@ class _Loader(_Parser, Composer):  # type: ignore[misc]
     def __init__(self, text: str) -> None:
         _Parser.__init__(self, text)
         Composer.__init__(self)
-        self._extents: dict[str, tuple[int, int]] = {}  # Each finished anchor's values and levels.
-        self._values = self._depth = self._deepest = 0
+        self._values = 0
+        self._sizes: dict[str, int] = {}  # The values under each finished anchor.
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event, before, outer = self.peek_event(), self._values, self._deepest
-        alias, line = isinstance(event, yaml.AliasEvent), _line(event)
-        if alias and event.anchor not in self._extents:
-            raise InputError(f"line {line}: no finished anchor is named {show(event.anchor)}")
-        if not alias and event.tag not in (None, "!", *_PLAIN_TAGS):
-            raise InputError(f"line {line}: YAML tags such as {event.tag!r:.60} are not read")
-        own = 1 + len(getattr(event, "value", "")) // 64, 0
-        values, levels = self._extents[event.anchor] if alias else own
-        self._values, self._deepest = before + values, self._depth + levels
-        if self._values > _MAX_VALUES or self._deepest > _MAX_DEPTH:
-            raise InputError(
-                f"line {line}: the YAML is over the limit of {_MAX_VALUES:,} values or "
-                f"{_MAX_DEPTH} levels, with its aliases written out"
+        event, before = self.peek_event(), self._values
+        if isinstance(event, yaml.AliasEvent):
+            if (size := self._sizes.get(event.anchor or "")) is None:
+                raise _error(event, f"no finished anchor is named {show(event.anchor)}")
+        elif event.tag in (None, "!", *_PLAIN_TAGS):
+            size = 1 + len(getattr(event, "value", "")) // 64
+            self.anchors.pop(event.anchor, None)  # An anchor may be defined again.
+            self._sizes.pop(event.anchor, None)
+        else:
+            raise _error(event, f"YAML tags such as {event.tag!r:.60} are not read")
+        self._values += size
+        if self._values > _MAX_VALUES:
+            raise _error(
+                event, f"the YAML and its aliases are over the limit of {_MAX_VALUES:,} values"
             )
-        if not alias:  # An anchor may be defined again.
-            self.anchors.pop(event.anchor, None)
-            self._extents.pop(event.anchor, None)
-        self._depth += 1
         node = Composer.compose_node(self, parent, index)
-        self._depth -= 1
         if event.anchor:
-            self._extents[event.anchor] = self._values - before, self._deepest - self._depth
-        self._deepest = max(outer, self._deepest)
+            self._sizes[event.anchor] = self._values - before
         return node
 
 
@@ -110,18 +106,18 @@ def _value(node: yaml.Node) -> Any:
 def _mapping(node: yaml.MappingNode) -> YamlMapping:
     table, merged = YamlMapping(_line(node)), []
     for key_node, value_node in node.value:
-        key, value, line = _value(key_node), _value(value_node), _line(key_node)
+        key, value = _value(key_node), _value(value_node)
         if not isinstance(key, str | int):
-            raise InputError(f"line {line}: a key must be a name, not {show(key)}")
+            raise _error(key_node, f"a key must be a name, not {show(key)}")
         if key in table:
-            raise InputError(f"line {line}: the key {show(key)} appears twice")
+            raise _error(key_node, f"the key {show(key)} appears twice")
         if key == "<<":
             merged += value if isinstance(value, list) else [value]
         else:
-            table[key], table.lines[_fold(key)] = value, line
+            table[key], table.lines[_fold(key)] = value, _line(key_node)
     for other in merged:
         if not isinstance(other, YamlMapping):
-            raise InputError(f"line {table.line}: '<<' cannot merge {show(other)}")
+            raise _error(node, f"'<<' cannot merge {show(other)}")
         table.update({key: other[key] for key in other if key not in table})
         table.lines = other.lines | table.lines
     return table
@@ -129,6 +125,10 @@ def _mapping(node: yaml.MappingNode) -> YamlMapping:
 
 def _line(node: Any) -> int:
     return int(node.start_mark.line) + 1
+
+
+def _error(node: Any, cause: str) -> InputError:
+    return InputError(f"line {_line(node)}: {cause}")
 
 
 def _fold(key: object) -> str:

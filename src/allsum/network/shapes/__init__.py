@@ -1,28 +1,26 @@
 """Networks named by a shape, such as `ring:8` or `sites:2x3@1Gbit/s,uplink=100Mbit/s`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from allsum.errors import InputError
-from allsum.network.model import Network
+from allsum.network.builder import NetworkBuilder
 from allsum.network.shapes import layouts
 from allsum.network.shapes.assembly import ShapeLayout, assemble
-from allsum.network.shapes.syntax import ShapeOptions, parse_shape, shape_name
+from allsum.network.shapes.syntax import parse_shape, shape_name
 
-_SERVER = ("inner", "inner-latency")
-_EVERYWHERE = ("latency", "uneven", "seed", "gpus", *_SERVER)
-_SWITCHED = (*_EVERYWHERE, "ports")
+_COMMON = ("latency", "uneven", "seed", "gpus", "inner", "inner-latency")
+_SWITCHED = (*_COMMON, "ports")
 _TIERED = (*_SWITCHED, "uplink", "uplink-latency", "oversubscription")
 
 
-@dataclass(frozen=True, slots=True)
-class _Shape:
+class _Shape(NamedTuple):
     """`dimensions` lists how many numbers the size may have; None allows any."""
 
     lay_out: Callable[..., ShapeLayout]
     size: str
     dimensions: tuple[int, ...] | None = (1,)
-    options: tuple[str, ...] = _EVERYWHERE
+    options: tuple[str, ...] = _COMMON
 
 
 def _sized_in_gpus(options: tuple[str, ...]) -> tuple[str, ...]:
@@ -56,17 +54,13 @@ def is_shape(text: str) -> bool:
     return name in _SHAPES or name in _SPELLINGS
 
 
-def build_shape(text: str, bandwidth: float | None = None) -> Network:
-    """Build the shape that `text` names. `bandwidth` applies where it has no `@` part."""
-    name = shape_name(text)
+def build_shape(text: str, builder: NetworkBuilder) -> None:
+    """Fill an empty builder with the shape that `text` names."""
+    name, default = shape_name(text), builder.options.bandwidth
     shape = _SHAPES[_SPELLINGS.get(name, name)]
-    sides, options = parse_shape(text, shape.size, shape.dimensions, shape.options, bandwidth)
-    _check_together(options)
-    return assemble(shape.lay_out(options, *sides), options)
-
-
-def _check_together(options: ShapeOptions) -> None:
+    sides, options = parse_shape(text, shape.size, shape.dimensions, shape.options, default)
     if options.uplink and options.oversubscription:
         raise InputError("give uplink or oversubscription, not both: each sets the other")
     if options.inner_latency and not options.inner:
         raise InputError("inner-latency needs a fabric inside the server, such as inner=150GB/s")
+    assemble(shape.lay_out(options, *sides), options, builder)

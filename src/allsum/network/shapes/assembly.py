@@ -1,21 +1,19 @@
-"""Turns a shape's layout into a `Network`: fills its machines with ranks and sets the speeds."""
+"""Adds a shape's ranks, switches, machines and links to a `NetworkBuilder`."""
 
-import itertools
 import random
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from allsum.network.model import MAX_LINKS, Link, Machine, Network, check_size
+from allsum.network.builder import NetworkBuilder
 from allsum.network.shapes.syntax import ShapeOptions
 
 Pairs = Iterable[tuple[int, int]]
 
 
-@dataclass(frozen=True, slots=True)
-class Tier:
-    """Links of one kind, each repeated `copies` times. `pairs` is not read until sizes are safe.
+class Tier(NamedTuple):
+    """Links of one kind, each repeated `copies` times. `pairs` is lazy, as it may be huge.
 
-    Its ends count the machines, then the switches. With `per_gpu`, the first end is a rank.
+    Machines are numbered first, then switches. With `per_gpu`, the first end is a rank.
     """
 
     pairs: Pairs
@@ -26,8 +24,7 @@ class Tier:
     per_gpu: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class ShapeLayout:
+class ShapeLayout(NamedTuple):
     """Machines of `gpus` ranks each, switches, and the links among them."""
 
     machines: int
@@ -36,45 +33,28 @@ class ShapeLayout:
     tiers: list[Tier]
 
 
-def assemble(layout: ShapeLayout, options: ShapeOptions) -> Network:
-    """Build the network, or refuse it before much memory is spent if it is too large."""
-    ranks = layout.machines * layout.gpus
-    # A server is one more node: a machine, or the switch of its inner fabric.
-    servers = layout.machines if layout.gpus > 1 or options.inner else 0
-    check_size(ranks + layout.switches + servers, 0)
-    first_server = ranks + layout.switches
-    nodes = [
-        *(range(first_server, first_server + servers) or range(ranks)),
-        *range(ranks, first_server),
-    ]
-    ends = list(itertools.islice(_ends(layout, nodes), MAX_LINKS + 1))
-    check_size(0, len(ends))
-    shares = _shares(options)
-    links = [
-        Link(source, target, tier.bandwidth * next(shares), tier.latency, tier.duplex)
-        for source, target, tier in ends
-    ]
-    switches = [f"s{switch}" for switch in range(layout.switches)]
-    machines = []
-    for server in range(servers):
-        members = tuple(range(server * layout.gpus, (server + 1) * layout.gpus))
-        if options.inner:
-            switches.append(f"m{server}")
-            links += [
-                Link(rank, nodes[server], options.inner * next(shares), options.inner_latency)
-                for rank in members
-            ]
-        else:
-            machines.append(Machine(f"m{server}", members))
-    names = tuple(f"r{rank}" for rank in range(ranks))
-    return Network(names, tuple(links), tuple(switches), tuple(machines))
-
-
-def _ends(layout: ShapeLayout, nodes: list[int]) -> Iterator[tuple[int, int, Tier]]:
+def assemble(layout: ShapeLayout, options: ShapeOptions, builder: NetworkBuilder) -> None:
+    """Fill an empty builder, which refuses a shape that is too large."""
+    ranks = [builder.rank(f"r{rank}") for rank in range(layout.machines * layout.gpus)]
+    switches = [builder.switch(f"s{switch}") for switch in range(layout.switches)]
+    hosts = ranks
+    # A server is one more node: the switch of its inner fabric, or a machine.
+    if options.inner:
+        hosts = [builder.switch(f"m{server}") for server in range(layout.machines)]
+    elif layout.gpus > 1:
+        for server, first in enumerate(ranks[:: layout.gpus]):
+            builder.machine(f"m{server}", range(first, first + layout.gpus))
+        hosts = list(builder.machines)
+    nodes, shares = hosts + switches, _shares(options)
     for tier in layout.tiers:
         for source, target in tier.pairs:
+            ends = source if tier.per_gpu else nodes[source], nodes[target]
             for _ in range(tier.copies):
-                yield source if tier.per_gpu else nodes[source], nodes[target], tier
+                builder.link(*ends, tier.bandwidth * next(shares), tier.latency, tier.duplex)
+    if options.inner:
+        for rank in ranks:
+            speed = options.inner * next(shares)
+            builder.link(rank, hosts[rank // layout.gpus], speed, options.inner_latency)
 
 
 def _shares(options: ShapeOptions) -> Iterator[float]:

@@ -45,7 +45,7 @@ def parse_shape(
     allowed: Sequence[str],
     bandwidth: float | None,
 ) -> tuple[list[int], ShapeOptions]:
-    """Return the numbers of the size, and the options. `bandwidth` serves if there is no `@`."""
+    """Return the numbers of the size, and the options. `bandwidth` applies if there is no `@`."""
     # A comma before a digit belongs to a number, as in 2,5Gbit/s.
     head, *parts = re.split(r"(?=@)|,(?!\s*\d)", text)
     sides = re.split("[x\N{MULTIPLICATION SIGN}]", head.lower().partition(":")[2])
