@@ -28,7 +28,7 @@ class Cgls {
   }
 
   const Truncation& truncation() const { return truncation_; }
-  bool gave_way() const { return gave_way_; }
+  bool wants_scaling() const { return wants_scaling_; }
 
   // Whether the gradient would be small enough if the columns were scaled like this.
   bool passes_with(const ColumnScaling& scaling) const {
@@ -38,6 +38,14 @@ class Cgls {
     }
     const double tolerance = std::max(1e-2 * run_.options.rtol, 1e-13);
     return slope <= tolerance * tolerance * scaling.columns() * squares_;
+  }
+
+  // The same from a sample of rows, which gives lower bounds on the columns' norms. So if this
+  // passes, the columns are even enough and all rows need not be read.
+  bool passes_on_sample() const {
+    const Vector sample = run_.sum_column_squares(16);
+    const double least = std::ranges::min(sample);
+    return least * kUnevenColumns * kUnevenColumns > frobenius_ && passes_with({sample, 0});
   }
 
  private:
@@ -51,8 +59,8 @@ class Cgls {
     for (std::int64_t iteration = 1;; ++iteration) {
       if (run_.measured() && slope() <= noise()) return final_status();
       if (run_.steps_left() < run_.all_rows) return Status::kMaxSweeps;
-      gave_way_ = !scaling_.active() && run_.should_scale(iteration);
-      if (gave_way_) return Status::kStalled;
+      wants_scaling_ = !scaling_.active() && run_.should_scale(iteration);
+      if (wants_scaling_) return Status::kStalled;
       const double curvature = measure_curvature();
       if (curvature == 0) return final_status();
       const double length = free_ / curvature, squares_before = squares_, slope_before = slope();
@@ -232,7 +240,7 @@ class Cgls {
   // that push against a bound; `pull_` is the held entries' part of it.
   double squares_ = 0, free_ = 0, pull_ = 0, frobenius_ = 0, steepest_ = 0, longest_ = 0;
   double fresh_squares_ = 0, fresh_slope_ = 0, drifted_slope_ = kInfinity;
-  bool stalled_ = false, gave_way_ = false;
+  bool stalled_ = false, wants_scaling_ = false;
   bool near_minimum_ = false;  // Sweeps would not help from here, so CGLS keeps the solve.
 };
 
@@ -271,11 +279,12 @@ Status run_cgls(Run& run, Trial trial) {
   Cgls cgls(run, none);
   const Status status = cgls.solve(trial);
   if (status != Status::kLeastSquares && status != Status::kStalled) return status;
-  if (run.column_spread() <= 4) return status;
+  const bool finished = !cgls.wants_scaling() && !cgls.truncation().met_flat_direction();
+  if ((finished && cgls.passes_on_sample()) || run.column_spread() <= 4) return status;
   const bool uneven = run.all_rows > run.x.size() && run.column_spread() > kUnevenColumns;
-  const bool complete = !uneven && !cgls.gave_way() && !cgls.truncation().met_flat_direction();
   const bool exact = run.residual_squares() <= 1e-28 * run.b_squares;
-  if (exact || (complete && cgls.passes_with({run.column_squares(), kEmpty}))) return status;
+  if (exact || (finished && !uneven && cgls.passes_with({run.column_squares(), kEmpty})))
+    return status;
   return solve_scaled(run);
 }
 

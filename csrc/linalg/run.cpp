@@ -137,15 +137,19 @@ void Run::return_to_start() {
   best_.clear();
 }
 
-const Vector& Run::column_squares() {
-  if (!column_squares_.empty()) return column_squares_;
-  column_squares_.resize(x.size());
-  const std::size_t batch = a.rows_holding(kEntriesPerCheck);
-  for (std::size_t row = 0; row < a.rows(); ++row) {
-    a.add_squares(row, column_squares_.data());
+Vector Run::sum_column_squares(std::size_t stride) {
+  Vector sums(x.size());
+  const std::size_t batch = stride * a.rows_holding(kEntriesPerCheck);
+  for (std::size_t row = 0; row < a.rows(); row += stride) {
+    a.add_squares(row, sums.data());
     if (row % batch == 0) pool.check_cancelled();
   }
-  sum_over_ranks(column_squares_, {});
+  sum_over_ranks(sums, {});
+  return sums;
+}
+
+const Vector& Run::column_squares() {
+  if (column_squares_.empty()) column_squares_ = sum_column_squares(1);
   return column_squares_;
 }
 

@@ -57,6 +57,7 @@ class Run : public Problem {
   void return_to_best();      // To the x with the smallest measured residual.
   void return_to_start();
 
+  Vector sum_column_squares(std::size_t stride);  // Over every `stride`-th row.
   const Vector& column_squares();  // Each column's squared norm. The first call reads all of A.
   double column_spread();          // The largest norm over the smallest that is not 0.
   // Whether an unscaled method that has come to this iteration should give way to a scaled one.
