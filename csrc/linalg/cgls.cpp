@@ -2,8 +2,8 @@
 //
 // An iteration is one pass over A, which forms A'Ap a row at a time. So the gradient A'r is carried
 // by a recurrence, and is recomputed whenever it has shrunk enough for its rounding errors to show.
-// Under bounds, the iteration runs on the entries that are not held at one, and starts afresh when
-// it meets a bound or when the held entries pull away far harder than the free ones.
+// With bounds it is an active-set method: it runs on the entries that are not held at a bound, and
+// restarts when it meets one or when the held entries' gradient is far larger than the free ones'.
 //
 // A is first taken as it is, which gives the solution of least norm. If its columns differ so much
 // in size that this is slow or misses the minimum, the solve starts again with them scaled.
@@ -166,7 +166,7 @@ class Cgls {
 
   bool should_release() const { return pull_ > 1e4 * free_; }
 
-  // Entries that were let go at once would meet their bounds again, in ever shorter steps.
+  // Entries that were released immediately would meet their bounds again, in ever shorter steps.
   void restart() {
     for (std::size_t j = 0; j < held_.size(); ++j) {
       held_[j] = run_.x[j] <= run_.lower[j] || run_.x[j] >= run_.upper[j];

@@ -177,19 +177,13 @@ ProductSums product_dense(const Storage& a, size_t begin, size_t end, const doub
   return sums;
 }
 
-template <class R>
-constexpr bool kContiguous = !requires(R row) {
-  row.indices;
-}
-&&!requires(R row) { row.stride; };
-
 // The product with x, or with the row itself if x is null.
 template <class R>
 double dot(const Storage& a, size_t i, const double* x) {
   const R row(a, i);
   double sum = 0;
   size_t k = 0;
-  if constexpr (kContiguous<R>) {
+  if constexpr (R::kContiguous) {
     Pack even = {}, odd = {};
     for (; k + 2 * kLanes <= row.size; k += 2 * kLanes) {
       const Pack first = load(row.values + k), second = load(row.values + k + kLanes);
@@ -218,7 +212,7 @@ double add(const Storage& a, size_t i, double factor, double* y) {
   const R row(a, i);
   double largest = 0;
   size_t k = 0;
-  if constexpr (kContiguous<R>) {
+  if constexpr (R::kContiguous) {
     Pack largests = {};
     for (; k + kLanes <= row.size; k += kLanes) {
       const Pack sum = load(y + k) + factor * load(row.values + k);
@@ -269,7 +263,7 @@ double dot_shared(const Storage& a, size_t i, const double* x) {
   return sum;
 }
 
-// Compare-and-swap, because one lost addition would part the residual from x for good.
+// Compare-and-swap, because one lost addition would leave the residual wrong for good.
 template <class R>
 double add_shared(const Storage& a, size_t i, double factor, double* y) {
   const R row(a, i);

@@ -1,4 +1,4 @@
-// For loops.cpp alone: packs of doubles as wide as the instruction set has, and the kinds of row.
+// Only for loops.cpp: SIMD vectors of doubles, and a view of a row for each layout.
 #pragma once
 
 #include "linalg/loops.h"
@@ -50,6 +50,7 @@ T larger_magnitude(T largest, T value) {
 // Each kind of row has a `size`, and the `column` and `value` of its k-th entry.
 template <class T>
 struct DenseRow {
+  static constexpr bool kContiguous = true;
   DenseRow(const Storage& a, size_t row)
       : values(static_cast<const T*>(a.values) + ptrdiff_t(row) * a.row_stride), size(a.columns) {}
   size_t column(size_t k) const { return k; }
@@ -60,6 +61,7 @@ struct DenseRow {
 
 template <class T>
 struct StridedRow : DenseRow<T> {
+  static constexpr bool kContiguous = false;
   StridedRow(const Storage& a, size_t row) : DenseRow<T>(a, row), stride(a.column_stride) {}
   double value(size_t k) const { return this->values[ptrdiff_t(k) * stride]; }
   ptrdiff_t stride;
@@ -67,6 +69,7 @@ struct StridedRow : DenseRow<T> {
 
 template <class T, class Index>
 struct SparseRow {
+  static constexpr bool kContiguous = false;
   SparseRow(const Storage& a, size_t row) {
     const Index* start = static_cast<const Index*>(a.starts) + row;
     values = static_cast<const T*>(a.values) + start[0];

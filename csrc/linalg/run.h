@@ -1,5 +1,5 @@
 // What the stages of one solve share: x, the budget of steps, the threads, and passes over A.
-// Ranks stay in step because every decision rests on sums over all of them.
+// Ranks stay in step because every decision uses sums over all of them.
 #pragma once
 
 #include <limits>
@@ -60,7 +60,7 @@ class Run : public Problem {
   Vector sum_column_squares(std::size_t stride);  // Over every `stride`-th row.
   const Vector& column_squares();  // Each column's squared norm. The first call reads all of A.
   double column_spread();          // The largest norm over the smallest that is not 0.
-  // Whether an unscaled method that has come to this iteration should give way to a scaled one.
+  // Whether an unscaled method that has come to this iteration should switch to a scaled one.
   bool should_scale(std::size_t iteration);
 
   // Notes that |Av|^2 / |v|^2 lies between these two for some v, which bounds the condition number.

@@ -13,7 +13,7 @@ Sampler::Sampler(const SolverOptions& options, const Vector& scales, std::size_t
       count_(first < scales.size() ? (scales.size() - first + stride - 1) / stride : 0),
       random_(seed) {
   if (rule_ == Method::kPower && exponent_ == 0) rule_ = Method::kUniform;
-  if (rule_ == Method::kPower || rule_ == Method::kGreedy) return;
+  if (adaptive()) return;
   double sum = 0;
   for (std::size_t k = 0; k < count_; ++k) {
     const double scale = scales[row(k)];
@@ -28,8 +28,8 @@ std::optional<Row> Sampler::draw(const double* residuals) {
   if (count_ == 0) return {};
   std::optional<std::size_t> k;
   if (rule_ == Method::kPower) k = draw_by_rejection(residuals + first_, stride_);
-  if (rule_ != Method::kPower && rule_ != Method::kGreedy) {
-    k = draw_blindly();
+  if (!adaptive()) {
+    k = draw_non_adaptive();
   } else if (!k) {
     copy(residuals);
     k = draw_from_copy();
@@ -42,8 +42,7 @@ std::optional<Row> Sampler::draw_from_snapshot(const double* residuals, double& 
   copy(residuals);
   std::optional<std::size_t> k;
   if (rule_ == Method::kPower) k = draw_by_rejection(copy_.data(), 1);
-  if (!k)
-    k = rule_ == Method::kPower || rule_ == Method::kGreedy ? draw_from_copy() : draw_blindly();
+  if (!k) k = adaptive() ? draw_from_copy() : draw_non_adaptive();
   if (!k) return {};
   seen = copy_[*k];
   return row(*k);
@@ -73,7 +72,7 @@ void Sampler::copy(const double* residuals) {
   set_ceiling(copy_largest_ = largest);
 }
 
-std::optional<std::size_t> Sampler::draw_blindly() {
+std::optional<std::size_t> Sampler::draw_non_adaptive() {
   if (order_.empty()) return {};
   if (rule_ == Method::kUniform) return order_[random_.below(order_.size())];
   if (rule_ == Method::kNorm) return order_[random_.pick(running_)];
@@ -81,7 +80,7 @@ std::optional<std::size_t> Sampler::draw_blindly() {
   return order_[place_];
 }
 
-// Gives up when a scan would have been as cheap. The scan draws with the same chances.
+// Gives up when a scan would have been as cheap. The scan draws with the same probabilities.
 std::optional<std::size_t> Sampler::draw_by_rejection(const double* own, std::size_t stride) {
   const double inverse = 1 / load_shared(&ceiling_);
   for (std::size_t tries = 0; tries <= count_ / 2; ++tries) {

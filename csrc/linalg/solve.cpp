@@ -6,19 +6,19 @@
 namespace allsum::linalg {
 namespace {
 
-constexpr Trial kPatient{.grace = 3, .rate = 0.6}, kHasty{.grace = 0, .rate = 0.1};
+constexpr Trial kLongTrial{.grace = 3, .rate = 0.6}, kShortTrial{.grace = 0, .rate = 0.1};
 
 // Sweeps run on one thread. On a dense matrix that is not tall they gain too little on CGLS to
-// make up for that, unless CGLS crawls.
+// make up for that, unless CGLS is very slow.
 Trial first_trial(const Run& run) {
   const std::size_t threads = run.alone() ? run.product_threads() : 1;
   if (threads > 1 && run.a.layout() == Layout::kDense && run.all_rows <= threads * run.x.size()) {
     return {.grace = 3, .rate = std::pow(0.85, 1.0 / threads)};
   }
-  return run.all_rows > run.x.size() ? kHasty : kPatient;
+  return run.all_rows > run.x.size() ? kShortTrial : kLongTrial;
 }
 
-// Sweeps stop short of the least-squares solution, and a short row with noise can throw them far.
+// Sweeps stop short of the least-squares solution, and noise in a row of small norm can move x far.
 Status finish_with_cgls(Run& run) {
   run.return_to_best();
   return run.steps_left() < run.all_rows ? Status::kMaxSweeps : run_cgls(run);
@@ -35,7 +35,7 @@ Status run_auto(Run& run) {
   if (!open()) return status;
   const std::vector<Row> order = shuffled_rows(run);
   if (run.alone()) status = run_sweeps(run, order, /*while_fast=*/true);
-  if (open() && very_tall && run.alone() && !run.bounded()) status = run_cgls(run, kPatient);
+  if (open() && very_tall && run.alone() && !run.bounded()) status = run_cgls(run, kLongTrial);
   if (open() && !run.bounded()) status = run_accelerated(run, order);
   return open() ? finish_with_cgls(run) : status;
 }

@@ -2,6 +2,7 @@
 // which keeps ranks in step.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -51,15 +52,10 @@ class Random {
     for (std::size_t k = items.size(); k > 1; --k) std::swap(items[k - 1], items[below(k)]);
   }
 
-  // An index, with a chance in proportion to its rise in `running`, whose last must be positive.
+  // Draws an index by weight. `running` holds the cumulative weights, whose total must be positive.
   std::size_t pick(std::span<const double> running) {
     const double mark = (1 - fraction()) * running.back();
-    std::size_t low = 0;
-    for (std::size_t high = running.size() - 1; low < high;) {
-      const std::size_t middle = (low + high) / 2;
-      running[middle] < mark ? low = middle + 1 : high = middle;
-    }
-    return low;
+    return std::lower_bound(running.begin(), running.end() - 1, mark) - running.begin();
   }
 
  private:

@@ -69,8 +69,8 @@ void sort_into(const List& values, const List& rows, const List& columns, Output
   sort_by_row(entries, starts.data(), indices.data(), sorted_values.data());
 }
 
-// Runs without the interpreter's lock, and takes it for each hook. PythonCallbacks get copies,
-// since they may keep what they are given.
+// Releases the GIL while it exists, and takes it for each hook. The hooks get copies, since they
+// may keep what they are given.
 class PythonCallbacks final : public Callbacks {
  public:
   PythonCallbacks(nb::handle progress, nb::handle iterated, nb::handle sum)

@@ -50,7 +50,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     add("--exponent", type=float, help="of the power rule (default: 2)")
     add("--relaxation", type=float, help="the step's length, between 0 and 2 (default: 1)")
     add("--reads", help="how a rule's threads read the residual: live (default) or snapshot")
-    add("--threads", type=int, help="the most to use (default: as many as pay)")
+    add("--threads", type=int, help="the most to use (default: as many as speed it up)")
     add("--seed", type=int, help="to repeat a run on one thread exactly")
     add("--quiet", action="store_true", help="show no progress")
     add("--json", action="store_true", help="print JSON")
@@ -63,8 +63,8 @@ def run(args: argparse.Namespace) -> int:
 
     check_outputs({"-o": args.output}, {"matrix": args.a, "right-hand side": args.b})
     options = {name: value for name in _PASSED_ON if (value := getattr(args, name)) is not None}
-    with _status_line(args.quiet) as say:
-        say("reading")
+    with _status_line(args.quiet) as show:
+        show("reading")
         a, b = files.load(args.a, "A"), files.load_vector(args.b, "b")
         x0 = None if args.x0 is None else files.load_vector(args.x0, "x")
         start = time.perf_counter()
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
             b,
             x0,
             bounds=(args.lower, args.upper),
-            progress=lambda sweeps, left: say(f"sweep {sweeps:,.1f}, residual about {left:.1e}"),
+            progress=lambda sweeps, left: show(f"sweep {sweeps:,.1f}, residual about {left:.1e}"),
             seed=args.seed,
             **options,
         )

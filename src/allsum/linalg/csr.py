@@ -1,6 +1,6 @@
-"""Brings SciPy's sparse formats into CSR form, and trusts none of their index arrays.
+"""Converts SciPy's sparse formats to CSR, without assuming that their indices are valid.
 
-Faults raise `ValueError`. The contents of the arrays that come out are left for the core to check.
+A damaged matrix raises `ValueError`. The C++ `Matrix` checks the contents of the arrays returned.
 """
 
 from typing import Any
@@ -45,7 +45,7 @@ def _index_type(largest: int) -> DTypeLike:
     return np.int32 if largest < 2**31 else np.int64
 
 
-def _alike(first: Array, second: Array) -> tuple[Array, Array]:
+def _common_index_type(first: Array, second: Array) -> tuple[Array, Array]:
     if first.dtype.kind not in "iu" or second.dtype.kind not in "iu":
         raise ValueError("its indices are not whole numbers")
     dtype = _index_type(second.size) if first.dtype == second.dtype == np.int32 else np.int64
@@ -58,14 +58,14 @@ def _pattern(a: Any, lines: int, values_shape: tuple[int, ...]) -> tuple[Array, 
         raise ValueError(f"indptr has shape {starts.shape}, not ({lines + 1},)")
     if indices.ndim != 1 or indices.shape != values_shape:
         raise ValueError(f"indices has shape {indices.shape}, but data {values_shape}")
-    return _alike(starts, indices)
+    return _common_index_type(starts, indices)
 
 
 def _sort_by_row(data: Array, row: Array, col: Array, rows: int) -> tuple[Array, Array, Array]:
     """SciPy's `tocsr` would take longer than solving a small system does."""
     if data.ndim != 1 or not data.shape == row.shape == col.shape:
         raise ValueError("it does not have one row and one column for each value")
-    data, (row, col) = _floats(data), _alike(row, col)
+    data, (row, col) = _floats(data), _common_index_type(row, col)
     arrays = np.empty_like(data), np.empty(rows + 1, row.dtype), np.empty_like(col)
     core.sort_into(data, row, col, *arrays)
     return arrays

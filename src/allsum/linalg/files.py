@@ -4,9 +4,6 @@ import bz2
 import gzip
 import io
 import os
-import tokenize
-import zipfile
-import zlib
 from typing import Any
 
 import numpy as np
@@ -18,25 +15,9 @@ from allsum.linalg.limits import check_size
 from allsum.linalg.operands import is_sparse, to_dense
 from allsum.network.documents import FilePath, encoding_of, place, show, write_bytes
 
-# What NumPy, SciPy and the decompressors raise for a damaged file.
-_DAMAGE = (
-    ArithmeticError,
-    AttributeError,
-    EOFError,
-    LookupError,
-    MemoryError,
-    RuntimeError,
-    SyntaxError,
-    TypeError,
-    ValueError,
-    tokenize.TokenError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
-
 
 def load(path: FilePath, name: str) -> Any:
-    """Return the array in a file, whose kind its first bytes tell. `name` picks from a `.npz`."""
+    """Return the array in a file, detecting its format. `name` picks an array from a `.npz`."""
     with place(path):
         try:
             with open(path, "rb") as file:
@@ -47,7 +28,7 @@ def load(path: FilePath, name: str) -> Any:
             raise
         except OSError as error:
             raise InputError(f"cannot read the file: {error.strerror or error}") from None
-        except _DAMAGE as error:
+        except Exception as error:  # NumPy, SciPy and the decompressors raise a dozen types.
             if "pickle" in str(error) or "Python objects" in str(error):
                 raise InputError(
                     "the file holds Python objects, which are not safe to load; save numbers with "
@@ -57,7 +38,7 @@ def load(path: FilePath, name: str) -> Any:
 
 
 def load_vector(path: FilePath, name: str) -> Any:
-    """The same, for a vector, which may have been saved as a row."""
+    """Load a vector, which may have been saved as a row or a column."""
     array = load(path, name)
     if is_sparse(array) and array.ndim == 2 and 1 in array.shape:
         with place(path):
@@ -66,7 +47,7 @@ def load_vector(path: FilePath, name: str) -> Any:
 
 
 def save(path: FilePath, x: Array) -> None:
-    """Write x in full or not at all, as the name's ending says, or else as Matrix Market."""
+    """Write x atomically, in the format of the path's extension, or else as Matrix Market."""
     ending, buffer = os.path.splitext(path)[1].lower(), io.BytesIO()
     if ending == ".npy":
         np.save(buffer, x)

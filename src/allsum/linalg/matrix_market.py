@@ -1,13 +1,12 @@
 """Reads and writes Matrix Market text.
 
-SciPy's reader stops at the first character that it does not know, and so takes "1,5" and "1D+03"
-for 1. Here every word must be a number in full.
+`scipy.io.mmread` is not used, because it misreads silently: "1,5" and "1D+03" as 1, a line with a
+word too many, and an entry given on both sides of a symmetric matrix as its double.
 """
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from allsum.network.documents import show
 MAX_LINE = 2**20
 MAX_HEAD_LINES = 100_000
 _BLOCK = 2**21
-_FOREIGN = (
+_UNKNOWN_FORMAT = (
     "this is not a .npy, .npz or Matrix Market file; the last begins with a line such as "
     "'%%MatrixMarket matrix coordinate real general'"
 )
@@ -28,8 +27,7 @@ _MIRRORS = {"general": 0, "symmetric": 1, "hermitian": 1, "skew-symmetric": -1}
 _SPELLINGS = {"D": "e", "d": "e", "\u2212": "-", "\x1a": " ", "\0": " ", "#": "%"}
 
 
-@dataclass(frozen=True, slots=True)
-class _Head:
+class _Header(NamedTuple):
     coordinate: bool
     pattern: bool
     mirror: int  # What an entry's image across the diagonal is multiplied by; 0 if it has none.
@@ -44,7 +42,7 @@ class _Head:
 
 def read(file: IO[str]) -> Any:
     """Return an array, or a sparse one for the coordinate format."""
-    head = _read_head(file)
+    head = _read_header(file)
     tables, count = [np.empty((0, len(head.words)))], 0
     for first, lines in _blocks(file, head.lines + 1):
         tables.append(_parse_block(lines, first, head))
@@ -74,13 +72,15 @@ def _line(file: IO[str], number: int) -> str:
     return line
 
 
-def _read_head(file: IO[str]) -> _Head:
+def _read_header(file: IO[str]) -> _Header:
     banner, number = None, 0
     while True:
         number += 1
         line = _line(file, number)
         if not line or number > MAX_HEAD_LINES:
-            raise InputError("the line with the matrix's size is missing" if banner else _FOREIGN)
+            raise InputError(
+                "the line with the matrix's size is missing" if banner else _UNKNOWN_FORMAT
+            )
         text = line.strip().lstrip("\ufeff").lower()
         words = text.lstrip("%").split()
         if text.startswith("%") and words[:2] == ["matrixmarket", "matrix"] and not banner:
@@ -97,7 +97,7 @@ def _read_head(file: IO[str]) -> _Head:
         raise InputError(f"line {number}: a symmetric matrix cannot be {rows} by {columns}")
     entries = given[0] if given else rows * (rows + mirror) // 2 if mirror else rows * columns
     check_size((rows, columns), entries * (64 if coordinate else 16) * (1 + abs(mirror)))
-    return _Head(coordinate, pattern, mirror, (rows, columns), entries, number)
+    return _Header(coordinate, pattern, mirror, (rows, columns), entries, number)
 
 
 def _parse_banner(words: list[str], number: int) -> tuple[bool, bool, int]:
@@ -120,8 +120,8 @@ def _blocks(file: IO[str], first: int) -> Iterator[tuple[int, list[str]]]:
         first += count + 1
 
 
-def _parse_block(lines: list[str], first: int, head: _Head) -> Array:
-    """Return the entries of these lines. On a fault, halve them until its line is found."""
+def _parse_block(lines: list[str], first: int, head: _Header) -> Array:
+    """Return the entries of these lines. On an error, bisect them to find its line."""
     try:
         return _parse(lines, head)
     except InputError as error:
@@ -133,7 +133,7 @@ def _parse_block(lines: list[str], first: int, head: _Head) -> Array:
         raise
 
 
-def _parse(lines: list[str], head: _Head) -> Array:
+def _parse(lines: list[str], head: _Header) -> Array:
     text = "\n".join(lines)
     for written, meant in _SPELLINGS.items():
         text = text.replace(written, meant)
@@ -157,7 +157,7 @@ def _parse(lines: list[str], head: _Head) -> Array:
     return table
 
 
-def _dense(values: Array, head: _Head) -> Array:
+def _dense(values: Array, head: _Header) -> Array:
     if not head.mirror:
         return np.ascontiguousarray(values.reshape(head.shape, order="F"))
     matrix = np.zeros(head.shape)
@@ -166,7 +166,7 @@ def _dense(values: Array, head: _Head) -> Array:
     return matrix
 
 
-def _sparse(table: Array, head: _Head) -> Any:
+def _sparse(table: Array, head: _Header) -> Any:
     from scipy import sparse
 
     index = np.int32 if max(head.shape) < 2**31 else np.int64

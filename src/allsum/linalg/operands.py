@@ -27,7 +27,7 @@ class Operator:
     native: core.Matrix
     shape: tuple[int, int]
     values: Array
-    precision: float  # The relative error of an entry, going by the type that the caller gave.
+    precision: float  # The relative error of an entry, from the dtype that the caller gave.
     pattern: tuple[Array, Array] | None = None  # CSR's `indptr` and `indices`.
 
     def largest(self) -> float:

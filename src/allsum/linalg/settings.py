@@ -82,7 +82,7 @@ class SolverOptions:
             )
         if self.simulated:
             return int(self.threads)
-        # A thread that waits for a core lands its step thousands of steps late.
+        # A thread that waits for a core would apply its step thousands of steps late.
         return min(int(self.threads), len(usable_cores()), max(rows, 1))
 
 

@@ -1,7 +1,7 @@
 """The solver's entry points."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -73,7 +73,7 @@ def kaczmarz(
         comm: If given, every rank calls with its own rows of A and b, and gets the same x.
 
     Raises:
-        InputError: For a wrong argument. With `comm` all ranks raise, and it goes on working.
+        InputError: For a wrong argument. With `comm` all ranks raise, and it stays usable.
     """
     settings = SolverOptions(
         method, rtol, atol, maxiter, exponent, relaxation, reads, guard, own_rows, threads, seed
@@ -81,12 +81,12 @@ def kaczmarz(
     if comm is not None and not isinstance(comm, Communicator):
         raise InputError(f"comm must be a Communicator from allsum.init(), not {show(comm)}")
     if comm is None or comm.size == 1:
-        return _solve_alone(_prepare(A, b, x0, bounds, settings, callback, progress, 1))
+        return _Solve(A, b, settings, x0, bounds, callback, progress).run()
     peers = Peers(comm)
     with peers.together():
         with peers.agreeing():
-            task = _prepare(A, b, x0, bounds, settings, callback, progress, comm.size)
-        return _solve_together(task, peers, comm.rank)
+            task = _Solve(A, b, settings, x0, bounds, callback, progress, comm.size)
+        return task.run(peers, comm.rank)
 
 
 def simulate_delays(
@@ -112,102 +112,77 @@ def simulate_delays(
     settings = SolverOptions(
         method, rtol, 0, maxiter, exponent, relaxation, reads, guard, own_rows, workers, seed, True
     )
-    return _solve_alone(_prepare(A, b, None, None, settings, None, None, 1))
+    return _Solve(A, b, settings).run()
 
 
-@dataclass(slots=True)
-class _PreparedSolve:
-    a: operands.Operator
-    b: Array
-    b_peak: float
-    x: Array
-    bounds: Array
-    cosines: tuple[core.Matrix | None, core.Matrix | None]
-    settings: SolverOptions
-    iterated: Callable[[bytearray], object] | None
-    progress: Progress | None
+class _Solve:
+    """One rank's checked operands."""
 
-    def run(self, rank: int, rank_rows: list[int], peers: Peers | None = None) -> dict[str, Any]:
+    def __init__(
+        self,
+        matrix: Any,
+        b: Any,
+        settings: SolverOptions,
+        x0: Any = None,
+        bounds: Any = None,
+        callback: Callback | None = None,
+        progress: Progress | None = None,
+        ranks: int = 1,
+    ) -> None:
+        self.a, self.settings = operands.as_operator(matrix), settings
+        rows, columns = self.a.shape
+        settings.resolve(rows, columns, ranks)
+        settings.precision = self.a.precision if rows else 0.0
+        self.b, self.b_peak = operands.as_vector("b", b, rows, "rows")
+        self.x = np.zeros(columns)
+        if x0 is not None:
+            self.x[:], peak = operands.as_vector("x0", x0, columns, "columns")
+            operands.check_scale("x0", max(peak, 1))
+        self.bounds = operands.as_bounds(bounds, columns)
+        if self.bounds.size and settings.method == "accelerated":
+            raise InputError("method 'accelerated' does not support bounds; use 'auto'")
+        for name, hook in (("callback", callback), ("progress", progress)):
+            if hook is not None and not callable(hook):
+                raise InputError(f"{name} must be a function, not {show(hook)}")
+        iterated = None if callback is None else lambda data: callback(np.frombuffer(data))
+        self.hooks: list[Any] = [progress, iterated]
+        self.cosines = gram.prepare(self.a) if settings.keeps_residual else (None, None)
+
+    def run(self, peers: Peers | None = None, rank: int = 0) -> Result:
+        """Solve alone, or together with `peers`."""
+        rank_rows = self._agree(peers) if peers else [self.a.shape[0]]
+        operands.check_scale("b", self.b_peak)
         system = (self.a.native, self.b, self.x, self.bounds, *self.cosines)
-        hooks = (self.progress, self.iterated, peers.sum if peers else None)
-        return core.solve(*system, self.settings, rank, rank_rows, *hooks)
+        progress, iterated = self.hooks
+        total = peers.sum if peers else None
+        fields = core.solve(*system, self.settings, rank, rank_rows, progress, iterated, total)
+        suspect = fields["status"] in _SUSPECT
+        with peers.agreeing() if peers else nullcontext():
+            largest = self.a.largest() if suspect else 0
+        if suspect:
+            largest = peers.largest(largest) if peers else largest
+            operands.check_scale("A", largest)
+            if fields["status"] == "out_of_range":
+                fields["status"] = "diverged" if largest else "least_squares"
+        stages, rows = fields.pop("stages"), max(sum(rank_rows), 1)
+        steps = sum(count for _, count in stages)
+        return Result(
+            x=self.x,
+            sweeps=steps / rows,
+            steps=steps,
+            method=stages[-1][0] if stages else self.settings.method,
+            stages=tuple((name, count / rows) for name, count in stages if count),
+            **fields,
+        )
 
-
-def _prepare(
-    matrix: Any,
-    b: Any,
-    x0: Any,
-    bounds: Any,
-    settings: SolverOptions,
-    callback: Callback | None,
-    progress: Progress | None,
-    ranks: int,
-) -> _PreparedSolve:
-    a = operands.as_operator(matrix)
-    rows, columns = a.shape
-    settings.resolve(rows, columns, ranks)
-    settings.precision = a.precision if rows else 0.0
-    b, b_peak = operands.as_vector("b", b, rows, "rows")
-    x = np.zeros(columns)
-    if x0 is not None:
-        x[:], peak = operands.as_vector("x0", x0, columns, "columns")
-        operands.check_scale("x0", max(peak, 1))
-    box = operands.as_bounds(bounds, columns)
-    if box.size and settings.method == "accelerated":
-        raise InputError("method 'accelerated' cannot keep to bounds; 'auto' can")
-    for name, hook in (("callback", callback), ("progress", progress)):
-        if hook is not None and not callable(hook):
-            raise InputError(f"{name} must be a function, not {show(hook)}")
-    iterated = None if callback is None else lambda data: callback(np.frombuffer(data))
-    cosines = gram.prepare(a) if settings.keeps_residual else (None, None)
-    return _PreparedSolve(a, b, b_peak, x, box, cosines, settings, iterated, progress)
-
-
-def _solve_alone(task: _PreparedSolve) -> Result:
-    operands.check_scale("b", task.b_peak)
-    rows = task.a.shape[0]
-    fields = task.run(0, [rows])
-    if fields["status"] in _SUSPECT:
-        fields["status"] = _final_status(fields["status"], task.a.largest())
-    return _result(task, fields, rows)
-
-
-def _solve_together(task: _PreparedSolve, peers: Peers, rank: int) -> Result:
-    settings = task.settings
-    same = {"the number of A's columns": task.a.shape[1], "x0": task.x, "bounds": task.bounds}
-    for name in ("method", "rtol", "atol", "maxiter", "relaxation", "exponent"):
-        same[name] = getattr(settings, name)
-    rank_rows, settings.seed = peers.compare(task.a.shape[0], settings.seed, same)
-    operands.check_scale("b", peers.largest(task.b_peak))
-    settings.precision = peers.largest(settings.precision)
-    task.iterated = task.iterated and peers.deferring(task.iterated)
-    task.progress = task.progress and peers.deferring(task.progress)
-    fields = task.run(rank, rank_rows, peers)
-    suspect = fields["status"] in _SUSPECT
-    with peers.agreeing():
-        largest = task.a.largest() if suspect else 0
-    if suspect:
-        fields["status"] = _final_status(fields["status"], peers.largest(largest))
-    return _result(task, fields, sum(rank_rows))
-
-
-def _final_status(status: str, largest: float) -> str:
-    """Refuse A if its scale explains a suspect status. Else return the status to report."""
-    operands.check_scale("A", largest)
-    if status != "out_of_range":
-        return status
-    return "diverged" if largest else "least_squares"
-
-
-def _result(task: _PreparedSolve, fields: dict[str, Any], rows: int) -> Result:
-    stages = fields.pop("stages")
-    steps = sum(count for _, count in stages)
-    rows = max(rows, 1)
-    return Result(
-        x=task.x,
-        sweeps=steps / rows,
-        steps=steps,
-        method=stages[-1][0] if stages else task.settings.method,
-        stages=tuple((name, count / rows) for name, count in stages if count),
-        **fields,
-    )
+    def _agree(self, peers: Peers) -> list[int]:
+        """Check that the ranks solve the same problem, and return how many rows each has."""
+        settings = self.settings
+        same = {"the number of A's columns": self.a.shape[1], "x0": self.x, "bounds": self.bounds}
+        for name in ("method", "rtol", "atol", "maxiter", "relaxation", "exponent"):
+            same[name] = getattr(settings, name)
+        rank_rows, settings.seed = peers.compare(self.a.shape[0], settings.seed, same)
+        self.b_peak = peers.largest(self.b_peak)
+        settings.precision = peers.largest(settings.precision)
+        self.hooks = [hook and peers.deferring(hook) for hook in self.hooks]
+        return rank_rows
