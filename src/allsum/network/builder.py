@@ -112,7 +112,7 @@ class NetworkBuilder:
         if (port := _PORT_SPEED.fullmatch(text)) and not re.search("B(?![iI][tT])|byte", unit):
             self.assume("speeds such as 100G and 25GbE are in bits per second")
             return parse_bandwidth(f"{port[1]} {port[2]}bit/s")
-        if text[-1:] not in "0123456789.":  # It ends in its own unit.
+        if text.strip("0123456789.,+-eE_' "):  # It is not a bare number.
             return parse_bandwidth(text)
         if not unit and default is None:
             raise InputError(
