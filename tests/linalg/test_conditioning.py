@@ -59,6 +59,17 @@ def test_timestamps_get_the_minimum_of_least_norm():
         np.testing.assert_allclose(result.x, wanted, rtol=1e-4, err_msg=str(seed))
 
 
+@pytest.mark.parametrize("rows_used", [slice(None), slice(1, None, 2), slice(16, 17)])
+def test_a_small_column_is_fitted_whichever_rows_hold_it(rows_used):
+    rng = np.random.default_rng(0)
+    a = np.c_[rng.standard_normal((400, 4)), np.zeros(400)]
+    a[rows_used, 4] = 1e-12
+    b = a @ [1, 2, 3, 4, 5e12] + 0.1 * rng.standard_normal(400)
+    scales = np.linalg.norm(a, axis=0)
+    wanted = np.linalg.lstsq(a / scales, b, rcond=None)[0] / scales
+    np.testing.assert_allclose(kaczmarz(a, b, seed=0).x, wanted, rtol=1e-5)
+
+
 def test_a_column_of_rounding_errors_is_not_scaled_up():
     rng = np.random.default_rng(0)
     a, b = rng.standard_normal((50, 4)) * [1, 1, 1, 1e-17], rng.standard_normal(50)
