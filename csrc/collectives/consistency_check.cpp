@@ -19,11 +19,11 @@ Algorithm::Role ConsistencyCheck::begin(const Call& call) {
 
 void ConsistencyCheck::start(const Call& call, InlineMode mode) {
   call_ = &call;
-  signature_ = call.signature;
+  digest_ = call.signature.digest();
   stamp_ = group_.stamp(call);
   mode_ = mode;
   bytes_ = inline_bytes(call, group_.size(), mode);
-  message_ = group_.context.pool.take(sizeof(Signature) + bytes_);
+  message_ = group_.context.pool.take(sizeof(Digest) + bytes_);
   balance_ = call.balance;
   step_ = scale_ = 0;
   mismatched_ = false;
@@ -68,7 +68,7 @@ void ConsistencyCheck::send_step() {
   header.kind = Kind::kVerdict;
   header.stream = ScaledStream{stream_, scale_}.pack();
   header.offset = balance_;
-  header.length = sizeof(Signature) + bytes_;
+  header.length = sizeof(Digest) + bytes_;
   for (const Route& route : steps()[step_].sends) {
     ++unwritten_;
     group_.context.router.send(route,
@@ -79,10 +79,10 @@ void ConsistencyCheck::send_step() {
 bool ConsistencyCheck::receive(Frame& frame) {
   if (frame.header.kind != Kind::kVerdict) return false;
   if (ScaledStream::unpack(frame.header.stream).stream != stream_) return false;
-  Signature theirs;
-  const bool fits = frame.header.length == sizeof(Signature) + bytes_;
-  if (fits) std::memcpy(&theirs, frame.payload, sizeof(Signature));
-  mismatched_ |= !fits || !signature_.merge(theirs);
+  Digest theirs;
+  const bool fits = frame.header.length == sizeof(Digest) + bytes_;
+  if (fits) std::memcpy(&theirs, frame.payload, sizeof(Digest));
+  mismatched_ |= !fits || !digest_.merge(theirs);
   received_.try_emplace(frame.header.source, std::move(frame));
   run_steps();
   return true;
@@ -100,7 +100,7 @@ void ConsistencyCheck::run_steps() {
       const bool own = operand == group_.context.rank;
       if (!own && found == received_.end()) return;
       balance += own ? balance_ : found->second.header.offset;
-      operands_.push_back(own ? value() : found->second.payload + sizeof(Signature));
+      operands_.push_back(own ? value() : found->second.payload + sizeof(Digest));
       scales_.push_back(own ? scale_ : ScaledStream::unpack(found->second.header.stream).scale);
     }
     if (!operands_.empty()) balance_ = balance;
@@ -108,7 +108,7 @@ void ConsistencyCheck::run_steps() {
     if (mismatched_) return;
     const bool last = ++step_ == steps().size();
     std::byte* output = last && !operands_.empty() ? direct_output() : nullptr;
-    if (!operands_.empty() && (bytes_ > 0 || signature_.shape != call_->signature.shape)) {
+    if (!operands_.empty() && (bytes_ > 0 || digest_.shape != call_->signature.shape)) {
       reduce(output ? output : writable_value(), step.completes);
     }
     send_step();
@@ -126,9 +126,9 @@ std::byte* ConsistencyCheck::direct_output() const {
 std::byte* ConsistencyCheck::writable_value() {
   if (unwritten_ > 0) {
     queued_.push_back(std::move(message_));
-    message_ = group_.context.pool.take(sizeof(Signature) + bytes_);
+    message_ = group_.context.pool.take(sizeof(Digest) + bytes_);
   }
-  std::memcpy(message_.get(), &signature_, sizeof(Signature));
+  std::memcpy(message_.get(), &digest_, sizeof(Digest));
   return value();
 }
 

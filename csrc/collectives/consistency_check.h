@@ -27,7 +27,7 @@ class ConsistencyCheck final : public Algorithm, Client {
   void frame_written(std::uint32_t, const Header&) override { --unwritten_; }
 
   const std::vector<CheckSchedule::Step>& steps() const { return group_.schedule->steps; }
-  std::byte* value() const { return message_.get() + sizeof(Signature); }
+  std::byte* value() const { return message_.get() + sizeof(Digest); }
   std::size_t offset_of(bool input, std::uint32_t part) const;
   void send_step();
   void run_steps();
@@ -41,11 +41,11 @@ class ConsistencyCheck final : public Algorithm, Client {
 
   // The current call.
   const Call* call_ = nullptr;
-  Signature signature_;  // Merged with those received so far.
+  Digest digest_;  // Merged with those received so far.
   Header stamp_;
   InlineMode mode_ = InlineMode::kNone;
   std::size_t bytes_ = 0;
-  Block message_;              // The signature, then the value so far.
+  Block message_;              // The digest, then the value so far.
   std::vector<Block> queued_;  // Earlier messages, which the router may not have written yet.
   std::vector<const std::byte*> operands_;
   std::vector<std::uint8_t> scales_;  // Of the operands.

@@ -1,7 +1,6 @@
 #include "engine/call.h"
 
 #include <algorithm>
-#include <array>
 
 namespace allsum {
 namespace {
@@ -83,14 +82,14 @@ void sign_shape(Call& call) {
     hash = mix(hash, length);
     ++axes;
   }
-  if (axes > 1) call.signature.shape = static_cast<std::uint32_t>(hash) | 1;
+  if (axes > 1) call.signature.shape = hash | 1;
 }
 
 // Adds a text to the signature, and shortens it for use in errors.
 void sign_text(Signature& signature, std::string& text) {
-  std::uint64_t hash = mix(signature.detail, text.size());
+  std::uint64_t& hash = signature.detail;
+  hash = mix(hash, text.size());
   for (unsigned char letter : text) hash = mix(hash, letter);
-  signature.detail = static_cast<std::uint32_t>(hash);
   if (text.size() <= kShownLetters) return;
   text = text.substr(0, kShownLetters) + "... (hash " + std::to_string(hash % 10000) + ")";
 }
@@ -121,14 +120,6 @@ std::pair<const std::byte*, const std::byte*> extent_of(const std::vector<View>&
 }  // namespace
 
 const char* name_of(Collective collective) { return kNames[static_cast<int>(collective)]; }
-
-std::uint32_t Signature::hash() const {
-  Signature flat = *this;
-  flat.shape = 0;
-  std::uint64_t state = 0;
-  for (auto word : std::bit_cast<std::array<std::uint64_t, 3>>(flat)) state = mix(state, word);
-  return static_cast<std::uint32_t>(state);
-}
 
 PartCounts part_counts(Collective collective, bool is_root, std::size_t members) {
   const std::size_t at_root = is_root ? 1 : 0;

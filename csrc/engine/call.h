@@ -1,6 +1,7 @@
 // One collective or message: its arguments, its progress and its outcome.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <memory>
 #include <optional>
@@ -30,6 +31,18 @@ const char* name_of(Collective collective);
 
 inline constexpr std::uint32_t kAnyMember = UINT32_MAX;
 
+// A signature as members exchange it. It is short, so that a small payload shares its cache line.
+struct Digest {
+  std::uint64_t kind, bytes, shape;
+
+  // Returns whether `other` agrees. A flat digest takes on the other's shape, so that two
+  // different shapes are still told apart when they only ever meet through a flat array.
+  bool merge(const Digest& other) {
+    if (shape == 0) shape = other.shape;
+    return kind == other.kind && bytes == other.bytes && (other.shape == 0 || shape == other.shape);
+  }
+};
+
 // What must be the same on all members.
 struct Signature {
   enum Flags : std::uint8_t {
@@ -43,21 +56,15 @@ struct Signature {
   std::uint8_t flags = 0;
   std::uint32_t root = 0;
   std::uint64_t bytes = 0;   // Of one part; with kUneven of all, or zero if members differ in that.
-  std::uint32_t detail = 0;  // A hash of the label, an opaque type and the parts' lengths.
-  std::uint32_t shape = 0;   // A hash of the shape. Zero for a flat array, which matches any.
+  std::uint64_t detail = 0;  // A hash of the label, an opaque type and the parts' lengths.
+  std::uint64_t shape = 0;   // A hash of the shape. Zero for a flat array, which matches any.
 
-  // Returns whether `other` agrees. A flat signature takes on the other's shape, so that two
-  // different shapes are still told apart when they only ever meet through a flat array.
-  bool merge(const Signature& other) {
-    if (shape == 0) shape = other.shape;
-    Signature theirs = other;
-    if (theirs.shape == 0) theirs.shape = shape;
-    return theirs == *this;
+  // The fields before `bytes` fill one word, so calls that differ only there always differ in kind.
+  Digest digest() const {
+    return {std::bit_cast<std::array<std::uint64_t, 4>>(*this)[0] + detail, bytes, shape};
   }
-  bool operator==(const Signature&) const = default;
-  std::uint32_t hash() const;  // Of all but the shape.
+  std::uint32_t hash() const { return mix(digest().kind, bytes); }  // Of all but the shape.
 };
-static_assert(sizeof(Signature) == 24);
 
 // A bad argument. Nothing has been sent. Python raises it as InputError.
 struct BadCall : std::invalid_argument {

@@ -18,10 +18,10 @@ struct SharedInput {
   Heap::Place place;
 };
 
-// One call. The signature and the first bytes of input share a cache line with the flag.
+// One call. The digest and the first bytes of input share a cache line with the flag.
 struct alignas(128) Descriptor {
   std::atomic<std::uint64_t> call;  // Publishes the rest.
-  Signature signature;
+  Digest digest;
   union {
     std::byte input[kInlineBytes];
     struct {

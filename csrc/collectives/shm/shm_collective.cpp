@@ -122,7 +122,7 @@ void ShmCollective::publish_call() {
   } else if (bytes) {
     call.inputs[0].read(0, bytes, mine.input);
   }
-  mine.signature = signature_ = call.signature;
+  mine.digest = digest_ = call.signature.digest();
   mine.call.store(call.number, std::memory_order_release);
   must_wake_ = true;
 }
@@ -132,7 +132,7 @@ bool ShmCollective::read_descriptors() {
   for (std::uint32_t member = agreed_; member < members_; ++member) {
     const Descriptor& theirs = descriptor(member);
     if (theirs.call.load(std::memory_order_acquire) != call_->number) continue;
-    if (!signature_.merge(theirs.signature)) {
+    if (!digest_.merge(theirs.digest)) {
       mismatched_ = true;
       return false;
     }

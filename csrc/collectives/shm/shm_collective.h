@@ -66,7 +66,7 @@ class ShmCollective final : public Algorithm {
 
   // The current call.
   const Call* call_ = nullptr;
-  Signature signature_;  // Merged with those read so far.
+  Digest digest_;  // Merged with those read so far.
   bool small_ = false, mismatched_ = false, must_wake_ = false;
   bool all_shared_ = false;  // No member is known to have a private input.
   bool to_all_ = false;      // All who need this member's input need the same bytes: one wide cell.
