@@ -6,9 +6,9 @@
 
 namespace allsum {
 
-// The first in each list compares signatures, so it must take part in every call.
 std::vector<std::unique_ptr<Algorithm>> make_algorithms(const GroupInfo& group) {
   std::vector<std::unique_ptr<Algorithm>> algorithms;
+  // Add new ones here. Those below take every call that is left, and compare all signatures.
   if (group.schedule) {
     algorithms.push_back(std::make_unique<ConsistencyCheck>(group));
     algorithms.push_back(std::make_unique<PlannedCollective>(group));

@@ -2,7 +2,9 @@
 // to `make_algorithms` in algorithm.cpp.
 //
 // A group has one instance of each algorithm, and runs one collective at a time. Every method is
-// called under the engine's lock, and must not block. An exception fails the group.
+// called under the engine's lock, and must not block. An exception fails the group. The group finds
+// mismatches, dead ranks and time-outs, but a frame may come from a member whose call differs:
+// ignore one whose `check` is not that of `stamp`.
 #pragma once
 
 #include "collectives/program_store.h"
@@ -34,13 +36,17 @@ class Algorithm {
   enum class Role {
     kNone,    // It takes no part in this call.
     kChecks,  // It only compares the members' signatures, beside the algorithm that moves the data.
-    kMoves,   // It moves the data, so no later algorithm is asked.
+    kMoves,   // It moves the data, so no later algorithm may.
   };
 
   virtual ~Algorithm() = default;
 
   // Members with the same signature must return the same role. The call lives until `stop`.
   virtual Role begin(const Call& call) = 0;
+
+  // In place of `begin`, if an earlier algorithm moves the data. Returns whether this one takes
+  // part all the same, to compare signatures.
+  virtual bool check(const Call&) { return false; }
 
   // Does a bounded amount of work. It is called again even after kDone, until all are done.
   virtual Progress advance() = 0;

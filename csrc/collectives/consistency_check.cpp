@@ -17,6 +17,11 @@ Algorithm::Role ConsistencyCheck::begin(const Call& call) {
   return mode == InlineMode::kNone ? Role::kChecks : Role::kMoves;
 }
 
+bool ConsistencyCheck::check(const Call& call) {
+  start(call, InlineMode::kNone);
+  return true;
+}
+
 void ConsistencyCheck::start(const Call& call, InlineMode mode) {
   call_ = &call;
   digest_ = call.signature.digest();

@@ -18,6 +18,7 @@ class ConsistencyCheck final : public Algorithm, Client {
       : group_(group), stream_(stream) {}
 
   Role begin(const Call& call) override;
+  bool check(const Call& call) override;
   void start(const Call& call, InlineMode mode);  // `begin`, in a mode that fits the call.
   Progress advance() override;
   bool receive(Frame& frame) override;

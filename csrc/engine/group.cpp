@@ -63,10 +63,13 @@ void Group::start() {
   running_ = true;
   Call& call = *current();
   call.protect_inputs(member_);
+  Algorithm::Role role = Algorithm::Role::kNone;
   for (const auto& algorithm : algorithms_) {
-    const Algorithm::Role role = algorithm->begin(call);
-    if (role != Algorithm::Role::kNone) active_.push_back(algorithm.get());
-    if (role == Algorithm::Role::kMoves) break;
+    if (role == Algorithm::Role::kMoves) {
+      if (algorithm->check(call)) active_.insert(active_.begin(), algorithm.get());
+    } else if ((role = algorithm->begin(call)) != Algorithm::Role::kNone) {
+      active_.push_back(algorithm.get());
+    }
   }
   if (!early_.empty()) replay_early();
 }
@@ -131,7 +134,6 @@ Placement Group::place(const Header& header) {
     auto sender = member_of_.find(header.source);
     return sender == member_of_.end() ? Placement{} : messages_->place(sender->second, header);
   }
-  // The last one moves the data.
   const bool is_current = !active_.empty() && header.call == current()->number;
   return is_current ? active_.back()->place(header) : Placement{};
 }

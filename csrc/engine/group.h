@@ -99,7 +99,7 @@ class Group {
   std::uint64_t made_ = 0, finished_ = 0, counted_ = 0;
   ProgramStore programs_;
   std::vector<std::unique_ptr<Algorithm>> algorithms_;
-  std::vector<Algorithm*> active_;  // Those that take part in the running call.
+  std::vector<Algorithm*> active_;  // Those in the running call. The last one moves the data.
   std::optional<PointToPoint> messages_;
   std::vector<Frame> early_;  // Frames that arrived before their call, or its program.
 

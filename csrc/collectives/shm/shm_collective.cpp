@@ -100,9 +100,15 @@ void ShmCollective::plan_rounds() {
 }
 
 Algorithm::Role ShmCollective::begin(const Call& call) {
+  moves_ = true;
+  check(call);
+  return Role::kMoves;
+}
+
+bool ShmCollective::check(const Call& call) {
   call_ = &call;
   if (!blocks_.empty()) publish_call();
-  return Role::kMoves;
+  return true;
 }
 
 void ShmCollective::publish_call() {
@@ -112,11 +118,11 @@ void ShmCollective::publish_call() {
   first_ = last_;
   Descriptor& mine = descriptor(self_);
   const std::size_t bytes = call.signature.bytes;
-  small_ = (call.sums_whole() && bytes <= kInlineBytes) || call.collective() == kBarrier;
+  small_ = (moves_ && call.sums_whole() && bytes <= kInlineBytes) || call.collective() == kBarrier;
   all_shared_ = false;
   if (!small_) {
-    plan_rounds();
-    const SharedInput input = zero_copy_.offer(call);
+    if (moves_) plan_rounds();
+    const SharedInput input = moves_ ? zero_copy_.offer(call) : SharedInput{};
     all_shared_ = input.kind != SharedInput::Kind::kPrivate;
     mine.large = {call.balance, last_, input};
   } else if (bytes) {
@@ -280,6 +286,7 @@ Progress ShmCollective::advance() {
 
 void ShmCollective::stop() {
   call_ = nullptr;
+  moves_ = false;
   zero_copy_.withdraw();
   set_asleep(false);
 }

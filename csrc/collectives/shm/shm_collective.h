@@ -22,6 +22,7 @@ class ShmCollective final : public Algorithm {
   explicit ShmCollective(const GroupInfo& group);
 
   Role begin(const Call& call) override;
+  bool check(const Call& call) override;
   Progress advance() override;  // Does the work of one round at most.
   void stop() override;
   void receive_memory(const Fd& memory) override;
@@ -67,7 +68,7 @@ class ShmCollective final : public Algorithm {
   // The current call.
   const Call* call_ = nullptr;
   Digest digest_;  // Merged with those read so far.
-  bool small_ = false, mismatched_ = false, must_wake_ = false;
+  bool moves_ = false, small_ = false, mismatched_ = false, must_wake_ = false;
   bool all_shared_ = false;  // No member is known to have a private input.
   bool to_all_ = false;      // All who need this member's input need the same bytes: one wide cell.
   std::uint32_t agreed_ = 0;  // How many members' descriptors have been read.
