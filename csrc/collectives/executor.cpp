@@ -204,19 +204,10 @@ void Executor::receive_data(Frame frame) {
   }
   if (frame.payload) slice.output->write(header.offset, header.length, frame.payload);
   const std::size_t end = header.offset + header.length;
-  if (header.offset == in->arrived) {
-    in->arrived = end;
-    while (!in->ahead.empty() && in->ahead.begin()->first == in->arrived) {
-      in->arrived = in->ahead.extract(in->ahead.begin()).mapped();
-    }
-    return publish(slice, in->arrived);
-  }
-  auto after = in->ahead.upper_bound(header.offset);
-  if (after != in->ahead.begin() && std::prev(after)->second == header.offset) {
-    std::prev(after)->second = end;
-  } else {
-    in->ahead.emplace(header.offset, end);
-  }
+  if (header.offset != in->arrived) return void(in->ahead.emplace(header.offset, end));
+  in->arrived = end;
+  while (auto next = in->ahead.extract(in->arrived)) in->arrived = next.mapped();
+  publish(slice, in->arrived);
 }
 
 void Executor::receive_batch(const Frame& batch) {

@@ -35,7 +35,6 @@ class Group {
     if (call.is_message()) messages_->start_timeout(call);
   }
   bool claim_program(std::uint32_t key) { return programs_.claimed.insert(key).second; }
-  bool has_claimed(std::uint32_t key) const { return programs_.claimed.contains(key); }
   void hand_out(std::uint32_t member, std::uint32_t key, Bytes program);
 
   Placement place(const Header& header);

@@ -119,23 +119,21 @@ void GroupHandle::fill(PinnedCall& pinned, const CallSpec& spec) const {
   call.prepare(group_->member(), group_->size());
 }
 
-void GroupHandle::plan(const Call& call) {
-  const std::uint32_t key = program_key(call);
-  if (!engine().look([&](const Dispatcher&) { return group_->claim_program(key); })) return;
+// Returns false, having done neither, unless this rank has yet to plan for the call. A collective
+// is submitted first, so that a mismatch is found while it is planned.
+bool GroupHandle::plan_and_submit(const std::shared_ptr<Call>& call) {
+  if (!group_->needs_own_plan(*call)) return false;
+  const std::uint32_t key = program_key(*call);
+  if (!engine().look([&](const Dispatcher&) { return group_->claim_program(key); })) return false;
+  if (!call->is_message()) engine().submit(*group_, call);
   try {
     hooks_.attr("plan")(nb::find(*this), key);
   } catch (const nb::python_error& error) {
     abort(error.value());
     throw;
   }
-}
-
-// A collective is submitted before it is planned, so that a mismatch is found meanwhile.
-void GroupHandle::submit(const std::shared_ptr<Call>& call) {
-  const bool plans = group_->needs_own_plan(*call);
-  if (plans && call->is_message()) plan(*call);
-  engine().submit(*group_, call);
-  if (plans && !call->is_message()) plan(*call);
+  if (call->is_message()) engine().submit(*group_, call);
+  return true;
 }
 
 PendingCall GroupHandle::start(std::shared_ptr<GroupHandle> self, const CallSpec& spec) {
@@ -143,7 +141,8 @@ PendingCall GroupHandle::start(std::shared_ptr<GroupHandle> self, const CallSpec
   GroupHandle& group = pending.group();
   group.fill(pending.pinned(), spec);
   group.release_abandoned();
-  group.submit(pending.pinned().call);
+  const auto& call = pending.pinned().call;
+  if (!group.plan_and_submit(call)) group.engine().submit(*group.group_, call);
   pending.submitted = true;
   return pending;
 }
@@ -151,12 +150,7 @@ PendingCall GroupHandle::start(std::shared_ptr<GroupHandle> self, const CallSpec
 std::uint32_t GroupHandle::run(const CallSpec& spec) {
   PinnedCall pinned(spare_ ? std::move(spare_) : std::make_shared<Call>());
   fill(pinned, spec);
-  const bool unplanned =
-      group_->needs_own_plan(*pinned.call) && !engine().look([&](const Dispatcher&) {
-        return group_->has_claimed(program_key(*pinned.call));
-      });
-  if (unplanned) submit(pinned.call);
-  wait(pinned, INFINITY, !unplanned);
+  wait(pinned, INFINITY, !plan_and_submit(pinned.call));
   const std::uint32_t peer = pinned.call->peer;
   if (pinned.call.use_count() == 1) {
     std::atomic_thread_fence(std::memory_order_acquire);  // The engine's thread may have held it.

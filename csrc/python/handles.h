@@ -25,6 +25,7 @@ class GroupHandle {
   static PendingCall start(std::shared_ptr<GroupHandle> self, const CallSpec& spec);
 
   // Returns false after `seconds`. Raises the call's error; an interruption aborts the group.
+  // A `fresh` call is submitted first, under the same lock.
   bool wait(const PinnedCall& pinned, double seconds, bool fresh = false);
   nanobind::object error(const std::shared_ptr<const Fault>& fault) const;
 
@@ -40,8 +41,7 @@ class GroupHandle {
   friend PendingCall;
 
   void fill(PinnedCall& pinned, const CallSpec& spec) const;
-  void submit(const std::shared_ptr<Call>& call);
-  void plan(const Call& call);
+  bool plan_and_submit(const std::shared_ptr<Call>& call);
   void release_abandoned();
 
   EngineHandle engine_;
