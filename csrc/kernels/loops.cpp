@@ -61,26 +61,38 @@ template <class F>
 struct Logical { template <class T> static T of(T a, T b) { return F::of(T(a != 0), T(b != 0)); } };
 // clang-format on
 
-template <class T, class F>
-void combine(const byte* a, const byte* b, byte* out, byte* second, size_t count) {
+// Stores `value_at(i)` for each index in `out`, and in `second` unless that is null.
+template <class Function>
+const byte* generate(byte* out, byte* second, size_t count, Function value_at) {
   if (second) {
     ALLSUM_INDEPENDENT
     for (size_t i = 0; i < count; ++i) {
-      T value = F::of(load<T>(a, i), load<T>(b, i));
+      const auto value = value_at(i);
       store(out, i, value);
       store(second, i, value);
     }
   } else {
     ALLSUM_INDEPENDENT
-    for (size_t i = 0; i < count; ++i) store(out, i, F::of(load<T>(a, i), load<T>(b, i)));
+    for (size_t i = 0; i < count; ++i) store(out, i, value_at(i));
   }
+  return out;
 }
 
-template <class T, class Function>
-const byte* transform(const byte* in, byte* out, size_t count, Function function) {
-  ALLSUM_INDEPENDENT
-  for (size_t i = 0; i < count; ++i) store(out, i, function(load<T>(in, i)));
-  return out;
+template <class T, class F>
+void combine(const byte* a, const byte* b, byte* out, byte* second, size_t count) {
+  generate(out, second, count, [=](size_t i) { return F::of(load<T>(a, i), load<T>(b, i)); });
+}
+
+template <class T>
+const byte* multiply(const byte* in, T factor, byte* out, byte* second, size_t count) {
+  return generate(out, second, count, [=](size_t i) { return load<T>(in, i) * factor; });
+}
+
+// The reciprocal of a power of two is exact, and multiplying is several times as fast.
+template <class T>
+const byte* divide(const byte* in, uint32_t divisor, byte* out, byte* second, size_t count) {
+  if ((divisor & (divisor - 1)) == 0) return multiply(in, 1 / T(divisor), out, second, count);
+  return generate(out, second, count, [=](size_t i) { return load<T>(in, i) / T(divisor); });
 }
 
 void deliver(const Reduction& job, const byte* result, size_t at, size_t bytes) {
@@ -130,16 +142,15 @@ struct BFloat16 {
   static constexpr size_t kBytes = 2;
   static constexpr float kLargest = 0x1.fep127f, kOverflow = 0x1.ffp127f;
   static const byte* widen(const byte* in, byte* out, size_t count) {
-    for (size_t i = 0; i < count; ++i) store(out, i, uint32_t{load<uint16_t>(in, i)} << 16);
-    return out;
+    return generate(out, nullptr, count,
+                    [=](size_t i) { return uint32_t{load<uint16_t>(in, i)} << 16; });
   }
   static const byte* narrow(const byte* in, byte* out, size_t count) {
-    for (size_t i = 0; i < count; ++i) {
+    return generate(out, nullptr, count, [=](size_t i) {
       uint32_t bits = load<uint32_t>(in, i);
       bool nan = (bits & 0x7fffffff) > 0x7f800000;
-      store(out, i, uint16_t((nan ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16));
-    }
-    return out;
+      return uint16_t((nan ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    });
   }
 };
 
@@ -166,7 +177,9 @@ struct Float16 {
   static const byte* widen(const byte* in, byte* out, size_t count) {
     size_t i = 0;
 #ifdef __AVX2__
-    for (; i + 8 <= count; i += 8) store(out, i / 8, _mm256_cvtph_ps(load<__m128i>(in, i / 8)));
+    generate(out, nullptr, count / 8,
+             [=](size_t v) { return _mm256_cvtph_ps(load<__m128i>(in, v)); });
+    i = count / 8 * 8;
 #endif
     for (; i < count; ++i) store(out, i, widen(load<uint16_t>(in, i)));
     return out;
@@ -174,9 +187,10 @@ struct Float16 {
   static const byte* narrow(const byte* in, byte* out, size_t count) {
     size_t i = 0;
 #ifdef __AVX2__
-    for (; i + 8 <= count; i += 8) {
-      store(out, i / 8, _mm256_cvtps_ph(load<__m256>(in, i / 8), _MM_FROUND_TO_NEAREST_INT));
-    }
+    generate(out, nullptr, count / 8, [=](size_t v) {
+      return _mm256_cvtps_ph(load<__m256>(in, v), _MM_FROUND_TO_NEAREST_INT);
+    });
+    i = count / 8 * 8;
 #endif
     for (; i < count; ++i) store(out, i, narrow(load<float>(in, i)));
     return out;
@@ -189,19 +203,14 @@ T power_of_two(int exponent) {
 }
 
 template <class T>
-const byte* times_power_of_two(const byte* in, byte* out, size_t count, int exponent) {
-  const T factor = power_of_two<T>(exponent);
-  return transform<T>(in, out, count, [=](T value) { return value * factor; });
-}
-
-template <class T>
 bool is_below(T value, T limit) {  // False for a NaN.
-  return (value < limit) & (value > -limit);
+  return T(__builtin_fabsl(value)) < limit;
 }
 
 template <class T>
 bool all_below(const byte* values, size_t count, T limit) {
   std::conditional_t<sizeof(T) == 4, uint32_t, std::uint64_t> below = 0;
+  ALLSUM_INDEPENDENT
   for (size_t i = 0; i < count; ++i) below += is_below(load<T>(values, i), limit);
   return below == count;
 }
@@ -216,7 +225,7 @@ const byte* fold(const Reduction& job, size_t at, size_t count, int scale, byte*
     byte* scratch = k ? next : total;
     const byte* operand = Format::widen(job.inputs[k] + at, scratch, count);
     const int exponent = (job.input_scales ? job.input_scales[k] : 0) - scale;
-    if (exponent) operand = times_power_of_two<T>(operand, scratch, count, exponent);
+    if (exponent) operand = multiply(operand, power_of_two<T>(exponent), scratch, nullptr, count);
     if (k) combine<T, F>(so_far, operand, total, nullptr, count);
     so_far = k ? total : operand;
   }
@@ -261,7 +270,8 @@ bool raise_scale(const Reduction& job, const byte* safe, size_t count, size_t do
   *job.output_scale = std::uint8_t(scale);
   alignas(64) byte tile[kTileBytes];
   for (size_t at = 0, n; (n = tile_count<Format>(done - at)); at += n * Format::kBytes) {
-    times_power_of_two<T>(Format::widen(job.output + at, tile, n), tile, n, before - scale);
+    multiply(Format::widen(job.output + at, tile, n), power_of_two<T>(before - scale), tile,
+             nullptr, n);
     deliver(job, Format::narrow(tile, job.output + at, n), at, n * Format::kBytes);
   }
   return true;
@@ -296,19 +306,23 @@ template <class Format>
 template <class Format>
 void add_in_range(const Reduction& job) {
   using T = typename Format::Wide;
-  const T divisor = T(job.divisor);
-  const bool in_range = std::is_same_v<Format, Float16> && !job.input_scales && !job.output_scale;
+  // No sum of float16 overflows in 32 bits, and no average of unscaled ones in 16.
+  bool in_range = std::is_same_v<Format, Float16> && !job.output_scale;
+  for (size_t k = 0; job.input_scales && k < job.input_count; ++k) in_range &= !job.input_scales[k];
   alignas(64) byte total[kTileBytes];
   for (size_t at = 0, count; (count = tile_count<Format>(job.bytes - at));
        at += count * Format::kBytes) {
     const int scale = job.output_scale ? *job.output_scale : 0;
     const byte* result = fold<Format, Add>(job, at, count, scale, total);
-    if (!in_range && !all_below(result, count, Format::kOverflow * divisor)) {
+    if (!in_range && !all_below(result, count, Format::kOverflow * T(job.divisor))) {
       add_large<Format>(job, at, count, result, total);
       result = total;
+    } else if (job.divisor != 1 && Format::kBytes == sizeof(T)) {
+      byte* second = job.second_output ? job.second_output + at : nullptr;
+      divide<T>(result, job.divisor, job.output + at, second, count);
+      continue;
     } else if (job.divisor != 1) {
-      byte* out = Format::kBytes == sizeof(T) ? job.output + at : total;
-      result = transform<T>(result, out, count, [=](T sum) { return sum / divisor; });
+      result = divide<T>(result, job.divisor, total, nullptr, count);
     }
     deliver(job, Format::narrow(result, job.output + at, count), at, count * Format::kBytes);
   }
