@@ -43,7 +43,7 @@ void Executor::start() {
 }
 
 Executor::~Executor() {
-  if (!done()) context_.router.forget(this);
+  if (owner == this && !done()) context_.router.forget(this);
   for (const Outflow& out : outflows_) {
     if (out.queued && out.queued_eager)
       context_.unspend_allowance(rank_of(out.edge->route.back()), out.queued_eager);

@@ -22,12 +22,11 @@
 
 namespace allsum {
 
-class Executor final : Client {
+class Executor final : public Client {
  public:
   // `stamp` names the call in each frame. The program must fit the call, and both must outlive
   // the executor.
   Executor(Context& context, const Program& program, const Call& call, const Header& stamp);
-  Executor(const Executor&) = delete;
   ~Executor();
 
   // Not in the constructor, so that an exception cannot leave queued frames without their owner.

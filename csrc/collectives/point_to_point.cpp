@@ -33,7 +33,8 @@ Iterator older(Iterator a, Iterator b, Iterator end) {
 }  // namespace
 
 void PointToPoint::Transfer::run(const Program& program) {
-  executor.emplace(owner.context_, program, *call, owner.stamp(*call));
+  executor.emplace(messages.context_, program, *call, messages.stamp(*call));
+  executor->owner = owner;
   executor->on_written = [this] { check_done(); };
   executor->start();
 }
@@ -46,7 +47,7 @@ void PointToPoint::Transfer::envelope_passed() {
 void PointToPoint::Transfer::check_done() {
   if (done || !passed || (executor && !executor->done())) return;
   done = true;
-  next_done = std::exchange(owner.done_, this);
+  next_done = std::exchange(messages.done_, this);
 }
 
 PointToPoint::PointToPoint(Context& context, std::uint64_t group, std::span<const Rank> members)
@@ -282,9 +283,9 @@ const Call* PointToPoint::stranded(const std::map<std::uint32_t, std::uint64_t>&
 }
 
 void PointToPoint::fail(const std::shared_ptr<const Fault>& fault) {
+  if (!transfers_.empty()) context_.router.forget(this);
   for (auto& [key, transfer] : transfers_) {
     transfer.executor.reset();
-    if (!transfer.passed) context_.router.forget(&transfer);
     context_.finish(*transfer.call, fault);
   }
   while (!posted_.empty()) {

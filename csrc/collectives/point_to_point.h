@@ -12,7 +12,7 @@
 
 namespace allsum {
 
-class PointToPoint {
+class PointToPoint final : Client {
  public:
   PointToPoint(Context& context, std::uint64_t group, std::span<const Rank> members);
   ~PointToPoint();
@@ -57,14 +57,16 @@ class PointToPoint {
 
   // A message whose bytes are being sent or received.
   struct Transfer final : Client {
-    Transfer(PointToPoint& owner, std::shared_ptr<Call> call)
-        : owner(owner), call(std::move(call)) {}
+    Transfer(PointToPoint& messages, std::shared_ptr<Call> call)
+        : messages(messages), call(std::move(call)) {
+      owner = &messages;
+    }
     void run(const Program& program);
     void envelope_passed();  // It has been written, or read.
     void check_done();
     void frame_written(std::uint32_t, const Header&) override { envelope_passed(); }
 
-    PointToPoint& owner;
+    PointToPoint& messages;
     std::shared_ptr<Call> call;
     Program direct;
     std::optional<Executor> executor;

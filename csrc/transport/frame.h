@@ -75,6 +75,11 @@ inline constexpr std::size_t kMaxHops = 4096;
 // that memory or it goes away. These two may queue frames, and must do nothing else to the router.
 class Client {
  public:
+  Client() = default;
+  Client(const Client&) = delete;
+
+  const Client* owner = this;  // Router::forget(owner) forgets all its clients, in one pass.
+
   virtual void frame_picked(std::uint32_t /*token*/) {}
   virtual void frame_written(std::uint32_t /*token*/, const Header&) {}
 

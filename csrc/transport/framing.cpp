@@ -92,7 +92,7 @@ void FrameReader::finish_phase() {
 }
 
 void FrameReader::forget(const Client* client) {
-  if (placed_by_ != client) return;
+  if (!placed_by_ || placed_by_->owner != client) return;
   placed_by_ = nullptr;
   skipping_ = true;
 }
@@ -176,7 +176,7 @@ void FrameWriter::retire(std::size_t bytes) {
 void FrameWriter::forget(const Client* client) {
   for (auto* frames : {&control_, &batch_}) {
     for (Frame& frame : *frames) {
-      if (frame.client != client) continue;
+      if (!frame.client || frame.client->owner != client) continue;
       if (!frame.block && frame.header.length) frame.hold(pool_.copy(frame.bytes()));
       frame.client = nullptr;
     }

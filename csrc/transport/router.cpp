@@ -91,7 +91,9 @@ void Router::forget(const Client* client) {
   }
   for (auto& [hop, waiting] : queues_) {
     for (auto& queue : waiting.data) {
-      std::erase_if(queue, [&](const auto& item) { return item.second.client == client; });
+      std::erase_if(queue, [&](const auto& item) {
+        return item.second.client && item.second.client->owner == client;
+      });
     }
   }
 }

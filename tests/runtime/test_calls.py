@@ -4,6 +4,7 @@ import gc
 import itertools
 import os
 import resource
+import signal
 import threading
 import weakref
 
@@ -116,6 +117,25 @@ def many_pending(comm):
 
 def test_many_pending_messages_find_their_receives():
     run(many_pending, (2, None))
+
+
+def abort_with_a_backlog(comm):
+    """With a scan of the queued frames for each send, the abort outlasts the test's deadline."""
+    pids, group = comm.all_gather(os.getpid()), everyone(comm)
+    group.barrier()
+    if comm.rank == 0:
+        os.kill(pids[1], signal.SIGSTOP)
+        x = np.ones(1)
+        futures = [group.send(x, 1, wait=False) for _ in range(150_000)]
+        group.abort()
+        os.kill(pids[1], signal.SIGCONT)
+        assert all(future.done() for future in futures)
+        assert caught(futures[-1].result).ranks == [0]
+    return int(comm.all_reduce(np.array([comm.rank + 1]))[0])
+
+
+def test_a_group_with_many_sends_queued_for_a_stalled_rank_can_abort():
+    assert run(abort_with_a_backlog, (2, None)) == [3, 3]
 
 
 def dropped(comm):
