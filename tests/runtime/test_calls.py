@@ -67,7 +67,7 @@ def test_uneven_parts_must_have_the_same_rows(place):
 
 
 def named(comm):
-    names = ["loss", "count", "loss"] if comm.rank else ["count", "loss", "loss"]
+    names = ["loss", "count", "loss"] if comm.rank else np.array(["count", "loss", "loss"])
     groups = {}
     for name in names:
         groups.setdefault(name, []).append(comm.subgroup([0, 1], name))

@@ -53,12 +53,10 @@ class FaultMessages:
             cause = f"{who} ran out of {fault.reason}. {_REMEDIES.get(fault.reason, 'Free some')}"
         elif fault.cause == "aborted":
             cause = f"{who} gave up: {fault.reason}"
+        elif fault.cause == "died":
+            cause = f"{who} {fault.reason or 'died'}"
         else:
-            cause = (
-                f"{who} {fault.reason or 'died'}"
-                if fault.cause == "died"
-                else f"{who} closed it or exited"
-            )
+            cause = f"{who} closed it or exited"
         own = fault.cause == "exhausted" and self._rank in fault.ranks
         kind = errors.ResourceError if own else errors.PeerError
         return kind(self._sentence(fault, cause), self.members(fault.ranks))

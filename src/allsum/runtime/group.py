@@ -82,11 +82,8 @@ class Group:
         self.native = _core.Group(
             job.engine, id, self.members, needed, routing.lost, schedule, hooks, timeout
         )
-        if (
-            (fault := self.native.fault())
-            and fault.cause == "exhausted"
-            and job.rank in fault.ranks
-        ):
+        fault = self.native.fault()
+        if fault and fault.cause == "exhausted" and job.rank in fault.ranks:
             raise self.messages.error(fault)
         self._children: Counter[tuple[tuple[int, ...], str]] = Counter()
         self._lock = threading.Lock()
@@ -111,7 +108,7 @@ class Group:
         The nth group with the same members and `key`, by default `name`, is the same on all.
         """
         members = tuple(self.members[rank] for rank in ranks)
-        key = (name or "") if key is None else key
+        key = str(name or "") if key is None else key  # NumPy's strings have a repr of their own.
         with self._lock:
             self._children[members, key] += 1
             id = make_id(self.id, members, key, self._children[members, key])
