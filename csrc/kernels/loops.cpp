@@ -219,15 +219,16 @@ bool all_below(const byte* values, size_t count, T limit) {
 template <class Format, class F>
 const byte* fold(const Reduction& job, size_t at, size_t count, int scale, byte* total) {
   using T = typename Format::Wide;
-  alignas(64) byte next[kTileBytes];
-  const byte* so_far = nullptr;
-  for (size_t k = 0; k < job.input_count; ++k) {
-    byte* scratch = k ? next : total;
-    const byte* operand = Format::widen(job.inputs[k] + at, scratch, count);
+  auto operand = [&](size_t k, byte* scratch) {
+    const byte* wide = Format::widen(job.inputs[k] + at, scratch, count);
     const int exponent = (job.input_scales ? job.input_scales[k] : 0) - scale;
-    if (exponent) operand = multiply(operand, power_of_two<T>(exponent), scratch, nullptr, count);
-    if (k) combine<T, F>(so_far, operand, total, nullptr, count);
-    so_far = k ? total : operand;
+    return exponent ? multiply(wide, power_of_two<T>(exponent), scratch, nullptr, count) : wide;
+  };
+  alignas(64) byte next[kTileBytes];
+  const byte* so_far = operand(0, total);
+  for (size_t k = 1; k < job.input_count; ++k) {
+    combine<T, F>(so_far, operand(k, next), total, nullptr, count);
+    so_far = total;
   }
   return so_far;
 }
