@@ -152,11 +152,9 @@ void Call::prepare(std::uint32_t member, std::uint32_t members) {
   }
   if (!type_name.empty()) sign_text(signature, type_name);
   if (!label.empty()) sign_text(signature, label);
-  for (const auto* parts : {&inputs, &outputs}) {
-    for (const View& part : *parts) {
-      if (part.bytes() % size_of(signature.dtype)) refuse(*this, "a part splits an element");
-    }
-  }
+  auto splits = [item = size_of(signature.dtype)](const View& part) { return part.bytes() % item; };
+  if (std::ranges::any_of(inputs, splits) || std::ranges::any_of(outputs, splits))
+    refuse(*this, "a part splits an element");
   sign_lengths(*this, member);
   if (!shape.empty()) sign_shape(*this);
   // A sum is written over an input that has just been read, and so is in the cache already.
@@ -166,13 +164,14 @@ void Call::prepare(std::uint32_t member, std::uint32_t members) {
 }
 
 void Call::clear() {
-  std::vector<View> room[] = {std::move(inputs), std::move(outputs)};
-  auto axes = std::move(shape);
-  std::destroy_at(this);
-  new (this) Call;
-  (shape = std::move(axes)).clear();
-  (inputs = std::move(room[0])).clear();
-  (outputs = std::move(room[1])).clear();
+  static_cast<CallState&>(*this) = {};
+  inputs.clear();
+  outputs.clear();
+  type_name.clear();
+  label.clear();
+  shape.clear();
+  warning.reset();
+  done.store(false, std::memory_order_relaxed);
 }
 
 void Call::protect_inputs(std::uint32_t member) {

@@ -77,16 +77,13 @@ struct PartCounts {
 };
 PartCounts part_counts(Collective collective, bool is_root, std::size_t members);
 
-struct Call {
+// The fields of a call that own no memory, so that one assignment resets them.
+struct CallState {
   // Set by the caller, then checked and completed by `prepare`.
   Signature signature;
-  std::vector<View> inputs, outputs;
   std::uint32_t peer = 0;  // Of a message. For kAnyMember, the sender is put here.
   std::uint64_t tag = 0;
   Duration timeout{};
-  std::string type_name;              // Of an opaque type.
-  std::string label;                  // What the call is for.
-  std::vector<std::ptrdiff_t> shape;  // Of one part. Empty if it is flat or is not to be compared.
 
   Kernel kernel = nullptr;    // Null if the call only moves bytes.
   std::uint32_t divisor = 1;  // For the complete sum.
@@ -101,9 +98,18 @@ struct Call {
   std::size_t timed_index = 0;  // Of a message, in PointToPoint::timed().
   Timer timer = Timer::kWaiting;
   Time asked{};
-  std::optional<Fault> warning;
-  std::vector<std::byte> snapshot;  // The copy that `protect_inputs` made.
+};
 
+struct Call : CallState {
+  // Set by the caller.
+  std::vector<View> inputs, outputs;
+  std::string type_name;              // Of an opaque type.
+  std::string label;                  // What the call is for.
+  std::vector<std::ptrdiff_t> shape;  // Of one part. Empty if it is flat or is not to be compared.
+
+  // Guarded by the engine's lock.
+  std::optional<Fault> warning;
+  std::vector<std::byte> snapshot;  // The copy that `protect_inputs` made, until the call ends.
   std::shared_ptr<const Fault> fault;
   std::atomic<bool> done = false;  // Publishes `fault`, `peer` and the outputs.
 
@@ -115,7 +121,7 @@ struct Call {
   }
   void prepare(std::uint32_t member, std::uint32_t members);  // Throws BadCall.
 
-  void clear();  // Resets it, but keeps the capacity of its vectors.
+  void clear();  // Resets a call that succeeded, but keeps the capacity of its vectors.
 
   // Copies the inputs aside if writing the outputs could change them.
   void protect_inputs(std::uint32_t member);

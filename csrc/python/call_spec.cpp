@@ -94,6 +94,8 @@ ElementType type_of_array(nb::handle array) {
   return type;
 }
 
+nb::object default_op() { return nb::steal(PyUnicode_InternFromString(name_of(Op::kSum))); }
+
 Op parse_op(nb::handle name) { return parse<Op, kOps>("op", name); }
 
 std::int64_t whole_number(const char* name, nb::handle value) {
@@ -137,7 +139,7 @@ void bind_call_spec(nb::module_& module) {
   const auto none = nb::none();
   nb::class_<CallSpec>(module, "Call")
       .def("__init__", init, "collective"_a, "input"_a = none, "output"_a = none, nb::kw_only(),
-           "dtype"_a = none, "op"_a.none() = "sum", "root"_a.none() = 0, "peer"_a = none,
+           "dtype"_a = none, "op"_a.none() = default_op(), "root"_a.none() = 0, "peer"_a = none,
            "tag"_a.none() = 0, "label"_a = none, "shape"_a = none, "uneven"_a = false,
            "internal"_a = false, "timeout"_a = 0.0)
       .def_prop_ro("collective", [](const CallSpec& self) { return name_of(self.collective); });

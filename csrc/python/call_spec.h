@@ -30,6 +30,7 @@ ElementType type_of_array(nanobind::handle array);
 Op parse_op(nanobind::handle name);
 std::int64_t whole_number(const char* name, nanobind::handle value);
 
+nanobind::object default_op();  // "sum", interned, since `parse_op` finds such a name at once.
 bool is_array(nanobind::handle object);
 
 void bind_call_spec(nanobind::module_& module);

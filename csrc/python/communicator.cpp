@@ -12,6 +12,13 @@ namespace {
 
 using enum Collective;
 
+void check_target(Collective collective, nb::handle x) {
+  if (is_array(x)) return;
+  throw BadCall(std::string(name_of(collective)) +
+                " writes into its argument, so that must be a NumPy array, not " +
+                nb::str(x.type().attr("__name__")).c_str());
+}
+
 class NativeCommunicator {
  public:
   explicit NativeCommunicator(nb::object future) : future_(std::move(future)) {}
@@ -30,14 +37,19 @@ class NativeCommunicator {
   // `op` or `root` is null if the collective does not take one.
   nb::object in_place(Collective collective, nb::handle x, nb::handle op, nb::handle root,
                       nb::handle wait) const {
-    if (!is_array(x)) {
-      throw BadCall(std::string(name_of(collective)) +
-                    " writes into its argument, so that must be a NumPy array, not " +
-                    nb::str(x.type().attr("__name__")).c_str());
-    }
+    check_target(collective, x);
     return submit({collective, nb::borrow(x), nb::borrow(x), type_of_array(x),
                    op ? parse_op(op) : Op::kSum, root ? whole_number("a rank", root) : 0},
                   x, wait);
+  }
+
+  template <Collective kSide>
+  nb::object message(nb::handle x, nb::handle peer, nb::handle tag, nb::handle wait) const {
+    check_target(kSide, x);
+    CallSpec call{kSide, nb::borrow(x), nb::borrow(x), type_of_array(x)};
+    if (!peer.is_none()) call.peer = whole_number("a rank", peer);
+    call.tag = whole_number("the tag", tag);
+    return submit(call, kSide == kRecv ? x : nb::handle(Py_None), wait);
   }
 
   nb::object barrier(nb::handle wait) const { return submit({kBarrier}, nb::none(), wait); }
@@ -52,7 +64,8 @@ class NativeCommunicator {
 void bind_communicator(nb::module_& module) {
   using Any = nb::handle;
   const auto x = "x"_a.none();
-  const auto op = "op"_a.none() = "sum", root = "root"_a.none() = 0, wait = "wait"_a.none() = true;
+  const auto op = "op"_a.none() = default_op();
+  const auto root = "root"_a.none() = 0, wait = "wait"_a.none() = true;
   nb::class_<NativeCommunicator>(module, "NativeCommunicator")
       .def(nb::init<nb::object>())
       .def("_bind", &NativeCommunicator::bind)
@@ -78,6 +91,10 @@ void bind_communicator(nb::module_& module) {
           },
           x, root, op, nb::kw_only(), wait,
           "Replace the root's `x` by the reduction of every rank's. Return `x`.")
+      .def("_send", &NativeCommunicator::message<kSend>, x, "dest"_a.none(), "tag"_a.none(), wait)
+      .def("recv", &NativeCommunicator::message<kRecv>, x, "source"_a.none(), "tag"_a.none() = 0,
+           nb::kw_only(), wait,
+           "Fill `x` with the first message with this tag from `source`, or from anyone if None.")
       .def("barrier", &NativeCommunicator::barrier, nb::kw_only(), wait,
            "Return when every rank has called it.");
 }

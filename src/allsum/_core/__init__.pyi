@@ -230,5 +230,9 @@ class NativeCommunicator:
     def reduce(self, x: NDArray[Any], root: int = 0, op: str = "sum", *, wait: bool = True) -> Any:
         """Replace the root's `x` by the reduction of every rank's. Return `x`."""
 
+    def _send(self, x: NDArray[Any], dest: int, tag: int, wait: bool = True) -> Any: ...
+    def recv(self, x: NDArray[Any], source: int | None, tag: int = 0, *, wait: bool = True) -> Any:
+        """Fill `x` with the first message with this tag from `source`, or from anyone if None."""
+
     def barrier(self, *, wait: bool = True) -> Any:
         """Return when every rank has called it."""

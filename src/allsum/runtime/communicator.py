@@ -1,6 +1,6 @@
 """The `Communicator`: collectives and messages on NumPy arrays.
 
-`all_reduce`, `broadcast`, `reduce` and `barrier` are inherited from the core.
+`all_reduce`, `broadcast`, `reduce`, `recv` and `barrier` are inherited from the core.
 """
 
 import math
@@ -165,16 +165,7 @@ class Communicator(_core.NativeCommunicator):
     def send(self, x: ArrayLike, dest: int, tag: int = 0, *, wait: bool = True) -> Any:
         """Send `x` to `dest`. Above 64 KiB, or with a large backlog, it waits for the `recv`."""
         x = x if type(x) is ndarray else arrays.as_array("send", x)
-        return self._submit(Call("send", x, peer=dest, tag=tag), None, wait)
-
-    def recv(self, x: Array, source: int | None, tag: int = 0, *, wait: bool = True) -> Any:
-        """Fill `x` with the first message with this tag from `source`, or from anyone if None."""
-        if not isinstance(x, ndarray):
-            raise InputError(
-                "recv writes into its argument, so that must be a NumPy array, "
-                f"not {type(x).__name__}"
-            )
-        return self._submit(Call("recv", None, x, peer=source, tag=tag), x, wait)
+        return self._send(x, dest, tag, wait)
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """Return the communicator of the ranks with this `color`, ordered by `key`, then rank.
