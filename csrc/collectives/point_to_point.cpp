@@ -240,7 +240,6 @@ bool PointToPoint::advance() {
 }
 
 void PointToPoint::start_timeout(Call& call) {
-  if (call.since || call.done) return;
   call.timed_index = timed_.size();
   timed_.push_back(&call);
   call.since = Clock::now();

@@ -31,9 +31,7 @@ class Group {
   void submit(std::shared_ptr<Call> call);
   // Call it when a thread waits for the call. A receive may be posted long before its message is
   // due, so a message's time-out starts only then.
-  void start_timeout(Call& call) {
-    if (call.is_message()) messages_->start_timeout(call);
-  }
+  void start_timeout(Call& call);
   bool claim_program(std::uint32_t key) { return programs_.claimed.insert(key).second; }
   void hand_out(std::uint32_t member, std::uint32_t key, Bytes program);
 
@@ -109,6 +107,7 @@ class Group {
   std::optional<Time> mismatched_since_;
   std::shared_ptr<const Fault> fault_;
   Time grace_until_;
+  Time messages_due_ = Time::max();  // No message's time-out needs attention before this.
 };
 
 }  // namespace allsum

@@ -14,6 +14,13 @@ constexpr Duration kTimeToStateSides = 800ms;
 constexpr Duration kTimeToAnswer = 700ms;
 constexpr Duration kLatestWarning = 30s;
 
+// When `watch_time` next has anything to do for a call whose time-out is running.
+Time due(const Call& call) {
+  if (call.timer == Timer::kWaiting)
+    return *call.since + std::min(call.timeout / 2, kLatestWarning);
+  return call.timer == Timer::kWarned ? *call.since + call.timeout : call.asked;
+}
+
 }  // namespace
 
 std::string Group::name(const Call& call) const {
@@ -156,6 +163,12 @@ GroupStatus Group::status() const {
   return status;
 }
 
+void Group::start_timeout(Call& call) {
+  if (!call.is_message() || call.since || call.done) return;
+  messages_->start_timeout(call);
+  messages_due_ = std::min(messages_due_, due(call));
+}
+
 void Group::tick(Time now) {
   if (fault_) {
     if (now >= grace_until_) end_calls();
@@ -173,13 +186,18 @@ void Group::tick(Time now) {
     if (!current()->since) current()->since = now;
     watch_time(*current(), now);
   }
-  // By index, since a time-out empties the list.
-  for (std::size_t i = 0; !fault_ && i < messages_->timed().size(); ++i) {
-    watch_time(*messages_->timed()[i], now);
+  if (fault_ || now < messages_due_) return;
+  Time next = Time::max();
+  for (Call* call : messages_->timed()) {
+    watch_time(*call, now);
+    if (fault_) return;  // That has emptied the list.
+    next = std::min(next, due(*call));
   }
+  messages_due_ = next;
 }
 
 void Group::watch_time(Call& call, Time now) {
+  if (now < due(call)) return;
   const Duration waited = now - *call.since;
   auto ask = [&](Timer next) {
     call.timer = next;
@@ -189,11 +207,7 @@ void Group::watch_time(Call& call, Time now) {
   if (call.timer != Timer::kAskedToFail && waited >= call.timeout) {
     return ask(Timer::kAskedToFail);
   }
-  if (call.timer == Timer::kWaiting) {
-    if (waited >= std::min(call.timeout / 2, kLatestWarning)) ask(Timer::kAskedToWarn);
-    return;
-  }
-  if (call.timer == Timer::kWarned) return;
+  if (call.timer == Timer::kWaiting) return ask(Timer::kAskedToWarn);
   if (!detector_.answered(call.asked) && now < call.asked + kTimeToAnswer) return;
 
   Fault fault = detector_.blame(status_of(call), spec_.needed, call.asked);
