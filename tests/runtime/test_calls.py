@@ -101,6 +101,16 @@ def test_a_mismatch_reports_labels_and_an_abort_passes_it_on(place):
     assert run(labels, place) == [{0: "step 0", 1: "step 1", 2: "step 1"}] * 3
 
 
+def similar_labels(comm):
+    label = ["step 142607", "step 146354"][comm.rank]  # Their hashes have the same low 32 bits.
+    return type(caught(group_of(comm).native.run, Call("barrier", label=label)))
+
+
+@pytest.mark.parametrize("network", [None, "line:2"])
+def test_labels_are_compared_by_more_than_32_bits(network):
+    assert run(similar_labels, (2, network)) == [allsum.MismatchError] * 2
+
+
 def many_pending(comm):
     """Receives are posted in the opposite order to their messages, the worst case for a scan."""
     count = 20_000
