@@ -43,7 +43,7 @@ PACKAGES = {
         "simulate_delays": "A b workers * rtol maxiter method exponent relaxation reads guard "
         "own_rows seed",
         "Result": "x status converged success residual residual_norm sweeps steps method stages "
-        "threads relaxation rollbacks staleness max_staleness coupling",
+        "threads relaxation rollbacks staleness max_staleness coupling condition",
     },
     "allsum.shuffle": {"Groups": "steps partitions average synchronize close"},
     "allsum.torch": {
@@ -54,7 +54,7 @@ PACKAGES = {
         "export": "plan * chunks runtime protocol in_place",
         "Export": "xml rate loss needs_routes plan check save to_dict",
         "check": "path",
-        "Check": "valid problems runtimes obstacles to_dict | program",
+        "Check": "valid problems runtimes versions obstacles to_dict | program",
     },
     "allsum.lab.faults": {
         "pull_cable": "link",
