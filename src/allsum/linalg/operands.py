@@ -3,8 +3,7 @@
 import mmap
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,10 +17,11 @@ MAX_ROWS = 2**32 - 2
 _PACKED_BYTES = 2**30
 # Least squares forms products of six entries, which must stay within a float's range.
 SMALLEST, LARGEST = 1e-50, 1e50
+# The relative error of float16 and float32. For other types the solver's own errors set the limit.
+_PRECISION, _SOLVER_PRECISION = {"e": 2.0**-10, "f": 2.0**-23}, 1e-13
 
 
-@dataclass(frozen=True, slots=True)
-class Operator:
+class Operator(NamedTuple):
     """A matrix. It shares the caller's memory where the core can read that well."""
 
     native: core.Matrix
@@ -60,7 +60,7 @@ def as_operator(a: Any) -> Operator:
         raise InputError("A must be an array or a sparse matrix: a LinearOperator has no rows")
     values = _as_real("A", a)
     _check_shape(values.shape)
-    precision = _precision(values.dtype)
+    precision = _PRECISION.get(values.dtype.char, _SOLVER_PRECISION)
     if values.dtype not in csr.FLOATS or not values.flags.aligned or _worth_packing(values):
         values = values.astype(np.float32 if values.dtype.char in "ef" else np.float64, order="C")
     return Operator(core.Matrix(values), (values.shape[0], values.shape[1]), values, precision)
@@ -126,11 +126,6 @@ def is_sparse(a: object) -> bool:
     return sparse is not None and not isinstance(a, np.ndarray) and sparse.issparse(a)
 
 
-def _precision(dtype: np.dtype[Any]) -> float:
-    """The solver's own rounding errors set the limit for float64 and for integers."""
-    return {2: 2.0**-10, 4: 2.0**-23}.get(dtype.itemsize if dtype.kind == "f" else 8, 1e-13)
-
-
 def _worth_packing(values: Array) -> bool:
     """Rows that are not contiguous are slow to read, which matters unless A is very tall."""
     rows, columns = values.shape
@@ -182,4 +177,5 @@ def _from_sparse(name: str, given: Any) -> Operator:
         native = core.Matrix(values, starts, indices, shape[1])
     except (ValueError, TypeError, IndexError, OverflowError) as error:
         raise InputError(f"{name} is a damaged {given.format.upper()} matrix: {error}") from None
-    return Operator(native, shape, values, _precision(given.dtype), (starts, indices))
+    precision = _PRECISION.get(given.dtype.char, _SOLVER_PRECISION)
+    return Operator(native, shape, values, precision, (starts, indices))
