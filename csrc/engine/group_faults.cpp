@@ -11,7 +11,6 @@ using Cause = Fault::Cause;
 using Timer = Call::Timer;
 
 constexpr Duration kTimeToStateSides = 800ms;
-constexpr Duration kTimeToAnswer = 700ms;
 constexpr Duration kLatestWarning = 30s;
 
 // When `watch_time` next has anything to do for a call whose time-out is running.
@@ -208,7 +207,7 @@ void Group::watch_time(Call& call, Time now) {
     return ask(Timer::kAskedToFail);
   }
   if (call.timer == Timer::kWaiting) return ask(Timer::kAskedToWarn);
-  if (!detector_.answered(call.asked) && now < call.asked + kTimeToAnswer) return;
+  if (detector_.awaits_answers(call.asked, now)) return;
 
   Fault fault = detector_.blame(status_of(call), spec_.needed, call.asked);
   fault.during = name(call);

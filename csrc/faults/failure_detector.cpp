@@ -7,6 +7,8 @@ namespace {
 
 // A gap between ticks this long means that the process was suspended.
 constexpr Duration kSuspension = std::chrono::seconds(2);
+// However slow its own rounds are, a rank listens for this many ticks before it calls one silent.
+constexpr std::size_t kTicksToAnswer = 5;
 
 // These complete sentences that start with the rank, or the link.
 constexpr const char* kUnproved =
@@ -28,7 +30,10 @@ Header lane_header(Kind kind, LaneId lane) {
 }  // namespace
 
 FailureDetector::FailureDetector(Context& context, Listener& listener)
-    : context_(context), listener_(listener), peers_(context.size) {}
+    : context_(context),
+      listener_(listener),
+      peers_(context.size),
+      recent_ticks_(kTicksToAnswer, Clock::now()) {}
 
 void FailureDetector::announce(Header header, Bytes payload) {
   header.source = context_.rank;
@@ -61,7 +66,7 @@ LaneId FailureDetector::read_lane(const Header& header) const {
 }
 
 bool FailureDetector::just_resumed(Time now) {
-  if (now - last_tick_ > kSuspension) resumed_until_ = now + kSuspension;
+  if (now - recent_ticks_.back() > kSuspension) resumed_until_ = now + kSuspension;
   return now < resumed_until_;
 }
 
@@ -204,7 +209,8 @@ void FailureDetector::receive(const Frame& frame) {
     case Kind::kClosing:
       return note_closed(header.source);
     case Kind::kQuery:
-      return receive_query(frame);
+      must_report_ |= forward_if_new(frame, peers_[header.source].query_serial);
+      return;
     case Kind::kStatus:
       return receive_status(frame);
     default:
@@ -217,12 +223,13 @@ void FailureDetector::receive(const Frame& frame) {
 
 void FailureDetector::tick(Time now) {
   just_resumed(now);
-  last_tick_ = now;
+  recent_ticks_.pop_front();
+  recent_ticks_.push_back(now);
   give_up_suspects(now - kGrace);
   for (; !still_relayed_.empty() && still_relayed_[0].first <= now; still_relayed_.pop_front()) {
     context_.router.stop_relaying(still_relayed_[0].second);
   }
-  send_reports(now);
+  send_reports();
 }
 
 const Fault* FailureDetector::failure_of(std::uint64_t group) const {

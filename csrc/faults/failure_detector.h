@@ -55,7 +55,7 @@ class FailureDetector {
 
   // Finding out what the other ranks are waiting for (status_reports.cpp).
   void inquire() { must_ask_ = must_report_ = true; }
-  bool answered(Time since);
+  bool awaits_answers(Time since, Time now);  // False once all are in, or the rest are overdue.
   Fault blame(const GroupStatus& waiter, std::span<const Rank> relays, Time since);
 
   const std::vector<Fault>& deaths() const { return deaths_; }  // In the order heard.
@@ -100,10 +100,9 @@ class FailureDetector {
   LaneId id_of(const Lane& lane) const;
   LaneId read_lane(const Header& header) const;
 
-  void receive_query(const Frame& frame);
   void receive_status(const Frame& frame);
-  void send_reports(Time now);
-  std::set<std::uint64_t> groups_awaiting_us(Time now) const;
+  void send_reports();
+  std::set<std::uint64_t> groups_awaiting_us() const;
   const WaitGraph& wait_graph(Time since);
 
   Context& context_;
@@ -117,12 +116,13 @@ class FailureDetector {
   std::map<LaneId, Fault> lost_;
   std::map<std::uint64_t, Fault> failures_;
   std::deque<std::pair<Time, std::uint64_t>> still_relayed_;  // Failed groups, and until when.
-  Time last_tick_ = Clock::now(), resumed_until_;
+  std::deque<Time> recent_ticks_;                             // The oldest first.
+  Time resumed_until_;
 
   bool must_ask_ = false, must_report_ = false;  // At the next tick, once for all who asked.
-  Time last_query_;
-  std::set<std::uint64_t> reported_;       // The groups in our last status.
-  std::map<Time, WaitGraph> wait_graphs_;  // Kept for one tick, by `since`.
+  bool heard_status_ = false;                    // Since the last tick.
+  std::set<std::uint64_t> reported_;             // The groups in our last status.
+  std::map<Time, WaitGraph> wait_graphs_;        // Kept for one tick, by `since`.
 };
 
 }  // namespace allsum

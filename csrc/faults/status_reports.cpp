@@ -9,15 +9,14 @@
 namespace allsum {
 namespace {
 
-constexpr Duration kInquiryLasts = std::chrono::seconds(2);
+using namespace std::chrono_literals;
+
+// A rank with thousands of busy groups has that many frames to read before the query, and a long
+// status to write. Calling it silent would blame a healthy rank, so it gets longer.
+constexpr Duration kTimeToAnswer = 700ms, kTimeForEachGroup = 500us;
+constexpr std::size_t kPieceBytes = 64 << 10;
 
 }  // namespace
-
-void FailureDetector::receive_query(const Frame& frame) {
-  if (!forward_if_new(frame, peers_[frame.header.source].query_serial)) return;
-  must_report_ = true;
-  last_query_ = Clock::now();
-}
 
 void FailureDetector::receive_status(const Frame& frame) {
   const Header& header = frame.header;
@@ -31,12 +30,12 @@ void FailureDetector::receive_status(const Frame& frame) {
   Reader in(bytes_of(whole));
   peer.status = read_status(in, context_.size);
   peer.status_heard = Clock::now();
+  heard_status_ = true;
 }
 
-std::set<std::uint64_t> FailureDetector::groups_awaiting_us(Time now) const {
+std::set<std::uint64_t> FailureDetector::groups_awaiting_us() const {
   std::set<std::uint64_t> groups;
   for (const Peer& peer : peers_) {
-    if (peer.status_heard + kInquiryLasts < now) continue;
     for (const GroupStatus& group : peer.status) {
       if (std::ranges::count(group.members, context_.rank)) groups.insert(group.id);
     }
@@ -44,11 +43,10 @@ std::set<std::uint64_t> FailureDetector::groups_awaiting_us(Time now) const {
   return groups;
 }
 
-void FailureDetector::send_reports(Time now) {
+void FailureDetector::send_reports() {
   wait_graphs_.clear();
-  if (must_ask_) last_query_ = now;
-  if (!must_report_ && last_query_ + kInquiryLasts < now) return;
-  const std::set<std::uint64_t> asked = groups_awaiting_us(now);
+  if (!std::exchange(heard_status_, false) && !must_report_) return;
+  const std::set<std::uint64_t> asked = groups_awaiting_us();
   if (std::exchange(must_report_, false) || !std::ranges::includes(reported_, asked)) {
     const Status status = listener_.status(asked);
     reported_.clear();
@@ -56,10 +54,10 @@ void FailureDetector::send_reports(Time now) {
     Writer out;
     write_status(out, status);
     Header header{.kind = Kind::kStatus, .group = out.bytes().size()};
-    for (; header.offset < header.group; header.offset += kMaxPayload) {
+    for (; header.offset < header.group; header.offset += kPieceBytes) {
       const Bytes rest = out.bytes().subspan(header.offset);
       header.call = ++serial_;
-      announce(header, rest.first(std::min(rest.size(), kMaxPayload)));
+      announce(header, rest.first(std::min(rest.size(), kPieceBytes)));
     }
   }
   if (std::exchange(must_ask_, false)) announce({.kind = Kind::kQuery, .call = ++serial_});
@@ -72,7 +70,7 @@ const WaitGraph& FailureDetector::wait_graph(Time since) {
     if (peer.status_heard >= since) oldest = std::min(oldest, peer.status_heard);
   }
   if (auto found = wait_graphs_.find(oldest); found != wait_graphs_.end()) return found->second;
-  const Status own = listener_.status(groups_awaiting_us(Clock::now()));
+  const Status own = listener_.status(groups_awaiting_us());
   std::vector<const Status*> statuses(context_.size);
   for (Rank rank = 0; rank < context_.size; ++rank) {
     if (peers_[rank].status_heard >= since) statuses[rank] = &peers_[rank].status;
@@ -81,11 +79,15 @@ const WaitGraph& FailureDetector::wait_graph(Time since) {
   return wait_graphs_.try_emplace(oldest, statuses, closing_).first->second;
 }
 
-bool FailureDetector::answered(Time since) {
+bool FailureDetector::awaits_answers(Time since, Time now) {
+  bool all_heard = true;
+  std::ptrdiff_t groups = std::ssize(reported_);
   for (Rank rank = 0; rank < context_.size; ++rank) {
-    if (rank != context_.rank && !gone(rank) && peers_[rank].status_heard < since) return false;
+    all_heard &= rank == context_.rank || gone(rank) || peers_[rank].status_heard >= since;
+    groups = std::max(groups, std::ssize(peers_[rank].status));
   }
-  return wait_graph(since).complete();
+  if (all_heard && wait_graph(since).complete()) return false;
+  return now < since + kTimeToAnswer + groups * kTimeForEachGroup || recent_ticks_.front() < since;
 }
 
 Fault FailureDetector::blame(const GroupStatus& waiter, std::span<const Rank> relays, Time since) {
