@@ -5,7 +5,6 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include <atomic>
 #include <csignal>
@@ -62,12 +61,6 @@ msghdr message_of(std::span<const iovec> parts) {
   return message;
 }
 
-// macOS rounds the size of shared memory up like this, whether we do or not.
-off_t in_whole_pages(std::size_t bytes) {
-  const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
-  return static_cast<off_t>((bytes + page - 1) / page * page);
-}
-
 }  // namespace
 
 Fd::Fd(int fd) : fd_(fd) {
@@ -90,26 +83,23 @@ int Fd::release() {
 
 unsigned fork_generation() { return open_files().generation.load(std::memory_order_relaxed); }
 
+// macOS rounds the size up to whole pages, whether we do or not.
 Fd create_shared_memory(std::size_t bytes) {
   Fd memory(checked(platform::open_nameless_memory(), "creating shared memory"));
-  checked(::ftruncate(memory.get(), in_whole_pages(bytes)), "sizing shared memory");
+  checked(::ftruncate(memory.get(), whole_pages(bytes)), "sizing shared memory");
   return memory;
 }
 
-Mapping::Mapping(const Fd& memory, std::size_t bytes) : bytes_(bytes) {
+Mapping::Mapping(const Fd& memory, std::size_t bytes) {
   struct stat status {};
   checked(::fstat(memory.get(), &status), "inspecting shared memory");
-  if (status.st_size != in_whole_pages(bytes)) {
+  if (std::cmp_not_equal(status.st_size, whole_pages(bytes))) {
     throw std::system_error(EINVAL, std::generic_category(), "shared memory of another size");
   }
   void* data = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
   checked(data == MAP_FAILED ? -1 : 0, "mapping shared memory");
   platform::keep_from_children(data, bytes);
-  data_ = static_cast<std::byte*>(data);
-}
-
-Mapping::~Mapping() {
-  if (data_) ::munmap(data_, bytes_);
+  data_.reset(static_cast<std::byte*>(data), [bytes](void* start) { ::munmap(start, bytes); });
 }
 
 // For one part, recv and send are quicker: the kernel has no list to fetch.

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <sys/uio.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <span>
 #include <string>
 #include <utility>
@@ -42,6 +44,11 @@ class Fd {
 // Changes in the child at each fork, so an object can tell that its threads and files are gone.
 unsigned fork_generation();
 
+inline const std::size_t kPageBytes = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+inline std::size_t whole_pages(std::size_t bytes) {
+  return (bytes + kPageBytes - 1) / kPageBytes * kPageBytes;
+}
+
 // Zeroed memory with no name, which lives as long as a descriptor or a mapping of it does.
 Fd create_shared_memory(std::size_t bytes);
 // Whether ftruncate can grow such memory again and again. On macOS it cannot.
@@ -53,20 +60,11 @@ class Mapping {
  public:
   Mapping() = default;
   Mapping(const Fd& memory, std::size_t bytes);  // Throws unless the memory has that size.
-  Mapping(Mapping&& other) noexcept
-      : data_(std::exchange(other.data_, nullptr)), bytes_(other.bytes_) {}
-  Mapping& operator=(Mapping other) noexcept {
-    std::swap(data_, other.data_);
-    std::swap(bytes_, other.bytes_);
-    return *this;
-  }
-  ~Mapping();
 
-  std::byte* data() const { return data_; }
+  std::byte* data() const { return data_.get(); }
 
  private:
-  std::byte* data_ = nullptr;
-  std::size_t bytes_ = 0;
+  std::shared_ptr<std::byte> data_;
 };
 
 // Waits for descriptors, level-triggered. A poller is itself a descriptor that can be waited for.

@@ -70,7 +70,7 @@ std::size_t ConsistencyCheck::offset_of(bool input, std::uint32_t part) const {
 void ConsistencyCheck::send_step() {
   if (step_ == steps().size()) return;
   Header header = stamp_;
-  header.kind = Kind::kVerdict;
+  header.kind = Kind::kCheck;
   header.stream = ScaledStream{stream_, scale_}.pack();
   header.offset = balance_;
   header.length = sizeof(Digest) + bytes_;
@@ -82,7 +82,7 @@ void ConsistencyCheck::send_step() {
 }
 
 bool ConsistencyCheck::receive(Frame& frame) {
-  if (frame.header.kind != Kind::kVerdict) return false;
+  if (frame.header.kind != Kind::kCheck) return false;
   if (ScaledStream::unpack(frame.header.stream).stream != stream_) return false;
   Digest theirs;
   const bool fits = frame.header.length == sizeof(Digest) + bytes_;

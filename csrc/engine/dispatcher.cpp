@@ -105,7 +105,7 @@ void Dispatcher::announce_closing() {
       if (rank != context.rank)
         context.tell(rank, {.kind = Kind::kLeft, .call = groups_left_[rank]});
     }
-    detector.report_closing();
+    detector.report_closing(context.rank);
   });
 }
 
@@ -141,8 +141,7 @@ void Dispatcher::set_aside_dormant_groups() {
   if (busy_.size() > kFewGroups) {
     std::erase_if(busy_, [](Group* group) { return !(group->listed = !group->dormant()); });
   }
-  const bool changed = std::exchange(seen_version_, detector.version()) != detector.version();
-  if (std::exchange(peer_left_, false) || changed) {
+  if (std::exchange(seen_version_, detector.version()) != detector.version()) {
     for (auto& [id, group] : groups_) enlist(*group);
   }
 }
@@ -181,10 +180,7 @@ void Dispatcher::receive(Frame frame) {
   const Header& header = frame.header;
   if (header.kind >= Kind::kDead) return detector.receive(frame);
   if (header.kind == Kind::kRefund) return context.regain_allowance(header.source, header.offset);
-  if (header.kind == Kind::kLeft) {
-    detector.count_departure(header);
-    peer_left_ |= detector.has_left_all_groups(header.source);
-  }
+  if (header.kind == Kind::kLeft) detector.count_departure(header);
   if (header.group == 0) return;
   if (Group* group = find(header.group)) {
     group->receive(std::move(frame));
@@ -211,10 +207,6 @@ void Dispatcher::lane_ended(const Lane& lane) {
                               .reason = "its connection ended with messages unacknowledged"});
   }
   detector.report_ended(lane);
-}
-
-void Dispatcher::lane_lost(const Lane& lane, const std::string& reason) {
-  detector.report_lost(lane, reason);
 }
 
 // With relays, our data may have been on any lane, on its way to any rank that is still there.

@@ -45,7 +45,7 @@ class Dispatcher final : Router::Listener, FailureDetector::Listener {
   void receive(Frame frame) override;
   void receive_memory(std::uint64_t name, Fd memory) override;
   void lane_ended(const Lane& lane) override;
-  void lane_lost(const Lane& lane, const std::string& reason) override;
+  void lane_lost(LaneId lane, const std::string& why) override { detector.report_lost(lane, why); }
   void job_fault(const Fault& fault, Time noticed) override;
   void group_fault(std::uint64_t group, const Fault& fault) override;
   Status status(const std::set<std::uint64_t>& asked) const override;
@@ -63,10 +63,8 @@ class Dispatcher final : Router::Listener, FailureDetector::Listener {
   std::set<std::uint64_t> closed_;  // The most recent: frames for them may still come.
   std::deque<std::uint64_t> closed_order_;
   std::vector<std::uint64_t> groups_left_;  // By rank: how many of its groups we have closed.
-  std::set<Rank> timed_out_;  // Ranks that a time-out has named since the last recovery.
-  // When either of these changes, groups that were set aside may have calls to fail.
-  std::uint64_t seen_version_ = 0;
-  bool peer_left_ = false;
+  std::set<Rank> timed_out_;        // Ranks that a time-out has named since the last recovery.
+  std::uint64_t seen_version_ = 0;  // After a change, groups set aside may have calls to fail.
   bool shut_down_ = false;
   Time next_lane_check_;
 };

@@ -16,7 +16,6 @@ constexpr Duration kTimeToSayBye = 2s;  // Only a stopped or unreachable peer ta
 Engine::Engine(const Options& options)
     : options_(options), core_(options.rank, options.size, options.credit_bytes) {
   outer_.add(core_.context.router.poller().fd(), nullptr);
-  outer_.add(stopper_.fd(), nullptr);
 }
 
 Engine::~Engine() { close(); }
@@ -103,17 +102,21 @@ bool Engine::spin_or_yield(Lock& lock, Duration idle) {
   return true;
 }
 
+void Engine::block_on(Lock& lock, Poller& poller, Duration limit) {
+  std::array<Poller::Event, 1> ignored;
+  ++sleepers_;
+  lock.unlock();
+  poller.wait(ignored, limit);
+  lock = acquire();
+  --sleepers_;
+}
+
 void Engine::sleep_on(Lock& lock, Poller& poller, Duration limit) {
   core_.context.router.set_asleep(true);
   core_.set_groups_asleep(true);
   store_load_fence();
   if (!core_.advance(false)) {
-    std::array<Poller::Event, 1> ignored;
-    ++sleepers_;
-    lock.unlock();
-    poller.wait(ignored, limit);
-    lock = acquire();
-    --sleepers_;
+    block_on(lock, poller, limit);
     // The flags belong to a driver that came while the background thread slept.
     if (driving_ && &poller == &outer_) return;
   }
@@ -177,12 +180,7 @@ void Engine::drive(Lock& lock, const Call& call, bool needs_descriptors, Duratio
 void Engine::stand_by(Lock& lock, bool looks_soon) {
   park();
   looks_soon_ = looks_soon;
-  std::array<Poller::Event, 1> ignored;
-  ++sleepers_;
-  lock.unlock();
-  outer_.wait(ignored, looks_soon ? kShortStandBy : kTick);
-  lock = acquire();
-  --sleepers_;
+  block_on(lock, outer_, looks_soon ? kShortStandBy : kTick);
   looks_soon_ = false;
 }
 
@@ -227,7 +225,7 @@ void Engine::close() {
     sleep(lock, until);
   }
   stopping_ = true;
-  stopper_.wake();
+  unpark();
   router.interrupt();
   while (driving_) sleep(lock, Clock::now() + kTick);
   lock.unlock();
@@ -235,7 +233,6 @@ void Engine::close() {
   lock.lock();
   core_.shut_down();
   outer_.close();
-  stopper_.close();
 }
 
 }  // namespace allsum

@@ -79,6 +79,7 @@ class Engine {
   void run_background();
   bool spin_or_yield(Lock& lock, Duration idle);
   void let_others_in(Lock& lock);
+  void block_on(Lock& lock, Poller& poller, Duration limit);
   void sleep_on(Lock& lock, Poller& poller, Duration limit);
   void park();
   void unpark();
@@ -92,7 +93,6 @@ class Engine {
   std::atomic<int> contenders_ = 0;  // Threads waiting for the lock. Publishes nothing.
   Dispatcher core_;
   Poller outer_;
-  Waker stopper_;
   std::thread thread_;
   bool driving_ = false, parked_ = false, closing_ = false, stopping_ = false;
   bool just_used_ = false;   // A driver has had the descriptors since the thread last looked.

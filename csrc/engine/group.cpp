@@ -147,7 +147,7 @@ void Group::receive(Frame frame) {
   } else if (header.kind == Kind::kLeft) {
     left_after_[sender->second] = header.call;
     left_messages_[sender->second] = header.offset;
-  } else if (header.kind == Kind::kDispute) {
+  } else if (header.kind == Kind::kMismatch) {
     mismatched_call_ = header.call;
     Reader in(frame.bytes());
     sides_[header.source] = {in.text(), in.text()};

@@ -114,7 +114,7 @@ void Group::report_mismatch() {
   const auto& [side, label] = sides_[context_.rank] = {current()->describe(), current()->label};
   Writer out;
   out.text(side).text(label);
-  const Header header{.kind = Kind::kDispute, .group = spec_.id, .call = mismatched_call_};
+  const Header header{.kind = Kind::kMismatch, .group = spec_.id, .call = mismatched_call_};
   for (Rank rank : spec_.members) {
     if (rank != context_.rank) context_.tell(rank, header, out.bytes());
   }

@@ -55,11 +55,6 @@ void FailureDetector::note_change() {
   context_.changed.notify_all();
 }
 
-LaneId FailureDetector::id_of(const Lane& lane) const {
-  const Rank rank = context_.rank, peer = lane.peer();
-  return {std::min(rank, peer), std::max(rank, peer), lane.spec.number};
-}
-
 LaneId FailureDetector::read_lane(const Header& header) const {
   require(header.stream <= header.offset && header.offset < context_.size, "an unknown lane");
   return {header.stream, header.offset, header.call};
@@ -85,16 +80,16 @@ bool FailureDetector::accept_proof(Rank rank) {
 
 void FailureDetector::report_ended(const Lane& lane) {
   const Rank peer = lane.peer();
-  if (lane.said_bye) return note_closed(peer);
+  if (lane.said_bye) return report_closing(peer);
   if (closing_.contains(peer)) return report_death(died(peer, "exited"), proved_.contains(peer));
   if (lane.connection->traits.end_proves_death) return report_death(died(peer, ""), true);
-  ended_[id_of(lane)] = peer;
-  suspect(peer, id_of(lane));
+  ended_[lane.id] = peer;
+  suspect(peer, lane.id);
 }
 
 void FailureDetector::suspect(Rank rank, LaneId lane) {
   if (lost_.contains(lane) || dead_.contains(rank)) return;
-  if (rank == context_.rank) return note_lost(lane, kReset);
+  if (rank == context_.rank) return report_lost(lane, kReset);
   if (std::ranges::count(suspects_, rank, &Suspect::rank)) return;
   suspects_.push_back({rank, Clock::now()});
   Header header = lane_header(Kind::kSuspect, lane);
@@ -124,16 +119,11 @@ void FailureDetector::report_death(const Fault& fault, bool certain) {
   note_change();
 }
 
-void FailureDetector::report_lost(const Lane& lane, const std::string& reason) {
-  note_lost(id_of(lane), reason);
-}
-
-void FailureDetector::note_lost(LaneId lane, const std::string& reason) {
+void FailureDetector::report_lost(LaneId lane, const std::string& reason) {
   const Rank low = std::get<0>(lane), high = std::get<1>(lane);
   const Fault fault{.cause = Fault::Cause::kLinkLost, .ranks = {low, high}, .reason = reason};
   if (!lost_.emplace(lane, fault).second) return;
-  if (low == context_.rank) context_.router.drop_lane(high, std::get<2>(lane));
-  if (high == context_.rank) context_.router.drop_lane(low, std::get<2>(lane));
+  context_.router.drop_lane(lane);
   announce(lane_header(Kind::kLaneLost, lane), bytes_of(reason));
   // This clears both ends. A rank is suspected for one lane at a time, so ours may come next.
   std::erase_if(suspects_, [&](Suspect each) { return each.rank == low || each.rank == high; });
@@ -156,16 +146,10 @@ void FailureDetector::report_failure(std::uint64_t group, const Fault& fault) {
   note_change();
 }
 
-void FailureDetector::report_closing() {
-  announce({.kind = Kind::kClosing});
-  closing_.insert(context_.rank);
-  note_change();
-}
-
-void FailureDetector::note_closed(Rank rank) {
+void FailureDetector::report_closing(Rank rank) {
   if (!closing_.insert(rank).second) return;
   accept_proof(rank);
-  if (must_forward()) {
+  if (must_forward() || rank == context_.rank) {
     context_.router.send_on_all_lanes({.kind = Kind::kClosing, .source = rank}, {});
   }
   note_change();
@@ -178,6 +162,7 @@ void FailureDetector::count_departure(const Header& left) {
   } else {
     ++peer.groups_left;
   }
+  if (has_left_all_groups(left.source)) note_change();
 }
 
 bool FailureDetector::has_left_all_groups(Rank rank) const {
@@ -203,11 +188,11 @@ void FailureDetector::receive(const Frame& frame) {
       require(header.group == header.stream || header.group == header.offset, "an unknown suspect");
       return suspect(header.group, read_lane(header));
     case Kind::kLaneLost:
-      return note_lost(read_lane(header), text_of(frame.bytes()));
+      return report_lost(read_lane(header), text_of(frame.bytes()));
     case Kind::kFailed:
       return report_failure(header.group, Fault::read(in, context_.size));
     case Kind::kClosing:
-      return note_closed(header.source);
+      return report_closing(header.source);
     case Kind::kQuery:
       must_report_ |= forward_if_new(frame, peers_[header.source].query_serial);
       return;

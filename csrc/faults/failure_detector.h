@@ -9,14 +9,10 @@
 // answers over another route, only the lane is lost. Otherwise it is given up, without proof.
 #pragma once
 
-#include <tuple>
-
 #include "engine/context.h"
 #include "faults/blame.h"
 
 namespace allsum {
-
-using LaneId = std::tuple<Rank, Rank, std::uint32_t>;  // The lower rank, the higher, the number.
 
 // A rank may end right after a call whose last bytes are still on their way to us. A suspect has
 // the same time to answer.
@@ -43,10 +39,10 @@ class FailureDetector {
   void tick(Time now);
 
   void report_ended(const Lane& lane);
-  void report_lost(const Lane& lane, const std::string& reason);
+  void report_lost(LaneId lane, const std::string& reason);
   void report_death(const Fault& fault, bool certain);  // Of the one rank in `fault.ranks`.
   void report_failure(std::uint64_t group, const Fault& fault);
-  void report_closing();
+  void report_closing(Rank rank);
   void propose(std::uint64_t recovery, Bytes proposal);
 
   // A closing rank says how many kLeft frames it has sent us, since they may still be on their way.
@@ -91,13 +87,10 @@ class FailureDetector {
   bool forward_if_new(const Frame& frame, std::uint64_t& newest);
   bool must_forward() const;
   void note_change();
-  void note_closed(Rank rank);
-  void note_lost(LaneId lane, const std::string& reason);
   void suspect(Rank rank, LaneId lane);
   void give_up_suspects(Time suspected_before);
   bool accept_proof(Rank rank);
   bool just_resumed(Time now);
-  LaneId id_of(const Lane& lane) const;
   LaneId read_lane(const Header& header) const;
 
   void receive_status(const Frame& frame);

@@ -22,9 +22,9 @@ enum class Kind : std::uint8_t {
   kData,      // Bytes [offset, offset + length) of `stream`.
   kCredit,    // The sender of `stream` may go up to `offset`.
   kWant,      // The sender of a short `stream` has no eager allowance left.
-  kVerdict,   // A step of the signature check, with any tiny payload. `offset` is the balance.
+  kCheck,     // A step of the consistency check, with any tiny payload. `offset` is the balance.
   kEnvelope,  // Announces a message of type `stream` with tag `offset`.
-  kDispute,   // The sender's call in words, once ranks are known to differ.
+  kMismatch,  // The sender's call in words, once ranks are known to differ.
   // About one group.
   kProgram,  // A piece, at `offset`, of the `call` bytes of program `stream`.
   // The sender closed the group after `call` calls and `offset` messages to us. For group zero:

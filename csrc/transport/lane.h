@@ -2,10 +2,13 @@
 #pragma once
 
 #include <map>
+#include <tuple>
 
 #include "transport/framing.h"
 
 namespace allsum {
+
+using LaneId = std::tuple<Rank, Rank, std::uint32_t>;  // The lower rank, the higher, the number.
 
 struct LaneSpec {
   Hop hop;
@@ -23,9 +26,10 @@ struct HopQueue {
 };
 
 struct Lane {
-  Lane(const LaneSpec& spec, std::unique_ptr<Connection> connection, HopQueue& queue, Pool& pool,
-       FrameHandler& handler)
+  Lane(Rank rank, const LaneSpec& spec, std::unique_ptr<Connection> connection, HopQueue& queue,
+       Pool& pool, FrameHandler& handler)
       : spec(spec),
+        id(std::min(rank, peer()), std::max(rank, peer()), spec.number),
         connection(std::move(connection)),
         queue(queue),
         reader(*this, pool, handler),
@@ -41,6 +45,7 @@ struct Lane {
   }
 
   const LaneSpec spec;
+  const LaneId id;
   std::unique_ptr<Connection> connection;  // Use it only while `open`.
   HopQueue& queue;
   FrameReader reader;
@@ -50,6 +55,7 @@ struct Lane {
   // passed on without telling it yet.
   std::vector<std::size_t> lent, owed;
   std::uint64_t pinged = 0, confirmed = 0;  // Positions in the stream that we write.
+  std::uint64_t received = 0;
   bool open = true;
   bool said_bye = false;
   bool scheduled = false;    // The next flush will write to it.

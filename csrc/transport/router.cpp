@@ -20,8 +20,8 @@ Router::Router(Rank rank, Rank size, Pool& pool, Listener& listener)
 
 void Router::add_lane(const LaneSpec& spec, std::unique_ptr<Connection> connection) {
   FrameHandler& handler = *this;
-  Lane& lane = *lanes_.emplace_back(
-      std::make_unique<Lane>(spec, std::move(connection), queues_[spec.hop], pool_, handler));
+  Lane& lane = *lanes_.emplace_back(std::make_unique<Lane>(rank_, spec, std::move(connection),
+                                                           queues_[spec.hop], pool_, handler));
   lane.queue.lanes.push_back(&lane);
   if (lane.connection->traits.buffers_input) buffered_.push_back(&lane);
   if (lane.connection->traits.in_memory) local_[lane.peer()] = &lane;

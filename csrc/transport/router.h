@@ -22,7 +22,7 @@ class Router : FrameHandler {
     virtual void receive(Frame frame) = 0;  // May throw Malformed.
     virtual void receive_memory(std::uint64_t name, Fd memory) = 0;
     virtual void lane_ended(const Lane& lane) = 0;  // The stream was closed or reset.
-    virtual void lane_lost(const Lane& lane, const std::string& reason) = 0;
+    virtual void lane_lost(LaneId lane, const std::string& reason) = 0;
 
    protected:
     ~Listener() = default;
@@ -60,7 +60,7 @@ class Router : FrameHandler {
   std::map<std::pair<Rank, std::uint32_t>, ConnectionCounters> counters() const;
 
   void check_health();
-  void drop_lane(Rank peer, std::uint32_t number);
+  void drop_lane(LaneId id);  // If it is one of ours.
 
   // The peers that may still lack messages, or with `all_bytes` anything, that we sent them.
   std::set<Rank> undelivered(bool all_bytes);

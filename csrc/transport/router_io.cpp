@@ -64,6 +64,7 @@ bool Router::read(Lane& lane) {
     lose(lane, std::string("it delivered ") + error.what());
     return true;
   }
+  lane.received += moved.bytes;
   if (!lane.open) return true;
   const int error = moved.error ? moved.error : lane.writer.error();
   if (moved.ended && error && error != ECONNRESET && error != EPIPE) {
@@ -102,8 +103,11 @@ bool Router::flush() {
 std::map<std::pair<Rank, std::uint32_t>, ConnectionCounters> Router::counters() const {
   std::map<std::pair<Rank, std::uint32_t>, ConnectionCounters> all;
   for (const auto& lane : lanes_) {
-    if (!lane->open) continue;
-    if (auto found = lane->connection->counters()) all[{lane->peer(), lane->spec.number}] = *found;
+    auto found = lane->open ? lane->connection->counters() : std::nullopt;
+    if (!found) continue;
+    if (!found->from_kernel)
+      found = {.delivered = lane->writer.position(), .received = lane->received};
+    all[{lane->peer(), lane->spec.number}] = *found;
   }
   return all;
 }
@@ -118,12 +122,12 @@ void Router::check_health() {
 // A lost lane's connection stays open, so that the peer too finds it lost, and not ended.
 void Router::lose(Lane& lane, const std::string& reason) {
   shut(lane);
-  listener_.lane_lost(lane, reason);
+  listener_.lane_lost(lane.id, reason);
 }
 
-void Router::drop_lane(Rank peer, std::uint32_t number) {
+void Router::drop_lane(LaneId id) {
   for (auto& lane : lanes_) {
-    if (lane->peer() == peer && lane->spec.number == number) shut(*lane);
+    if (lane->id == id) shut(*lane);
   }
 }
 

@@ -14,12 +14,6 @@ namespace {
 
 std::atomic<Heap*> newest = nullptr;  // Publishes the heap. Arrays outlive everything: never freed.
 
-const std::size_t kPageBytes = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
-
-std::size_t whole_pages(std::size_t bytes) {
-  return (bytes + kPageBytes - 1) / kPageBytes * kPageBytes;
-}
-
 }  // namespace
 
 // A page more is mapped and never touched. It keeps neighbouring arrays from lying a multiple of

@@ -101,18 +101,6 @@ TcpConnection::TcpConnection(ConnectionOptions options)
   detect_loss(fd());
 }
 
-Moved TcpConnection::read(std::span<const iovec> parts) {
-  const Moved moved = SocketConnection::read(parts);
-  own_counters_.received += moved.bytes;
-  return moved;
-}
-
-Moved TcpConnection::write(std::span<const iovec> parts) {
-  const Moved moved = SocketConnection::write(parts);
-  own_counters_.delivered += moved.bytes;
-  return moved;
-}
-
 std::optional<std::string> TcpConnection::check_health() {
   if (counters()->silent_s <= kLostAfterS) return {};
   return "nothing was acknowledged for " + std::to_string(kLostAfterS) + " s";
@@ -125,7 +113,7 @@ std::optional<std::uint64_t> TcpConnection::unacknowledged() const {
 
 std::optional<ConnectionCounters> TcpConnection::counters() const {
   const auto counters = read_tcp_counters(fd());
-  return counters && counters->from_kernel ? *counters : own_counters_;
+  return counters && counters->from_kernel ? *counters : ConnectionCounters{};
 }
 
 std::unique_ptr<Connection> make_tcp_connection(ConnectionOptions options) {

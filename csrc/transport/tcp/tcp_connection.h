@@ -12,14 +12,9 @@ class TcpConnection : public SocketConnection {
  public:
   explicit TcpConnection(ConnectionOptions options);
 
-  Moved read(std::span<const iovec> parts) override;
-  Moved write(std::span<const iovec> parts) override;
   std::optional<std::string> check_health() override;
   std::optional<std::uint64_t> unacknowledged() const override;
   std::optional<ConnectionCounters> counters() const override;
-
- private:
-  ConnectionCounters own_counters_;  // For a kernel that keeps none.
 };
 
 }  // namespace allsum
