@@ -70,17 +70,21 @@ void bind_set_up(nb::class_<EngineHandle>& type) {
           "add_lane",
           [](const EngineHandle& self, std::string_view transport, int socket, Hop hop,
              std::uint32_t number, std::size_t batch_bytes, std::size_t relay_window,
-             const MachineHandle* machine, std::size_t local_peer) {
-            auto connection = make_connection(
-                transport,
-                {Fd(socket), batch_bytes, machine ? machine->memory : nullptr, local_peer});
+             bool first_end, const nb::bytes& key, const MachineHandle* machine,
+             std::size_t local_peer) {
+            auto connection = make_connection(transport, {Fd(socket),
+                                                          batch_bytes,
+                                                          first_end,
+                                                          {key.c_str(), key.size()},
+                                                          machine ? machine->memory : nullptr,
+                                                          local_peer});
             self.get().act([&](Dispatcher& core) {
               core.context.router.add_lane({hop, number, batch_bytes, relay_window},
                                            std::move(connection));
             });
           },
           "transport"_a, "socket"_a, nb::kw_only(), "hop"_a, "number"_a, "batch_bytes"_a,
-          "relay_window"_a, "machine"_a = nb::none(), "local_peer"_a = 0)
+          "relay_window"_a, "first_end"_a, "key"_a, "machine"_a = nb::none(), "local_peer"_a = 0)
       .def(
           "set_routes",
           [](const EngineHandle& self, std::vector<Route> routes, bool relaying) {

@@ -77,6 +77,8 @@ class MachineMemory;
 struct ConnectionOptions {
   Fd socket;
   std::size_t batch_bytes = 0;  // About how much may queue below us, where it cannot be reordered.
+  bool first_end = false;       // True at exactly one of the two ends.
+  std::string key{};            // A secret of this connection alone, the same at both ends.
   std::shared_ptr<MachineMemory> machine{};  // For a peer on this machine...
   std::size_t local_peer = 0;                // ...and its index among the machine's ranks.
 };

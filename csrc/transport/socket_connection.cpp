@@ -7,7 +7,8 @@
 
 namespace allsum {
 
-SocketConnection::SocketConnection(Fd socket) : Connection(std::move(socket), {}) {
+SocketConnection::SocketConnection(Fd socket, Traits traits)
+    : Connection(std::move(socket), traits) {
   ::fcntl(fd(), F_SETFL, O_NONBLOCK);  // macOS lets a send wait for room despite MSG_DONTWAIT.
 }
 

@@ -7,7 +7,7 @@ namespace allsum {
 
 class SocketConnection : public Connection {
  public:
-  explicit SocketConnection(Fd socket);
+  explicit SocketConnection(Fd socket, Traits traits = {});
 
   Moved read(std::span<const iovec> parts) override { return socket_read(fd(), parts); }
   Moved write(std::span<const iovec> parts) override;

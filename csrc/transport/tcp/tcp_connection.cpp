@@ -92,8 +92,8 @@ static void detect_loss(int fd) {
 
 #endif
 
-TcpConnection::TcpConnection(ConnectionOptions options)
-    : SocketConnection(std::move(options.socket)) {
+TcpConnection::TcpConnection(ConnectionOptions options, Traits traits)
+    : SocketConnection(std::move(options.socket), traits) {
   set_option(fd(), TCP_NODELAY, 1);
   set_option(fd(), TCP_NOTSENT_LOWAT, static_cast<int>(options.batch_bytes));
   set_option(fd(), SO_KEEPALIVE, 1, SOL_SOCKET);

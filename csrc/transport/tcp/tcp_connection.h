@@ -10,7 +10,7 @@ std::optional<ConnectionCounters> read_tcp_counters(int fd);
 
 class TcpConnection : public SocketConnection {
  public:
-  explicit TcpConnection(ConnectionOptions options);
+  explicit TcpConnection(ConnectionOptions options, Traits traits = {});
 
   std::optional<std::string> check_health() override;
   std::optional<std::uint64_t> unacknowledged() const override;

@@ -130,6 +130,8 @@ class Engine:
         number: int,
         batch_bytes: int,
         relay_window: int,
+        first_end: bool,
+        key: bytes,
         machine: MachineMemory | None = None,
         local_peer: int = 0,
     ) -> None:

@@ -67,7 +67,7 @@ class JobState:
         self._closer: threading.Thread | None = None  # Closes this job once it is retired.
         self.engine = _make_engine(connections)
         try:
-            _add_lanes(self.engine, connections)
+            _add_lanes(self.engine, connections, self.derive_key)
             self.reroute(self.routing)
             self.engine.start()
             self.link_monitor = LinkMonitor(self.engine, self.paths, self.rank, self.devices)
@@ -188,7 +188,9 @@ def _make_engine(connections: Connections) -> _core.Engine:
     )
 
 
-def _add_lanes(engine: _core.Engine, connections: Connections) -> None:
+def _add_lanes(
+    engine: _core.Engine, connections: Connections, derive_key: Callable[[bytes], bytes]
+) -> None:
     """Choose each connection's transport, and hand it to the engine."""
     rank, paths = connections.rank, connections.paths
     here, (least, most) = paths.host_of[rank], _BATCH_BYTES
@@ -196,27 +198,22 @@ def _add_lanes(engine: _core.Engine, connections: Connections) -> None:
     if connections.machine_memory is not None:
         machine = _core.MachineMemory(connections.machine_memory, len(local), local.index(rank))
     for (peer, number), connection in sorted(connections.lanes.items()):
-        if peer in local:
-            engine.add_lane(
-                "shm",
-                connection.detach(),
-                hop=paths.hop(rank, peer, None),
-                number=number,
-                batch_bytes=least,
-                relay_window=_RELAY_WINDOW_BYTES,
-                machine=machine,
-                local_peer=local.index(peer),
-            )
-            continue
-        path = paths.between(here, paths.host_of[peer])[number]
-        in_flight = path.bandwidth * (2 * path.latency + _QUEUEING_S)
+        path_class, batch_bytes, in_flight = None, 0.0, 0.0
+        if peer not in local:
+            path = paths.between(here, paths.host_of[peer])[number]
+            path_class, batch_bytes = path.path_class, path.bandwidth / path.streams * _BATCH_S
+            in_flight = path.bandwidth * (2 * path.latency + _QUEUEING_S)
         engine.add_lane(
-            "tcp",
+            "shm" if peer in local else "tcp",
             connection.detach(),
-            hop=paths.hop(rank, peer, path.path_class),
+            hop=paths.hop(rank, peer, path_class),
             number=number,
-            batch_bytes=int(min(max(path.bandwidth / path.streams * _BATCH_S, least), most)),
+            batch_bytes=int(min(max(batch_bytes, least), most)),
             relay_window=_RELAY_WINDOW_BYTES + int(min(in_flight, 1 << 40)),
+            first_end=rank < peer,
+            key=derive_key(f"lane {min(rank, peer)} {max(rank, peer)} {number}".encode()),
+            machine=machine,
+            local_peer=local.index(peer) if peer in local else 0,
         )
     # A rank's messages to itself go in at one end of this pair, and come out at the other.
     for end, connection in enumerate(socket.socketpair()):
@@ -227,4 +224,6 @@ def _add_lanes(engine: _core.Engine, connections: Connections) -> None:
             number=end,
             batch_bytes=least,
             relay_window=most,
+            first_end=end == 0,
+            key=b"",
         )
