@@ -59,6 +59,26 @@ def test_close_raises_if_a_send_cannot_finish():
     assert peer.ranks == [0]
 
 
+def crashes_through_finally(comm, closes_subgroup):
+    group = comm.split(0) if closes_subgroup else comm
+    if comm.rank == 1:
+        return caught(group.recv, np.zeros(1), 0, tag=1)
+    comm.timeout = group.timeout = 3600
+    group.send(np.zeros(100_000), 1, wait=False)
+    try:
+        raise KeyError
+    except KeyError:
+        return caught(group.close)
+
+
+@pytest.mark.parametrize("closes_subgroup", [False, True])
+def test_close_soon_gives_up_a_pending_send_during_an_exception(closes_subgroup):
+    closer, peer = run(crashes_through_finally, (2, "line:2"), closes_subgroup)
+    assert isinstance(closer, allsum.TimeoutError)
+    assert "KeyError is being handled" in str(closer)
+    assert (type(peer), peer.ranks) == (allsum.PeerError, [0])
+
+
 def closes_beside_a_stopped_rank(comm):
     comm.barrier()
     if comm.rank == 1:

@@ -1,5 +1,6 @@
 """Waiting, when a group closes, until what this rank has sent has reached its peers."""
 
+import sys
 import time
 from collections.abc import Sequence
 from typing import Protocol
@@ -10,6 +11,9 @@ from allsum.runtime.routing.table import RoutingTable
 
 # An earlier wait may have used up the time-out, and an acknowledgement still takes a moment.
 _LEAST_WAIT_S = 2.0
+# A rank that closes in a `finally` or `except` may be crashing. Its peers may then be waiting for a
+# call that it will never make, and so never match those that are pending.
+_UNWINDING_WAIT_S = 3.0
 
 
 class OpenGroup(Protocol):
@@ -38,13 +42,19 @@ class Delivery:
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
-    def finish_calls(self, *, all_groups: bool) -> None:
+    def finish_calls(self, *, all_groups: bool, may_be_crashing: bool = True) -> None:
         """Wait for pending collectives and sends, and then for the messages to be acknowledged."""
-        if not self._engine.settle(None if all_groups else self._group.native, self.seconds_left):
-            raise self._timed_out(
-                "a collective or a send was still pending. Check that the other ranks make the "
-                "matching call"
+        seconds, remedy = self._timeout, "Check that the other ranks make the matching call"
+        if may_be_crashing and isinstance(
+            handled := sys.exception(), Exception | KeyboardInterrupt
+        ):
+            seconds = min(seconds, _UNWINDING_WAIT_S)
+            remedy = (
+                f"It gets no longer while {type(handled).__name__} is being handled. To finish it, "
+                "wait() for it first, or close after the try statement"
             )
+        if not self._engine.settle(None if all_groups else self._group.native, seconds):
+            raise self._timed_out(seconds, f"a collective or a send was still pending. {remedy}")
         self.await_acknowledgement(all_bytes=False)
 
     def await_acknowledgement(self, *, all_bytes: bool) -> None:
@@ -53,7 +63,7 @@ class Delivery:
         if late := self._engine.await_delivery(self._peers, seconds, all_bytes=all_bytes):
             who = self._group.messages.who(late)
             cause = f"{who} did not acknowledge the last data. It may be suspended or cut off"
-            raise self._timed_out(cause, late)
+            raise self._timed_out(self._timeout, cause, late)
         self.check_links()
 
     def check_links(self) -> None:
@@ -66,6 +76,8 @@ class Delivery:
                 messages.members(loss.ranks),
             )
 
-    def _timed_out(self, cause: str, ranks: Sequence[int] = ()) -> errors.TimeoutError:
-        message = f'closing "{self._group.name}" timed out after {self._timeout:g} s: {cause}'
+    def _timed_out(
+        self, seconds: float, cause: str, ranks: Sequence[int] = ()
+    ) -> errors.TimeoutError:
+        message = f'closing "{self._group.name}" timed out after {seconds:g} s: {cause}'
         return errors.TimeoutError(message, self._group.messages.members(ranks))

@@ -93,12 +93,13 @@ class JobState:
             self._routes[rank] = left.route(self.rank, rank, data=False) or self._routes[rank]
         self.engine.set_routes(self._routes, left.can_relay)
 
-    def close(self, *, finish: bool = True) -> None:
+    def close(self, *, finish: bool = True, may_be_crashing: bool = True) -> None:
         """Leave the job, and free its threads, descriptors and shared memory.
 
         If `finish`, and unless the process is exiting after a crash, first wait for pending calls
         and their delivery, and relay while other ranks may need it. Raises `PeerError` or
-        `TimeoutError` if data may have been lost.
+        `TimeoutError` if data may have been lost. If `may_be_crashing`, pending calls get only a
+        few seconds while an exception is being handled.
         """
         if self.engine.inherited or not self._closing.acquire(blocking=False):
             return
@@ -107,7 +108,7 @@ class JobState:
                 job.close(finish=finish)
                 job._join_closer()
             if self._world and finish and not shutdown.crashed():
-                self._finish(self._world)
+                self._finish(self._world, may_be_crashing)
             elif self._world:
                 self._leave(self._world, 0.0)
         finally:
@@ -138,15 +139,15 @@ class JobState:
         successor._retired = [job for job in self._retired if job._world]
         self._retired = []
         if not in_use or (not self.routing.can_relay and self.engine.await_no_subgroups(0.0)):
-            return self.close()
+            return self.close(may_be_crashing=False)
         successor._retired.append(self)
         closer = threading.Thread(target=self._close_when_unused, name="allsum closer", daemon=True)
         start_thread(closer, self.rank)
         self._closer = closer
 
-    def _finish(self, world: OpenGroup) -> None:
+    def _finish(self, world: OpenGroup, may_be_crashing: bool) -> None:
         delivery = Delivery(self.engine, world)
-        delivery.finish_calls(all_groups=True)
+        delivery.finish_calls(all_groups=True, may_be_crashing=may_be_crashing)
         fault = world.native.fault()
         if fault and fault.cause != "closed":
             self._leave(world, 0.0)

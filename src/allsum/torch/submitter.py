@@ -1,6 +1,5 @@
 """Turns calls on tensors into calls of the core."""
 
-import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -17,8 +16,6 @@ from allsum.torch.futures import FutureCompleter
 from allsum.torch.staging import Staging
 from allsum.torch.tensors import DTYPE_NAMES, Side, locate
 from allsum.torch.work import CompletedWork, Epilogue, Work
-
-_UNWINDING_TIMEOUT_S = 3.0
 
 
 class TensorCall(NamedTuple):
@@ -131,26 +128,13 @@ class Submitter:
             return
         self._closed = True
         with translated_errors():
-            if isinstance(error := sys.exception(), Exception | KeyboardInterrupt):
-                self._finish_or_leave(error)
-            self.comm.close()
+            try:
+                self.comm.close()
+            except errors.TimeoutError as error:
+                if error.__context__:  # This rank may be crashing, and torch closes no more groups.
+                    group_of(self.comm).job.close(finish=False)
+                raise
         self._run_epilogues()
-
-    def _finish_or_leave(self, handled: BaseException) -> None:
-        """Wait only briefly in a `finally` or `except`, since this rank may be crashing.
-
-        Its peers may then be waiting for a call that it will never make, and so never match those
-        that are pending. But the program may also go on, so it must be told what was given up.
-        """
-        group = group_of(self.comm)
-        if not self._engine.settle(group.native, _UNWINDING_TIMEOUT_S):
-            group.job.close(finish=False)
-            raise errors.TimeoutError(
-                f'"{group.name}" was destroyed while {type(handled).__name__} was being handled, '
-                f"and a collective or a send was still pending after {_UNWINDING_TIMEOUT_S:g} s. "
-                "This rank has given it up and left the job. To finish such calls, wait() "
-                "for them first, or call destroy_process_group() after the try statement."
-            )
 
     def _submit(
         self,
