@@ -44,6 +44,37 @@ def test_close_waits_out_a_link_that_blinks(closes_subgroup):
     run_emulated(sends_into_a_blink, "line:2@100Mbit/s", closes_subgroup)
 
 
+def relays_into_a_blink(comm, mends):
+    from allsum.lab import faults
+
+    comm.barrier()
+    if comm.rank == 2:
+        comm.timeout = 60 if mends else 6
+        if mends:
+            assert comm.recv(np.empty(512), 0)[0] == 7
+        else:
+            caught(comm.recv, np.empty(512), 0)
+    elif comm.rank == 0:
+        time.sleep(1)
+        comm.send(np.full(512, 7.0), 2)
+    else:
+        time.sleep(0.2)
+        faults.drop_everything(1)
+        if mends:
+            threading.Timer(3, faults.drop_everything, [1], {"dropping": False}).start()
+        else:
+            comm.timeout = 3  # It ends before the link counts as lost.
+            error = caught(comm.close)
+            assert (type(error), error.ranks) == (allsum.TimeoutError, [2])
+    comm.close()
+
+
+@needs_namespaces
+@pytest.mark.parametrize("mends", [True, False])
+def test_a_closing_relay_delivers_what_it_holds_or_raises(mends):
+    run_emulated(relays_into_a_blink, "line:3@100Mbit/s", mends)
+
+
 def closes_with_a_send_pending(comm):
     comm.barrier()
     if comm.rank == 1:

@@ -58,16 +58,15 @@ class Delivery:
         self.await_acknowledgement(all_bytes=False)
 
     def await_acknowledgement(self, *, all_bytes: bool) -> None:
-        """Wait until the peers have the messages sent, or with `all_bytes` everything."""
+        """Wait until the peers have the messages sent, or with `all_bytes` everything.
+
+        Also raises for a lost link that no call has raised for.
+        """
         seconds = max(self.seconds_left, min(self._timeout, _LEAST_WAIT_S))
         if late := self._engine.await_delivery(self._peers, seconds, all_bytes=all_bytes):
             who = self._group.messages.who(late)
             cause = f"{who} did not acknowledge the last data. It may be suspended or cut off"
             raise self._timed_out(self._timeout, cause, late)
-        self.check_links()
-
-    def check_links(self) -> None:
-        """Raise for a lost link that no call has raised for."""
         if loss := self._engine.take_loss(self._reported_losses, set(self._peers)):
             messages = self._group.messages
             raise errors.PeerError(

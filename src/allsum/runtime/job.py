@@ -151,10 +151,8 @@ class JobState:
         fault = world.native.fault()
         if fault and fault.cause != "closed":
             self._leave(world, 0.0)
-        elif self._leave(world, delivery.seconds_left):
-            delivery.await_acknowledgement(all_bytes=True)
-        else:
-            delivery.check_links()
+        else:  # A relay that has to leave early may still hold the messages of others.
+            delivery.await_acknowledgement(all_bytes=self._leave(world, delivery.seconds_left))
 
     def _leave(self, world: OpenGroup, timeout: float) -> bool:
         """Return whether the others no longer need this rank as a relay."""
