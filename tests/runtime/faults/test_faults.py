@@ -424,7 +424,6 @@ def test_a_relay_that_crashes_exits_at_once():
 
 
 def late_among_many_groups(comm, everyone):
-    # More than one frame could list.
     groups = [comm.subgroup([1, 2]) for _ in range(27_000 if comm.rank == 1 else 0)]
     comm.barrier()
     comm.timeout = 2
@@ -439,6 +438,27 @@ def test_blame_is_right_with_very_many_groups():
     errors = run(late_among_many_groups, (3, "star:3"), context.Barrier(3))[:2]
     assert_blames(errors, allsum.TimeoutError, [2])
     assert all("did not make the call" in str(error) for error in errors)
+
+
+def late_in_many_groups(comm, count, everyone):
+    groups = [comm.subgroup([1, 2]) for _ in range(count if comm.rank else 0)]
+    comm.barrier()
+    # Rank 1's status takes several frames, and rank 0 needs it to see past rank 1.
+    futures = [group.barrier(wait=False) for group in groups if comm.rank == 1]
+    everyone.wait(60)
+    comm.timeout = 1
+    error = caught(comm.recv, np.zeros(1), 1) if comm.rank == 0 else None
+    everyone.wait(60)
+    for group in groups:
+        group.abort()
+    del futures
+    return error
+
+
+def test_blame_passes_through_a_rank_that_waits_in_many_groups():
+    error = run(late_in_many_groups, (3, "star:3"), 2500, context.Barrier(3))[0]
+    assert_blames([error], allsum.TimeoutError, [2])
+    assert "did not make the call" in str(error)
 
 
 def runs_out_of_memory(comm, in_background):
