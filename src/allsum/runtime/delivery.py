@@ -45,13 +45,12 @@ class Delivery:
     def finish_calls(self, *, all_groups: bool, may_be_crashing: bool = True) -> None:
         """Wait for pending collectives and sends, and then for the messages to be acknowledged."""
         seconds, remedy = self._timeout, "Check that the other ranks make the matching call"
-        if may_be_crashing and isinstance(
-            handled := sys.exception(), Exception | KeyboardInterrupt
-        ):
+        handled = sys.exception()
+        if may_be_crashing and isinstance(handled, Exception | KeyboardInterrupt):
             seconds = min(seconds, _UNWINDING_WAIT_S)
             remedy = (
-                f"It gets no longer while {type(handled).__name__} is being handled. To finish it, "
-                "wait() for it first, or close after the try statement"
+                f"The wait is short while {type(handled).__name__} is being handled. To finish the "
+                "call, wait() for it first, or close after the try statement"
             )
         if not self._engine.settle(None if all_groups else self._group.native, seconds):
             raise self._timed_out(seconds, f"a collective or a send was still pending. {remedy}")
