@@ -200,7 +200,7 @@ def short_of_files(comm):
     try:  # It is staged if rank 1 has missed the heap before its call begins.
         assert (comm.all_reduce(x) == 2).all()
     except allsum.PeerError as error:
-        assert "Too many open files" in str(error)
+        assert "Rank 1 ran out of file descriptors" in str(error)
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         comm = comm.recover()
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
