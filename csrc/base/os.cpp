@@ -42,14 +42,14 @@ OpenFiles& open_files() {
   return *files;
 }
 
-Moved outcome(ssize_t result) {
+IoResult outcome(ssize_t result) {
   if (result > 0) return {.bytes = static_cast<std::size_t>(result)};
   if (result == 0) return {.ended = true};
   if (errno == EAGAIN || errno == EINTR) return {};
   return {.ended = true, .error = errno};
 }
 
-Moved stream_outcome(ssize_t result) {
+IoResult stream_outcome(ssize_t result) {
   if (result < 0 && (errno == ENOMEM || errno == ENOBUFS)) checked(-1, "using a socket");
   return outcome(result);
 }
@@ -103,14 +103,14 @@ Mapping::Mapping(const Fd& memory, std::size_t bytes) {
 }
 
 // For one part, recv and send are quicker: the kernel has no list to fetch.
-Moved socket_read(int fd, std::span<const iovec> parts) {
+IoResult socket_read(int fd, std::span<const iovec> parts) {
   if (parts.size() == 1)
     return stream_outcome(::recv(fd, parts[0].iov_base, parts[0].iov_len, MSG_DONTWAIT));
   msghdr message = message_of(parts);
   return stream_outcome(::recvmsg(fd, &message, MSG_DONTWAIT));
 }
 
-Moved socket_write(int fd, std::span<const iovec> parts) {
+IoResult socket_write(int fd, std::span<const iovec> parts) {
   const int flags = MSG_DONTWAIT | MSG_NOSIGNAL | platform::kEndOfBatch;
   if (parts.size() == 1)
     return stream_outcome(::send(fd, parts[0].iov_base, parts[0].iov_len, flags));
@@ -118,7 +118,7 @@ Moved socket_write(int fd, std::span<const iovec> parts) {
   return stream_outcome(::sendmsg(fd, &message, flags));
 }
 
-Moved send_word(int fd, std::uint64_t word, int attached) {
+IoResult send_word(int fd, std::uint64_t word, int attached) {
   iovec part{&word, sizeof word};
   msghdr message = message_of({&part, 1});
   alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
@@ -133,16 +133,16 @@ Moved send_word(int fd, std::uint64_t word, int attached) {
   }
   ssize_t result = ::sendmsg(fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
   // So Linux and macOS say that there is no room for a descriptor just now.
-  return result < 0 && (errno == ETOOMANYREFS || errno == EMSGSIZE) ? Moved{} : outcome(result);
+  return result < 0 && (errno == ETOOMANYREFS || errno == EMSGSIZE) ? IoResult{} : outcome(result);
 }
 
-Moved receive_word(int fd, std::uint64_t& word, Fd& attached) {
+IoResult receive_word(int fd, std::uint64_t& word, Fd& attached) {
   iovec part{&word, sizeof word};
   msghdr message = message_of({&part, 1});
   alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
   message.msg_control = control;
   message.msg_controllen = CMSG_LEN(sizeof(int));
-  Moved moved = outcome(platform::receive_descriptor(fd, message));
+  IoResult moved = outcome(platform::receive_descriptor(fd, message));
   cmsghdr* rights = moved.bytes ? CMSG_FIRSTHDR(&message) : nullptr;
   if (rights && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == CMSG_LEN(sizeof(int))) {
     int received;

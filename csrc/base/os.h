@@ -102,19 +102,19 @@ class Waker {
 };
 
 // The outcome of a non-blocking transfer. No bytes and no `ended` means "try later".
-struct Moved {
+struct IoResult {
   std::size_t bytes = 0;
   bool ended = false;
   int error = 0;  // With `ended`: the errno, or zero for an orderly end.
 };
 
 // These two throw std::system_error if the kernel is out of memory: that is not the link's fault.
-Moved socket_read(int fd, std::span<const iovec> parts);
-Moved socket_write(int fd, std::span<const iovec> parts);
+IoResult socket_read(int fd, std::span<const iovec> parts);
+IoResult socket_write(int fd, std::span<const iovec> parts);
 
 // One word over a non-blocking Unix socket, with a descriptor unless `attached` is negative.
-Moved send_word(int fd, std::uint64_t word, int attached);
-Moved receive_word(int fd, std::uint64_t& word, Fd& attached);
+IoResult send_word(int fd, std::uint64_t word, int attached);
+IoResult receive_word(int fd, std::uint64_t& word, Fd& attached);
 
 // A thread's first exception allocates, and the C library aborts the process if that fails. This
 // makes the allocation while there is still memory.

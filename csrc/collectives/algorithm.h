@@ -4,7 +4,7 @@
 // A group has one instance of each algorithm, and runs one collective at a time. Every method is
 // called under the engine's lock, and must not block. An exception fails the group. The group finds
 // mismatches, dead ranks and time-outs, but a frame may come from a member whose call differs:
-// ignore one whose `check` is not that of `stamp`.
+// ignore one whose `signature_hash` is not that of `stamp`.
 #pragma once
 
 #include "collectives/program_store.h"
@@ -25,7 +25,7 @@ struct GroupInfo {
 
   // A header that names the call, to start each of its frames from.
   Header stamp(const Call& call) const {
-    return {.group = id, .call = call.number, .check = call.signature.hash()};
+    return {.group = id, .call = call.number, .signature_hash = call.signature.hash()};
   }
 };
 

@@ -29,7 +29,7 @@ void ConsistencyCheck::start(const Call& call, InlineMode mode) {
   mode_ = mode;
   bytes_ = inline_bytes(call, group_.size(), mode);
   message_ = group_.context.pool.take(sizeof(Digest) + bytes_);
-  balance_ = call.balance;
+  length_checksum_ = call.length_checksum;
   step_ = scale_ = 0;
   mismatched_ = false;
 
@@ -72,7 +72,7 @@ void ConsistencyCheck::send_step() {
   Header header = stamp_;
   header.kind = Kind::kCheck;
   header.stream = ScaledStream{stream_, scale_}.pack();
-  header.offset = balance_;
+  header.offset = length_checksum_;
   header.length = sizeof(Digest) + bytes_;
   for (const Route& route : steps()[step_].sends) {
     ++unwritten_;
@@ -97,19 +97,19 @@ bool ConsistencyCheck::receive(Frame& frame) {
 void ConsistencyCheck::run_steps() {
   while (step_ < steps().size() && !mismatched_) {
     const CheckSchedule::Step& step = steps()[step_];
-    std::uint64_t balance = 0;
+    std::uint64_t length_checksum = 0;
     operands_.clear();
     scales_.clear();
     for (Rank operand : step.operands) {
       auto found = received_.find(operand);
       const bool own = operand == group_.context.rank;
       if (!own && found == received_.end()) return;
-      balance += own ? balance_ : found->second.header.offset;
+      length_checksum += own ? length_checksum_ : found->second.header.offset;
       operands_.push_back(own ? value() : found->second.payload + sizeof(Digest));
       scales_.push_back(own ? scale_ : ScaledStream::unpack(found->second.header.stream).scale);
     }
-    if (!operands_.empty()) balance_ = balance;
-    mismatched_ = step.completes && balance_ != 0;
+    if (!operands_.empty()) length_checksum_ = length_checksum;
+    mismatched_ = step.completes && length_checksum_ != 0;
     if (mismatched_) return;
     const bool last = ++step_ == steps().size();
     std::byte* output = last && !operands_.empty() ? direct_output() : nullptr;

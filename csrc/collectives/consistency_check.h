@@ -51,7 +51,7 @@ class ConsistencyCheck final : public Algorithm, Client {
   std::vector<const std::byte*> operands_;
   std::vector<std::uint8_t> scales_;  // Of the operands.
   std::uint8_t scale_ = 0;            // Of the value so far.
-  std::uint64_t balance_ = 0;
+  std::uint64_t length_checksum_ = 0;
   std::unordered_map<Rank, Frame> received_;  // A rank sends to us in one step at most.
   std::size_t step_ = 0, unwritten_ = 0;
   bool mismatched_ = false;

@@ -32,7 +32,7 @@ Executor::Executor(Context& context, const Program& program, const Call& call, c
       eager_(!call.is_message()),
       chunk_(program.chunks.chunk_for(size_of(call))),
       lead_(program.chunks.lead_for(size_of(call))) {
-  for (const Program::Node& node : program.nodes) add(node);
+  for (const Program::Node& node : program.nodes) add_slice(node);
   form_batches();
 }
 
@@ -51,7 +51,7 @@ Executor::~Executor() {
   context_.pool.repay_credit(borrowed_);
 }
 
-void Executor::add(const Program::Node& node) {
+void Executor::add_slice(const Program::Node& node) {
   const auto index = static_cast<std::uint32_t>(slices_.size());
   Slice& slice = slices_.emplace_back();
   slice.input = node.input ? &call_.inputs[*node.input] : nullptr;
@@ -154,7 +154,7 @@ void Executor::slide_windows(const Slice& slice, std::size_t consumed) {
 
 Executor::Inflow* Executor::inflow_for(const Header& header) {
   const std::uint32_t stream = ScaledStream::unpack(header.stream).stream;
-  if (header.check != stamp_.check || stream >= inflows_.size()) return nullptr;
+  if (header.signature_hash != stamp_.signature_hash || stream >= inflows_.size()) return nullptr;
   Inflow& in = inflows_[stream];
   return in.source == header.source ? &in : nullptr;
 }
@@ -187,7 +187,7 @@ void Executor::receive(Frame frame) {
   }
   if (header.kind == Kind::kCredit) return receive_credit(header);
   Inflow* in = inflow_for(header);
-  if (header.kind != Kind::kWant || !in || in->granted > 0) return;
+  if (header.kind != Kind::kCreditRequest || !in || in->granted > 0) return;
   grant(in - inflows_.data(), slices_[in->slice].end);
 }
 
@@ -229,7 +229,7 @@ void Executor::receive_batch(const Frame& batch) {
 }
 
 void Executor::receive_credit(const Header& header) {
-  if (header.check != stamp_.check) return;
+  if (header.signature_hash != stamp_.signature_hash) return;
   auto [first, last] = outflows_by_stream_.equal_range({header.source, header.stream});
   for (; first != last; ++first) {
     Outflow& out = outflows_[first->second];
@@ -308,7 +308,7 @@ bool Executor::may_send(Outflow& out, Header& header) {
   }
   if (slice.end - slice.begin <= kEagerBytes) {
     out.asked = true;
-    header.kind = Kind::kWant;
+    header.kind = Kind::kCreditRequest;
     context_.tell(receiver, header);
   }
   return false;
@@ -328,7 +328,7 @@ void Executor::try_send(std::uint32_t index) {
   header.length = bytes;
   if (!may_send(out, header)) return;
 
-  header.due = double(out.next - slice.begin) / double(slice.end - slice.begin) * 0x1p31;
+  header.priority = double(out.next - slice.begin) / double(slice.end - slice.begin) * 0x1p31;
   if (!out.view) {
     header.stream = ScaledStream{out.edge->index, out.partials.front().scale}.pack();
     frame.hold(std::move(out.partials.front().block));

@@ -89,7 +89,7 @@ class Executor final : public Client {
   void frame_picked(std::uint32_t outflow) override;
   void frame_written(std::uint32_t, const Header& header) override;
 
-  void add(const Program::Node& node);
+  void add_slice(const Program::Node& node);
   void open_streams();
   void form_batches();
   Inflow* inflow_for(const Header& header);

@@ -6,14 +6,14 @@ namespace allsum {
 namespace {
 
 // The hash of a message's signature, which is the same at both its ends.
-std::uint32_t check_of(const Call& call) {
+std::uint32_t signature_hash_of(const Call& call) {
   Signature signature = call.signature;
   signature.collective = Collective::kSend;
   return signature.hash();
 }
 
 bool agrees(const Call& call, const Header& header, std::uint64_t bytes) {
-  return bytes == call.signature.bytes && header.check == check_of(call) &&
+  return bytes == call.signature.bytes && header.signature_hash == signature_hash_of(call) &&
          header.stream == static_cast<std::uint32_t>(call.signature.dtype);
 }
 
@@ -58,7 +58,10 @@ PointToPoint::~PointToPoint() {
 }
 
 Header PointToPoint::stamp(const Call& call) const {
-  return {.flags = kMessage, .group = group_, .call = call.number, .check = check_of(call)};
+  return {.flags = kMessage,
+          .group = group_,
+          .call = call.number,
+          .signature_hash = signature_hash_of(call)};
 }
 
 void PointToPoint::send(std::shared_ptr<Call> call, const Program* program) {

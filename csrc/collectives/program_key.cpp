@@ -24,8 +24,8 @@ std::uint32_t program_key(const Call& call) {
     key.root = call.peer;
   } else {
     key.uneven = (signature.flags & Signature::kUneven) != 0;
-    key.rounds = call.kernel && signature.dtype >= DType::kFloat16;
-    key.widens = key.rounds && signature.dtype <= DType::kBFloat16;
+    key.reduces_floats = call.kernel && signature.dtype >= DType::kFloat16;
+    key.widens = key.reduces_floats && signature.dtype <= DType::kBFloat16;
     key.root = signature.root;
     key.size_class = size_class_of(signature.bytes);
   }

@@ -9,9 +9,9 @@ namespace allsum {
 struct ProgramKey {
   std::uint32_t collective : 4 = 0;
   std::uint32_t uneven : 1 = 0;
-  std::uint32_t rounds : 1 = 0;  // It reduces floating-point numbers, so their order matters.
-  std::uint32_t widens : 2 = 0;  // They have 16 bits, and a rank adds them in 32.
-  std::uint32_t root : 16 = 0;   // Or the receiver of a message.
+  std::uint32_t reduces_floats : 1 = 0;  // So the order of the operands matters.
+  std::uint32_t widens : 2 = 0;          // They have 16 bits, and a rank adds them in 32.
+  std::uint32_t root : 16 = 0;           // Or the receiver of a message.
   std::uint32_t size_class : 8 = 0;
 
   static ProgramKey unpack(std::uint32_t key) { return std::bit_cast<ProgramKey>(key); }

@@ -7,7 +7,8 @@ namespace {
 
 using enum Collective;
 
-constexpr std::size_t kStreamBytes = 8 << 20;  // An output this large would not stay in the cache.
+// An output this large would not stay in the cache.
+constexpr std::size_t kNonTemporalBytes = 8 << 20;
 
 constexpr std::size_t kShownLetters = 150;
 
@@ -37,13 +38,13 @@ std::string list_lengths(const std::vector<View>& parts, std::size_t item_bytes)
 }
 
 // Each transfer is added by its sender and subtracted by its receiver.
-std::uint64_t balance_of(const Call& call, std::uint32_t member) {
-  std::uint64_t balance = 0;
+std::uint64_t length_checksum_of(const Call& call, std::uint32_t member) {
+  std::uint64_t length_checksum = 0;
   for (std::uint32_t other = 0; other < call.inputs.size(); ++other) {
-    balance += mix(mix(mix(0, member), other), call.inputs[other].bytes());
-    balance -= mix(mix(mix(0, other), member), call.outputs[other].bytes());
+    length_checksum += mix(mix(mix(0, member), other), call.inputs[other].bytes());
+    length_checksum -= mix(mix(mix(0, other), member), call.outputs[other].bytes());
   }
-  return balance;
+  return length_checksum;
 }
 
 void sign_lengths(Call& call, std::uint32_t member) {
@@ -57,7 +58,7 @@ void sign_lengths(Call& call, std::uint32_t member) {
     return std::ranges::all_of(parts, [&](auto& part) { return part.bytes() == own(many); });
   };
   if (call.collective() == kAllToAll && (signature.flags & Signature::kUneven)) {
-    call.balance = balance_of(call, member);
+    call.length_checksum = length_checksum_of(call, member);
   } else if (even(inputs) && even(outputs)) {
     signature.bytes = own(many);
   } else if (call.collective() == kAllGather || call.collective() == kReduceScatter) {
@@ -158,7 +159,7 @@ void Call::prepare(std::uint32_t member, std::uint32_t members) {
   sign_lengths(*this, member);
   if (!shape.empty()) sign_shape(*this);
   // A sum is written over an input that has just been read, and so is in the cache already.
-  if (!kernel && !outputs.empty() && outputs[0].bytes() * outputs.size() >= kStreamBytes) {
+  if (!kernel && !outputs.empty() && outputs[0].bytes() * outputs.size() >= kNonTemporalBytes) {
     for (View& output : outputs) output.stream();
   }
 }

@@ -87,7 +87,8 @@ struct CallState {
 
   Kernel kernel = nullptr;    // Null if the call only moves bytes.
   std::uint32_t divisor = 1;  // For the complete sum.
-  std::uint64_t balance = 0;  // Sums to zero over the members if their parts' lengths agree.
+  // Sums to zero over the members if their parts' lengths agree.
+  std::uint64_t length_checksum = 0;
 
   // Guarded by the engine's lock.
   // Before it warns or fails, a late call asks all ranks what they are waiting for.

@@ -48,7 +48,9 @@ void Dispatcher::set_routes(std::vector<Route> routes, bool relaying) {
   timed_out_.clear();
 }
 
-bool Dispatcher::settled() const { return std::ranges::all_of(busy_, &Group::settled); }
+bool Dispatcher::only_receives_pending() const {
+  return std::ranges::all_of(busy_, &Group::only_receives_pending);
+}
 
 Group* Dispatcher::find(std::uint64_t id) const {
   auto found = groups_.find(id);
@@ -69,9 +71,9 @@ std::shared_ptr<Group> Dispatcher::open(GroupSpec spec) {
     }
   }
   if (const Fault* fault = detector.failure_of(id)) group->fail(*fault);
-  for (const Fault& death : detector.deaths()) group->consider(death);
+  for (const Fault& death : detector.deaths()) group->fail_if_affected(death);
   for (const auto& [lane, fault] : detector.lost()) {
-    if (!group->spec().avoided.contains(lane)) group->consider(fault);
+    if (!group->spec().avoided.contains(lane)) group->fail_if_affected(fault);
   }
   return group;
 }
@@ -222,7 +224,7 @@ bool Dispatcher::may_have_lost_data(const Fault& lost_lane) const {
 void Dispatcher::job_fault(const Fault& fault, Time noticed) {
   const bool lost_lane = fault.cause == Fault::Cause::kLinkLost && fault.ranks.size() == 2;
   if (lost_lane && may_have_lost_data(fault)) context.losses.push_back(fault);
-  for (auto& [id, group] : groups_) group->consider(fault, noticed);
+  for (auto& [id, group] : groups_) group->fail_if_affected(fault, noticed);
 }
 
 void Dispatcher::group_fault(std::uint64_t id, const Fault& fault) {

@@ -26,7 +26,7 @@ class Dispatcher final : Router::Listener, FailureDetector::Listener {
   bool advance(bool poll);  // Makes a system call only if `poll`. Returns whether it did any work.
   void tick(Time now);
   void set_groups_asleep(bool asleep);
-  bool settled() const;  // Only receives are pending.
+  bool only_receives_pending() const;
   bool busy() const { return !busy_.empty(); }
   std::size_t open_groups() const { return groups_.size(); }
   bool is_shut_down() const { return shut_down_; }

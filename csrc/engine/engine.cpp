@@ -54,7 +54,7 @@ void Engine::wake_worker() {
 
 void Engine::submit(Group& group, std::shared_ptr<Call> call) {
   Lock lock = acquire();
-  const bool quiet = !driving_ && !core_.busy() && !group.spans_machines();
+  const bool quiet = !driving_ && !core_.busy() && !group.spans_hosts();
   group.submit(std::move(call));
   core_.enlist(group);
   // On one machine, the last rank to make a short call can finish it without waking its thread.
@@ -77,7 +77,7 @@ std::optional<Fault> Engine::wait(Group& group, const std::shared_ptr<Call>& cal
   if (!driving_ && !stopping_) {
     driving_ = true;
     try {
-      drive(lock, *call, group.spans_machines() || call->is_message(), limit);
+      drive(lock, *call, group.spans_hosts() || call->is_message(), limit);
     } catch (...) {
       if (!lock) lock = acquire();
       stop_driving();

@@ -33,16 +33,16 @@ class Engine {
 
   // Runs `action(dispatcher)` under the lock, and wakes a thread to do whatever work it queued.
   template <class Action>
-  auto act(Action action) {
+  auto with_lock(Action action) {
     Lock lock = acquire();
     wake_worker();
     return action(core_);
   }
 
-  template <class Look>
-  auto look(Look look) {
+  template <class Reader>
+  auto inspect(Reader reader) {
     Lock lock = acquire();
-    return look(std::as_const(core_));
+    return reader(std::as_const(core_));
   }
 
   void submit(Group& group, std::shared_ptr<Call> call);

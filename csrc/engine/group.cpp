@@ -11,7 +11,7 @@ Group::Group(Context& context, FailureDetector& detector, GroupSpec spec)
     member_of_[spec_.members[member]] = member;
   member_ = member_of_.at(context.rank);
   messages_.emplace(context, spec_.id, spec_.members);
-  const CheckSchedule* schedule = spans_machines() ? &*spec_.schedule : nullptr;
+  const CheckSchedule* schedule = spans_hosts() ? &*spec_.schedule : nullptr;
   guarded([&] {
     algorithms_ = make_algorithms({context, spec_.id, spec_.members, member_, schedule, programs_});
   });
@@ -38,7 +38,7 @@ void Group::receive_memory(const Fd& memory) {
 
 // The first member plans the collectives, and a sender its own large messages.
 bool Group::needs_own_plan(const Call& call) const {
-  if (!spans_machines() || call.collective() == Collective::kRecv) return false;
+  if (!spans_hosts() || call.collective() == Collective::kRecv) return false;
   if (call.is_message()) return call.signature.bytes > kEagerBytes && call.peer != member_;
   return member_ == 0 && spec_.schedule->needs_program(call, size());
 }
@@ -53,7 +53,7 @@ void Group::submit(std::shared_ptr<Call> call) {
   const bool queued = guarded([&] {
     if (receives) return messages_->post_receive(call);
     if (call->is_message()) return messages_->send(call, programs_.find(*call));
-    call->number = ++made_;
+    call->number = ++submitted_;
     calls_.push_back(call);
   });
   if (!queued && !call->done) context_.finish(*call, fault_);
@@ -90,7 +90,7 @@ void Group::finish_current() {
   calls_.pop_front();
   running_ = false;
   ++finished_;
-  if (!(call->signature.flags & Signature::kInternal)) ++counted_;
+  if (!(call->signature.flags & Signature::kInternal)) ++user_calls_finished_;
   context_.finish(*call);
   if (fault_) end_calls();
 }

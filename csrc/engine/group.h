@@ -25,7 +25,7 @@ class Group {
   Rank rank() const { return spec_.members[member_]; }
   std::uint32_t member() const { return member_; }
   std::uint32_t size() const { return spec_.members.size(); }
-  bool spans_machines() const { return spec_.schedule.has_value(); }
+  bool spans_hosts() const { return spec_.schedule.has_value(); }
   bool needs_own_plan(const Call& call) const;
 
   void submit(std::shared_ptr<Call> call);
@@ -45,20 +45,20 @@ class Group {
   bool idle() const { return calls_.empty() && messages_->idle(); }
   // At most, receives are posted that nobody waits for. Only a frame or a fault can give it work.
   bool dormant() const { return calls_.empty() && !fault_ && messages_->only_posted(); }
-  bool settled() const { return calls_.empty() && !messages_->sending(); }
+  bool only_receives_pending() const { return calls_.empty() && !messages_->sending(); }
 
   // Fails for a fault that the others know of already. A call that may still finish gets until
-  // `kGrace` after it was `noticed`. `consider` ignores faults of ranks that the group does not
-  // need.
+  // `kGrace` after it was `noticed`. `fail_if_affected` ignores faults of ranks that the group does
+  // not need.
   void fail(Fault fault, Time noticed = Clock::now());
-  void consider(const Fault& fault, Time noticed = Clock::now());
+  void fail_if_affected(const Fault& fault, Time noticed = Clock::now());
   void abort(Fault fault);  // Ends every call at once, and tells the others.
   void abort(const std::string& reason) { abort(aborted(rank(), reason)); }
   void leave();  // After this, the group holds nothing of the engine's.
 
   GroupStatus status() const;
   const std::shared_ptr<const Fault>& fault() const { return fault_; }
-  std::uint64_t completed() const { return counted_; }
+  std::uint64_t completed() const { return user_calls_finished_; }
   std::vector<Rank> departed() const;
 
   bool listed = false;  // The engine is advancing it.
@@ -93,7 +93,7 @@ class Group {
 
   std::deque<std::shared_ptr<Call>> calls_;
   bool running_ = false;  // The first of `calls_` has begun.
-  std::uint64_t made_ = 0, finished_ = 0, counted_ = 0;
+  std::uint64_t submitted_ = 0, finished_ = 0, user_calls_finished_ = 0;
   ProgramStore programs_;
   std::vector<std::unique_ptr<Algorithm>> algorithms_;
   std::vector<Algorithm*> active_;  // Those in the running call. The last one moves the data.

@@ -42,7 +42,7 @@ void Group::abort(Fault fault) {
   end_calls();  // No grace period: the caller is about to release its arrays.
 }
 
-void Group::consider(const Fault& fault, Time noticed) {
+void Group::fail_if_affected(const Fault& fault, Time noticed) {
   auto needed = [&](Rank rank) { return std::ranges::count(spec_.needed, rank) > 0; };
   if (std::ranges::all_of(fault.ranks, needed)) fail(fault, noticed);
 }
@@ -73,7 +73,7 @@ void Group::end_calls() {
 
 void Group::leave() {
   // A send that is cut short here would leave its receiver waiting.
-  if (!settled()) abort("it closed the communicator with calls unfinished");
+  if (!only_receives_pending()) abort("it closed the communicator with calls unfinished");
   for (std::uint32_t member = 0; member < size(); ++member) {
     if (member == member_) continue;
     context_.tell(spec_.members[member], {.kind = Kind::kLeft,
@@ -137,7 +137,7 @@ void Group::conclude_mismatch(Time now) {
 }
 
 GroupStatus Group::status_of(const Call& call) const {
-  GroupStatus status{.id = spec_.id, .made = made_};
+  GroupStatus status{.id = spec_.id, .made = submitted_};
   if (!call.is_message()) {
     status.awaited = call.number;
     status.members = spec_.members;
@@ -153,7 +153,7 @@ GroupStatus Group::status_of(const Call& call) const {
 }
 
 GroupStatus Group::status() const {
-  GroupStatus status = running_ ? status_of(*current()) : GroupStatus{spec_.id, made_};
+  GroupStatus status = running_ ? status_of(*current()) : GroupStatus{spec_.id, submitted_};
   std::set<Rank> peers;
   for (const Call* call : messages_->timed()) {
     for (Rank peer : status_of(*call).peers) peers.insert(peer);

@@ -88,7 +88,7 @@ void FailureDetector::report_ended(const Lane& lane) {
 }
 
 void FailureDetector::suspect(Rank rank, LaneId lane) {
-  if (lost_.contains(lane) || dead_.contains(rank)) return;
+  if (lost_.contains(lane) || presumed_dead_.contains(rank)) return;
   if (rank == context_.rank) return report_lost(lane, kReset);
   if (std::ranges::count(suspects_, rank, &Suspect::rank)) return;
   suspects_.push_back({rank, Clock::now()});
@@ -110,7 +110,8 @@ void FailureDetector::report_death(const Fault& fault, bool certain) {
     noticed = found->since;
     suspects_.erase(found);
   }
-  const bool newly_proved = certain && accept_proof(rank), is_new = dead_.insert(rank).second;
+  const bool newly_proved = certain && accept_proof(rank),
+             is_new = presumed_dead_.insert(rank).second;
   if (!is_new && !newly_proved) return;
   Writer out;
   fault.write(out);

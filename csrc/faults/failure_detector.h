@@ -1,5 +1,8 @@
 // What this rank knows of the health of the whole job, and the announcements that spread it.
 //
+// There are no heartbeat messages. `Router::read` notices that a connection has ended, and
+// `Connection::check_health` that it is silent. Both are reported here.
+//
 // Every rank forwards the announcement of a fault once, on all its lanes. Lanes keep order, so
 // whoever learns that a rank has ended has already heard what that rank knew, and blames the first
 // fault and not the ranks that gave up after it.
@@ -54,12 +57,12 @@ class FailureDetector {
   bool awaits_answers(Time since, Time now);  // False once all are in, or the rest are overdue.
   Fault blame(const GroupStatus& waiter, std::span<const Rank> relays, Time since);
 
-  const std::vector<Fault>& deaths() const { return deaths_; }  // In the order heard.
-  const std::set<Rank>& dead() const { return dead_; }          // With or without proof.
+  const std::vector<Fault>& deaths() const { return deaths_; }            // In the order heard.
+  const std::set<Rank>& presumed_dead() const { return presumed_dead_; }  // With or without proof.
   const std::set<Rank>& closing() const { return closing_; }
   const std::set<Rank>& proved_gone() const { return proved_; }
   const std::map<LaneId, Fault>& lost() const { return lost_; }
-  bool gone(Rank rank) const { return dead_.contains(rank) || closing_.contains(rank); }
+  bool gone(Rank rank) const { return presumed_dead_.contains(rank) || closing_.contains(rank); }
   const Fault* failure_of(std::uint64_t group) const;
   std::map<Rank, std::string> proposals(std::uint64_t recovery) const;
 
@@ -103,7 +106,7 @@ class FailureDetector {
   std::uint64_t serial_ = 0, version_ = 0;
   std::vector<Peer> peers_;  // By rank, this one included.
   std::vector<Fault> deaths_;
-  std::set<Rank> dead_, closing_, proved_;
+  std::set<Rank> presumed_dead_, closing_, proved_;
   std::vector<Suspect> suspects_;  // The oldest first.
   std::map<LaneId, Rank> ended_;   // Our own lanes that ended with no proof, and their peers.
   std::map<LaneId, Fault> lost_;

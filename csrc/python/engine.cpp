@@ -78,18 +78,18 @@ void bind_set_up(nb::class_<EngineHandle>& type) {
                                                           {key.c_str(), key.size()},
                                                           machine ? machine->memory : nullptr,
                                                           local_peer});
-            self.get().act([&](Dispatcher& core) {
+            self.get().with_lock([&](Dispatcher& core) {
               core.context.router.add_lane({hop, number, batch_bytes, relay_window},
                                            std::move(connection));
             });
           },
           "transport"_a, "socket"_a, nb::kw_only(), "hop"_a, "number"_a, "batch_bytes"_a,
           "relay_window"_a, "first_end"_a, "key"_a, "machine"_a = nb::none(), "local_peer"_a = 0)
-      .def(
-          "set_routes",
-          [](const EngineHandle& self, std::vector<Route> routes, bool relaying) {
-            self.get().act([&](Dispatcher& core) { core.set_routes(std::move(routes), relaying); });
-          })
+      .def("set_routes",
+           [](const EngineHandle& self, std::vector<Route> routes, bool relaying) {
+             self.get().with_lock(
+                 [&](Dispatcher& core) { core.set_routes(std::move(routes), relaying); });
+           })
       .def("start", [](const EngineHandle& self) { self.get().start(); });
 }
 
@@ -107,10 +107,10 @@ struct JobHealth {
 };
 
 JobHealth health(const EngineHandle& self, std::uint64_t recovery) {
-  return self.get().look([&](const Dispatcher& core) {
+  return self.get().inspect([&](const Dispatcher& core) {
     const FailureDetector& detector = core.detector;
     JobHealth health{detector.version(), detector.closing(), detector.proved_gone()};
-    health.gone.insert(detector.dead().begin(), detector.dead().end());
+    health.gone.insert(detector.presumed_dead().begin(), detector.presumed_dead().end());
     for (const auto& [lane, fault] : detector.lost()) health.lost.insert(lane);
     health.proposals = detector.proposals(recovery);
     return health;
@@ -124,7 +124,8 @@ std::vector<Rank> await_delivery(const EngineHandle& self, const std::vector<Ran
   std::vector<Rank> lacking;
   Duration pause = std::chrono::microseconds(100);
   wait_interruptibly(timeout, [&](Duration limit) {
-    lacking = engine.act([&](Dispatcher& core) { return core.undelivered(peers, all_bytes); });
+    lacking =
+        engine.with_lock([&](Dispatcher& core) { return core.undelivered(peers, all_bytes); });
     if (!lacking.empty()) std::this_thread::sleep_for(pause = std::min(pause + pause / 2, limit));
     return lacking.empty();
   });
@@ -133,7 +134,7 @@ std::vector<Rank> await_delivery(const EngineHandle& self, const std::vector<Ran
 
 std::optional<Fault> take_loss(const EngineHandle& self, std::size_t first,
                                const std::set<Rank>& ranks) {
-  return self.get().act([&](Dispatcher& core) -> std::optional<Fault> {
+  return self.get().with_lock([&](Dispatcher& core) -> std::optional<Fault> {
     Context& context = core.context;
     for (std::size_t i = first; i < context.losses.size(); ++i) {
       const Fault& loss = context.losses[i];
@@ -148,9 +149,9 @@ std::optional<Fault> take_loss(const EngineHandle& self, std::size_t first,
 bool leave(const EngineHandle& self, std::uint64_t world, const std::vector<Rank>& served,
            double timeout) {
   auto losses = [](const FailureDetector& detector) {
-    return detector.dead().size() + detector.lost().size();
+    return detector.presumed_dead().size() + detector.lost().size();
   };
-  const std::size_t known = self.get().act([&](Dispatcher& core) {
+  const std::size_t known = self.get().with_lock([&](Dispatcher& core) {
     core.announce_closing();
     return losses(core.detector);
   });
@@ -160,7 +161,7 @@ bool leave(const EngineHandle& self, std::uint64_t world, const std::vector<Rank
     return unneeded || core.is_shut_down() || losses(core.detector) != known ||
            core.detector.failure_of(world);
   });
-  if (unneeded) self.get().act([](Dispatcher& core) { core.context.router.say_bye(); });
+  if (unneeded) self.get().with_lock([](Dispatcher& core) { core.context.router.say_bye(); });
   return unneeded;
 }
 
@@ -178,7 +179,8 @@ void bind_recovery(nb::module_& module, nb::class_<EngineHandle>& type) {
                    [&](const Dispatcher& core) { return core.detector.version() != seen; });
            })
       .def("propose", [](const EngineHandle& self, std::uint64_t recovery, std::string_view text) {
-        self.get().act([&](Dispatcher& core) { core.detector.propose(recovery, bytes_of(text)); });
+        self.get().with_lock(
+            [&](Dispatcher& core) { core.detector.propose(recovery, bytes_of(text)); });
       });
 }
 
@@ -189,7 +191,7 @@ void bind_closing(nb::module_& module, nb::class_<EngineHandle>& type) {
           "settle",
           [](const EngineHandle& self, const GroupHandle* group, double timeout) {
             return await(self, timeout, [&](const Dispatcher& core) {
-              return group ? group->group().settled() : core.settled();
+              return group ? group->group().only_receives_pending() : core.only_receives_pending();
             });
           },
           "group"_a.none(), "timeout"_a)
@@ -201,7 +203,7 @@ void bind_closing(nb::module_& module, nb::class_<EngineHandle>& type) {
       .def("await_delivery", &await_delivery, "peers"_a, "timeout"_a, nb::kw_only(), "all_bytes"_a)
       .def("reported_losses",
            [](const EngineHandle& self) {
-             return self.get().look(
+             return self.get().inspect(
                  [](const Dispatcher& core) { return core.context.reported_losses; });
            })
       .def("take_loss", &take_loss)
@@ -236,12 +238,12 @@ void bind_engine(nb::module_& module) {
   type.def_prop_ro("inherited", &EngineHandle::inherited)
       .def("counters",
            [](const EngineHandle& self) {
-             return self.get().look(
+             return self.get().inspect(
                  [](const Dispatcher& core) { return core.context.router.counters(); });
            })
       .def("subscribe",
            [](const EngineHandle& self, const PendingCall& pending, std::uint64_t token) {
-             return self.get().act([&](Dispatcher& core) {
+             return self.get().with_lock([&](Dispatcher& core) {
                if (pending.call().done) return false;
                core.context.subscribed.emplace(&pending.call(), token);
                return true;
@@ -250,7 +252,7 @@ void bind_engine(nb::module_& module) {
       .def("take_completions", [](const EngineHandle& self, double timeout) {
         await(self, timeout,
               [](const Dispatcher& core) { return !core.context.completions.empty(); });
-        return self.get().act(
+        return self.get().with_lock(
             [](Dispatcher& core) { return std::exchange(core.context.completions, {}); });
       });
 }

@@ -41,12 +41,12 @@ Fault fault_for(Rank rank, nb::handle cause) {
 
 GroupHandle::GroupHandle(EngineHandle engine, GroupSpec spec, nb::object hooks, double timeout_s)
     : timeout_s(timeout_s), engine_(std::move(engine)), hooks_(std::move(hooks)) {
-  group_ = engine_.get().act([&](Dispatcher& core) { return core.open(std::move(spec)); });
+  group_ = engine_.get().with_lock([&](Dispatcher& core) { return core.open(std::move(spec)); });
 }
 
 GroupHandle::~GroupHandle() {
   if (engine_.inherited()) return;  // The engine's own reference keeps the group untouched.
-  engine().act([&](Dispatcher& core) {
+  engine().with_lock([&](Dispatcher& core) {
     core.close(*group_);
     group_.reset();
   });
@@ -54,13 +54,13 @@ GroupHandle::~GroupHandle() {
 
 void GroupHandle::close() {
   if (engine_.inherited()) return;
-  engine().act([&](Dispatcher& core) { core.close(*group_); });
+  engine().with_lock([&](Dispatcher& core) { core.close(*group_); });
   release_abandoned();
 }
 
 void GroupHandle::abort(nb::handle cause) {
   Fault fault = fault_for(group_->rank(), cause);
-  engine().act([&](Dispatcher&) { group_->abort(std::move(fault)); });
+  engine().with_lock([&](Dispatcher&) { group_->abort(std::move(fault)); });
   hooks_.attr("stop_planning")();
 }
 
@@ -124,7 +124,8 @@ void GroupHandle::fill(PinnedCall& pinned, const CallSpec& spec) const {
 bool GroupHandle::plan_and_submit(const std::shared_ptr<Call>& call) {
   if (!group_->needs_own_plan(*call)) return false;
   const std::uint32_t key = program_key(*call);
-  if (!engine().look([&](const Dispatcher&) { return group_->claim_program(key); })) return false;
+  if (!engine().inspect([&](const Dispatcher&) { return group_->claim_program(key); }))
+    return false;
   if (!call->is_message()) engine().submit(*group_, call);
   try {
     hooks_.attr("plan")(nb::find(*this), key);
@@ -181,7 +182,7 @@ bool GroupHandle::wait(const PinnedCall& pinned, double seconds, bool fresh) {
     abort(error.value());
     throw;
   } catch (const std::exception& error) {
-    engine.act([&](Dispatcher&) { group_->abort(fault_from(group_->rank(), error)); });
+    engine.with_lock([&](Dispatcher&) { group_->abort(fault_from(group_->rank(), error)); });
     if (!call->done) throw;  // It was never submitted.
   }
   if (!abandoned_.empty()) release_abandoned();

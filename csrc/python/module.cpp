@@ -84,9 +84,9 @@ void bind_pending_call(nb::module_& module) {
 }
 
 void bind_group(nb::module_& module) {
-  auto look = [](auto get) {
+  auto getter = [](auto get) {
     return [get](const GroupHandle& self) {
-      return self.engine().look([&](const Dispatcher&) { return get(self.group()); });
+      return self.engine().inspect([&](const Dispatcher&) { return get(self.group()); });
     };
   };
   nb::class_<GroupHandle>(module, "Group")
@@ -96,7 +96,8 @@ void bind_group(nb::module_& module) {
              std::vector<Rank> members, std::vector<Rank> needed, std::set<LaneId> avoided,
              std::optional<nb::bytes> schedule, nb::object hooks, double timeout) {
             GroupSpec spec{id, std::move(members), std::move(needed), std::move(avoided), {}};
-            Rank size = engine.get().look([](const Dispatcher& core) { return core.context.size; });
+            Rank size =
+                engine.get().inspect([](const Dispatcher& core) { return core.context.size; });
             if (schedule) spec.schedule = CheckSchedule::read(view_of(*schedule), size);
             new (self) GroupHandle(engine, std::move(spec), std::move(hooks), timeout);
           },
@@ -109,14 +110,14 @@ void bind_group(nb::module_& module) {
       .def(
           "hand_out",
           [](GroupHandle& self, std::uint32_t member, std::uint32_t key, const nb::bytes& program) {
-            self.engine().act(
+            self.engine().with_lock(
                 [&](Dispatcher&) { self.group().hand_out(member, key, view_of(program)); });
           })
       .def("abort", &GroupHandle::abort)
       .def("close", &GroupHandle::close)
-      .def("completed", look([](const Group& group) { return group.completed(); }))
-      .def("departed", look([](const Group& group) { return group.departed(); }))
-      .def("fault", look([](const Group& group) {
+      .def("completed", getter([](const Group& group) { return group.completed(); }))
+      .def("departed", getter([](const Group& group) { return group.departed(); }))
+      .def("fault", getter([](const Group& group) {
              return group.fault() ? std::optional(*group.fault()) : std::nullopt;
            }));
 }

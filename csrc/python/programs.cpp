@@ -16,7 +16,7 @@ void bind(nb::module_& module) {
       .def_prop_ro("collective", [](Key key) { return name_of(Collective(key.collective)); })
       .def_prop_ro("root", [](Key key) { return std::uint32_t{key.root}; })
       .def_prop_ro("uneven", [](Key key) { return key.uneven != 0; })
-      .def_prop_ro("rounds", [](Key key) { return key.rounds != 0; })
+      .def_prop_ro("reduces_floats", [](Key key) { return key.reduces_floats != 0; })
       .def_prop_ro("widens", [](Key key) { return key.widens != 0; })
       .def_prop_ro("part_bytes", [](Key key) { return nb::int_(key.part_bytes()); })
       .def("parts_in_payload", [](Key key, std::size_t members, bool gathered) {

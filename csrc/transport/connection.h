@@ -48,8 +48,8 @@ class Connection {
   const Traits traits;
 
   // After a partial or blocked write, the next one starts with the same unwritten bytes.
-  virtual Moved read(std::span<const iovec> parts) = 0;
-  virtual Moved write(std::span<const iovec> parts) = 0;
+  virtual IoResult read(std::span<const iovec> parts) = 0;
+  virtual IoResult write(std::span<const iovec> parts) = 0;
 
   // Waiting. The router sleeps on `fd()`, and calls `on_readable` before it reads.
   int fd() const { return fd_.get(); }

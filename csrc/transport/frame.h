@@ -17,14 +17,16 @@ using Hop = std::uint32_t;
 using Route = std::vector<Hop>;
 inline Rank rank_of(Hop hop) { return hop >> 8; }
 
+// Code tests for ranges of kinds: keep each in its section, and kProposal last.
 enum class Kind : std::uint8_t {
   // About one call. Only kData needs credit.
-  kData,      // Bytes [offset, offset + length) of `stream`.
-  kCredit,    // The sender of `stream` may go up to `offset`.
-  kWant,      // The sender of a short `stream` has no eager allowance left.
-  kCheck,     // A step of the consistency check, with any tiny payload. `offset` is the balance.
-  kEnvelope,  // Announces a message of type `stream` with tag `offset`.
-  kMismatch,  // The sender's call in words, once ranks are known to differ.
+  kData,           // Bytes [offset, offset + length) of `stream`.
+  kCredit,         // The sender of `stream` may go up to `offset`.
+  kCreditRequest,  // The sender of a short `stream` has no eager allowance left.
+  kCheck,          // A step of the consistency check, with any inline payload. `offset` is
+                   // Call::length_checksum.
+  kEnvelope,       // Announces a message of type `stream` with tag `offset`.
+  kMismatch,       // The sender's call in words, once ranks are known to differ.
   // About one group.
   kProgram,  // A piece, at `offset`, of the `call` bytes of program `stream`.
   // The sender closed the group after `call` calls and `offset` messages to us. For group zero:
@@ -63,8 +65,8 @@ struct Header {
   std::uint64_t group = 0;
   std::uint64_t call = 0;
   std::uint64_t offset = 0;
-  std::uint32_t check = 0;  // A hash of the call's signature.
-  std::uint32_t due = 0;    // Data with the lowest value is furthest behind, and goes first.
+  std::uint32_t signature_hash = 0;
+  std::uint32_t priority = 0;  // Data with the lowest value is furthest behind, and goes first.
 };
 static_assert(sizeof(Header) == 48);
 

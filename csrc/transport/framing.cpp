@@ -35,7 +35,7 @@ void FrameReader::expect(Phase phase, void* address, std::size_t bytes) {
   missing_ = bytes;
 }
 
-Moved FrameReader::read() {
+IoResult FrameReader::read() {
   std::array<std::byte, kFirstRead> ahead;
   const bool reads_ahead = !lane_.connection->traits.in_memory;
   std::size_t total = 0;
@@ -46,7 +46,7 @@ Moved FrameReader::read() {
     // After a message, stop if we can: given a moment, the caller may post a receive for the next.
     const bool last = !reads_ahead && placed_by_ && frame_.header.kind == Kind::kEnvelope;
     const iovec parts[] = {{target_, asked}, {ahead.data(), beyond}};
-    const Moved moved = lane_.connection->read(std::span(parts).subspan(buffered));
+    const IoResult moved = lane_.connection->read(std::span(parts).subspan(buffered));
     if (moved.ended) return {total, true, moved.error};
     total += moved.bytes;
     const std::size_t direct = std::min(moved.bytes, asked);
@@ -120,7 +120,7 @@ void FrameWriter::fill_batch() {
   }
 }
 
-Moved FrameWriter::write_batch() {
+IoResult FrameWriter::write_batch() {
   std::array<iovec, 3 * kBatchFrames> parts;
   std::size_t count = 0, skip = written_;
   auto add = [&](const void* data, std::size_t bytes) {
@@ -146,7 +146,7 @@ bool FrameWriter::write() {
   for (blocked_ = false;;) {
     fill_batch();
     if (batch_.empty()) break;
-    const Moved moved = total < turn ? write_batch() : Moved{};
+    const IoResult moved = total < turn ? write_batch() : IoResult{};
     ended_ = moved.ended;
     error_ = moved.error;
     if (moved.bytes == 0) {

@@ -31,7 +31,7 @@ class FrameReader {
   FrameReader(Lane& lane, Pool& pool, FrameHandler& handler);
 
   // Reads a bounded amount. Throws Malformed.
-  Moved read();
+  IoResult read();
 
   void forget(const Client* client);  // Skips the rest of a frame that goes to its memory.
   void discard_all();                 // From now on, only looks for the end of the stream.
@@ -79,7 +79,7 @@ class FrameWriter {
 
  private:
   void fill_batch();
-  Moved write_batch();
+  IoResult write_batch();
   void retire(std::size_t bytes);
 
   Lane& lane_;

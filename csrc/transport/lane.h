@@ -21,7 +21,7 @@ struct LaneSpec {
 // takes the next frame, so parallel cables fill in proportion to their speed.
 struct HopQueue {
   std::vector<Lane*> lanes;
-  std::vector<std::multimap<std::uint32_t, Frame>> data;  // By hops to go, then by `due`.
+  std::vector<std::multimap<std::uint32_t, Frame>> data;  // By hops to go, then by priority.
   std::size_t turn = 0;
 };
 

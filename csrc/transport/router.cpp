@@ -49,7 +49,7 @@ void Router::enqueue(Hop hop, Frame frame) {
   }
   if (data.size() <= frame.route.size()) data.resize(frame.route.size() + 1);
   auto& queue = data[frame.route.size()];
-  queue.emplace(frame.header.due, std::move(frame));
+  queue.emplace(frame.header.priority, std::move(frame));
   ++turn;  // Lanes that are never full take turns to go first.
   for (std::size_t i = 0; i < lanes.size(); ++i) schedule(*lanes[(turn + i) % lanes.size()]);
 }

@@ -57,7 +57,7 @@ void Router::set_asleep(bool asleep) {
 }
 
 bool Router::read(Lane& lane) {
-  Moved moved;
+  IoResult moved;
   try {
     moved = lane.reader.read();
   } catch (const Malformed& error) {
@@ -140,7 +140,7 @@ void Router::shut(Lane& lane) {
   lane.writer.discard_all();
   if (!lane.queue.lanes.empty()) return;
   for (auto& queue : std::exchange(lane.queue.data, {})) {
-    for (auto& [due, frame] : queue) release_window(frame);
+    for (auto& [priority, frame] : queue) release_window(frame);
   }
 }
 

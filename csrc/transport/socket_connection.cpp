@@ -13,7 +13,7 @@ SocketConnection::SocketConnection(Fd socket, Traits traits)
 }
 
 // Joining a few bytes here is quicker than having the kernel gather them.
-Moved SocketConnection::write(std::span<const iovec> parts) {
+IoResult SocketConnection::write(std::span<const iovec> parts) {
   std::array<std::byte, 2048> joined;
   iovec whole{joined.data(), 0};
   for (const iovec& part : parts) {

@@ -9,8 +9,8 @@ class SocketConnection : public Connection {
  public:
   explicit SocketConnection(Fd socket, Traits traits = {});
 
-  Moved read(std::span<const iovec> parts) override { return socket_read(fd(), parts); }
-  Moved write(std::span<const iovec> parts) override;
+  IoResult read(std::span<const iovec> parts) override { return socket_read(fd(), parts); }
+  IoResult write(std::span<const iovec> parts) override;
 };
 
 }  // namespace allsum

@@ -17,7 +17,7 @@ _LEVELS = ("debug", "info", "warning", "error")
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class EnvSettings:
     """An empty variable counts as unset."""
 
     network: str | Mapping[str, Any] | None = None
@@ -34,7 +34,7 @@ class Settings:
     keep_bbr: bool = False
 
     @classmethod
-    def read(cls) -> "Settings":
+    def read(cls) -> "EnvSettings":
         return cls(
             network=_network(_get("NETWORK")),
             plan=_get("PLAN") or None,

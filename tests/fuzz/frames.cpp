@@ -22,8 +22,8 @@ class ScriptedConnection final : public Connection {
 
   bool has_input() const override { return !input_.empty(); }
 
-  Moved read(std::span<const iovec> parts) override {
-    Moved moved;
+  IoResult read(std::span<const iovec> parts) override {
+    IoResult moved;
     for (const iovec& part : parts) {
       const std::size_t bytes = std::min(part.iov_len, input_.size());
       std::copy_n(input_.data(), bytes, static_cast<std::byte*>(part.iov_base));
@@ -33,8 +33,8 @@ class ScriptedConnection final : public Connection {
     return moved;
   }
 
-  Moved write(std::span<const iovec> parts) override {
-    Moved moved;
+  IoResult write(std::span<const iovec> parts) override {
+    IoResult moved;
     for (const iovec& part : parts) {
       const std::string copy(static_cast<const char*>(part.iov_base), part.iov_len);
       moved.bytes += copy.size();  // The copy lets the sanitizer see a payload that was freed.
@@ -78,7 +78,7 @@ void bend(std::vector<std::byte>& stream, std::uint32_t key, std::uint32_t call_
   for (std::size_t at = 0; at + sizeof(Header) <= stream.size();) {
     Header header;
     std::memcpy(&header, &stream[at], sizeof header);
-    if (header.due % 8 != 7) {
+    if (header.priority % 8 != 7) {
       header.kind = Kind(static_cast<int>(header.kind) % (static_cast<int>(Kind::kProposal) + 1));
       header.hops = header.hops % 16 == 15;
       header.length %= 512;
@@ -89,7 +89,7 @@ void bend(std::vector<std::byte>& stream, std::uint32_t key, std::uint32_t call_
       header.group = kGroup + (header.group % 16 == 15);
       header.call %= 3;
       header.offset %= 512;
-      header.check = header.flags & kMessage ? message_check : call_check;
+      header.signature_hash = header.flags & kMessage ? message_check : call_check;
       std::memcpy(&stream[at], &header, sizeof header);
     }
     at += sizeof header + header.hops * sizeof(Hop) + header.length;

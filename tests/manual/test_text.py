@@ -61,7 +61,7 @@ def test_the_reference_has_every_setting_and_no_others(monkeypatch):
     actual |= set(re.findall(r'getenv\("(ALLSUM_\w+)', native))
     with monkeypatch.context() as patch:
         patch.setattr(os.environ, "get", lambda name, default=None: actual.add(name) or default)
-        allsum.settings.Settings.read()
+        allsum.settings.EnvSettings.read()
     text = sections(REFERENCE)["settings"] + sections(REFERENCE)["a-ranks-variables"]
     assert {name for name in actual if name not in text} == set()
     listed = {name for row in rows(text) for name in re.findall(r"ALLSUM_\w+", row[0])}

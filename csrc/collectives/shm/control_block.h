@@ -25,7 +25,7 @@ struct alignas(128) Descriptor {
   union {
     std::byte input[kInlineBytes];
     struct {
-      std::uint64_t balance, last_round;
+      std::uint64_t length_checksum, last_round;
       SharedInput input;
     } large;
   };
@@ -39,7 +39,7 @@ struct ControlBlock {
   alignas(128) std::atomic<std::uint64_t> staged;     // Publishes the slots of earlier rounds.
   alignas(128) std::atomic<std::uint64_t> reduced;    // Publishes their sums.
   alignas(128) std::atomic<std::uint64_t> collected;  // Publishes that it has finished with them.
-  // Twice a call's number while it uses the others' inputs. One more publishes what it wrote there.
+  // 2 * the call's number while it uses peers' inputs. That plus 1 publishes its writes to them.
   alignas(128) std::atomic<std::uint64_t> access;
   alignas(128) std::atomic<std::uint32_t> asleep;
   std::atomic<std::uint64_t> withdrawn;  // A call that failed, whose input must no longer be used.

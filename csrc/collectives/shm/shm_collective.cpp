@@ -72,7 +72,7 @@ ShmCollective::Range ShmCollective::share(const std::vector<View>& parts,
   if (parts.empty()) return {};
   const View& view = parts[parts.size() > 1 ? owner : 0];
   if (share_bytes_ == 0) return {&view, 0, view.bytes()};
-  // Shares count from the root, which takes the first: of two members, the only one.
+  // Shares are numbered from the root. In a reduce between two members, the root takes it all.
   const std::size_t index = (owner + members_ - call_->signature.root) % members_;
   const std::size_t offset = std::min(index * share_bytes_, view.bytes());
   return {&view, offset, std::min(share_bytes_, view.bytes() - offset)};
@@ -114,7 +114,7 @@ bool ShmCollective::check(const Call& call) {
 void ShmCollective::publish_call() {
   const Call& call = *call_;
   agreed_ = 0;
-  balance_ = 0;
+  length_checksum_ = 0;
   first_ = last_;
   Descriptor& mine = descriptor(self_);
   const std::size_t bytes = call.signature.bytes;
@@ -124,7 +124,7 @@ void ShmCollective::publish_call() {
     if (moves_) plan_rounds();
     const SharedInput input = moves_ ? zero_copy_.offer(call) : SharedInput{};
     all_shared_ = input.kind != SharedInput::Kind::kPrivate;
-    mine.large = {call.balance, last_, input};
+    mine.large = {call.length_checksum, last_, input};
   } else if (bytes) {
     call.inputs[0].read(0, bytes, mine.input);
   }
@@ -145,14 +145,14 @@ bool ShmCollective::read_descriptors() {
     if (member != agreed_) continue;
     ++agreed_;
     if (small_) continue;
-    balance_ += theirs.large.balance;
+    length_checksum_ += theirs.large.length_checksum;
     last_ = std::max(last_, theirs.large.last_round);
     if (all_shared_ && theirs.large.input.kind == SharedInput::Kind::kPrivate) {
       all_shared_ = false;
       zero_copy_.end();
     }
   }
-  mismatched_ = agreed_ == members_ && balance_ != 0;
+  mismatched_ = agreed_ == members_ && length_checksum_ != 0;
   return agreed_ == members_;
 }
 

@@ -72,7 +72,7 @@ class ShmCollective final : public Algorithm {
   bool all_shared_ = false;  // No member is known to have a private input.
   bool to_all_ = false;      // All who need this member's input need the same bytes: one wide cell.
   std::uint32_t agreed_ = 0;  // How many members' descriptors have been read.
-  std::uint64_t balance_ = 0;
+  std::uint64_t length_checksum_ = 0;
   std::size_t cell_bytes_ = 0, share_bytes_ = 0;
   std::uint64_t first_ = 0, last_ = 0, staged_ = 0, reduced_ = 0, collected_ = 0;
 };

@@ -27,8 +27,8 @@ class ShmConnection final : public Connection {
         asleep_(memory_->asleep(memory_->self())),
         peer_asleep_(memory_->asleep(peer)) {}
 
-  Moved read(std::span<const iovec> parts) override;
-  Moved write(std::span<const iovec> parts) override;
+  IoResult read(std::span<const iovec> parts) override;
+  IoResult write(std::span<const iovec> parts) override;
   void on_readable(const MemoryReceiver& receive) override;
 
   bool has_input() const override {
@@ -85,7 +85,7 @@ std::size_t transfer(std::span<const iovec> parts, std::size_t limit, std::size_
   return position - start;
 }
 
-Moved ShmConnection::read(std::span<const iovec> parts) {
+IoResult ShmConnection::read(std::span<const iovec> parts) {
   std::size_t ready =
       std::min<std::size_t>(in_.written.load(std::memory_order_acquire) - taken_, capacity_);
   if (ready == 0) return {.ended = ended_};
@@ -100,7 +100,7 @@ Moved ShmConnection::read(std::span<const iovec> parts) {
   return {.bytes = bytes};
 }
 
-Moved ShmConnection::write(std::span<const iovec> parts) {
+IoResult ShmConnection::write(std::span<const iovec> parts) {
   std::size_t wanted = 0;
   for (const iovec& part : parts) wanted += part.iov_len;
   auto room = [&] { return capacity_ - std::min<std::size_t>(written_ - peer_taken_, capacity_); };
@@ -122,7 +122,7 @@ Moved ShmConnection::write(std::span<const iovec> parts) {
 void ShmConnection::send_descriptors() {
   for (; !unshared_.empty(); unshared_.pop_front()) {
     const auto& [name, memory] = unshared_.front();
-    const Moved moved = send_word(fd(), name, memory->get());
+    const IoResult moved = send_word(fd(), name, memory->get());
     if (moved.bytes == 0 && !moved.ended) return;
   }
 }
@@ -132,7 +132,7 @@ void ShmConnection::on_readable(const MemoryReceiver& receive) {
   for (;;) {
     std::uint64_t name = 0;
     Fd memory;
-    Moved moved = receive_word(fd(), name, memory);
+    IoResult moved = receive_word(fd(), name, memory);
     // A peer that closes with input unread causes a reset, reported before the last that it sent.
     if (moved.error == ECONNRESET) continue;
     ended_ = moved.ended;

@@ -12,7 +12,7 @@ class ProgramKey:
     root: int
     """Or the receiver of a message."""
     uneven: bool
-    rounds: bool
+    reduces_floats: bool
     """It reduces floating-point numbers, so their order matters."""
     widens: bool
     """They have 16 bits, and a rank adds them in 32."""

@@ -13,7 +13,7 @@ from allsum.runtime.bootstrap.launchers import find_launch_info
 from allsum.runtime.fault_messages import name_ranks
 from allsum.runtime.init import join
 from allsum.runtime.log import describe_link
-from allsum.settings import Settings
+from allsum.settings import EnvSettings
 
 
 def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -34,7 +34,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
 def run(args: argparse.Namespace) -> int:
     """Measure, report and save."""
     began = time.monotonic()
-    settings = replace(Settings.read(), network=None, plan=None, measure_afresh=True)
+    settings = replace(EnvSettings.read(), network=None, plan=None, measure_afresh=True)
     with join(find_launch_info(), args.timeout, settings=settings) as comm:
         rank, network = comm.rank, comm.network
     if rank == 0:

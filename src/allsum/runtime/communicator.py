@@ -53,7 +53,7 @@ class Communicator(_core.NativeCommunicator):
     @property
     def job_ranks(self) -> tuple[int, ...]:
         """For each rank, the number that it had when `init()` returned."""
-        return tuple(self._group.job.first_ranks[rank] for rank in self._group.members)
+        return tuple(self._group.job.original_ranks[rank] for rank in self._group.members)
 
     @property
     def network(self) -> Network:

@@ -33,7 +33,7 @@ class FaultMessages:
         self, name: str, rank: int, members: Sequence[int], host_names: Sequence[str]
     ) -> None:
         self._name, self._rank, self._host_names = name, rank, host_names
-        self.advice = "This communicator is closed; recover() gives a new one."  # Ends each error.
+        self.advice = "This communicator has failed; recover() gives a new one."  # Ends each error.
         self._member_of = {rank: member for member, rank in enumerate(members)}
 
     def error(self, fault: _core.Fault) -> errors.Error:

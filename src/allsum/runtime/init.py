@@ -19,7 +19,7 @@ from allsum.runtime.group import Group, make_id
 from allsum.runtime.job import Connections, JobState
 from allsum.runtime.log import log_links, show_log
 from allsum.runtime.routing.paths import Paths, fit_to_job
-from allsum.settings import Settings
+from allsum.settings import EnvSettings
 
 if TYPE_CHECKING:
     from allsum.network import Network, NetworkSource
@@ -56,10 +56,10 @@ def join(
     network: NetworkSource | None = None,
     plan: PlanSource | None = None,
     name: str = "world",
-    settings: Settings | None = None,
+    settings: EnvSettings | None = None,
 ) -> Communicator:
     """The rest of `init`, for callers that know their rank already, such as the torch backend."""
-    settings, timeout = settings or Settings.read(), check_timeout(timeout)
+    settings, timeout = settings or EnvSettings.read(), check_timeout(timeout)
     if settings.algorithm:
         _check_algorithm(settings.algorithm)
     show_log(settings.log_level)

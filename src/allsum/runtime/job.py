@@ -18,7 +18,7 @@ from allsum.runtime.routing.table import RoutingTable
 from allsum.runtime.threads import start_thread
 from allsum.runtime.transport.interfaces import Interface
 from allsum.runtime.transport.link_monitor import LinkMonitor
-from allsum.settings import Settings
+from allsum.settings import EnvSettings
 
 if TYPE_CHECKING:
     from allsum.plans import Plan
@@ -51,12 +51,14 @@ class Connections:
 class JobState:
     """Owns the engine, and decides when it may close."""
 
-    def __init__(self, connections: Connections, settings: Settings, plan: "Plan | None") -> None:
+    def __init__(
+        self, connections: Connections, settings: EnvSettings, plan: "Plan | None"
+    ) -> None:
         self.rank, self.paths = connections.rank, connections.paths
         self.network_given = connections.network_given
         self.plan, self.ports = plan, settings.ports
         self.settings, self.address = settings, connections.address
-        self.first_ranks: Sequence[int] = range(len(self.paths.host_of))  # Those of `init()`.
+        self.original_ranks: Sequence[int] = range(len(self.paths.host_of))  # Those of `init()`.
         self.devices, self._secret = connections.devices, connections.secret
         self.routing = RoutingTable(self.paths, range(len(self.paths.host_of)))
         self.after_close: list[Callable[[], None]] = []

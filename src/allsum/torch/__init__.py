@@ -1,4 +1,4 @@
-"""allsum for PyTorch. Nothing else in the package imports torch.
+"""allsum for PyTorch. Other modules import torch only on demand.
 
 `import torch` registers the backend by itself. Importing this does so where autoloading is off.
 """

@@ -13,7 +13,7 @@ from allsum.runtime.bootstrap.launchers import LaunchInfo
 from allsum.runtime.bootstrap.torch_store import TorchStore
 from allsum.runtime.communicator import Communicator, group_of
 from allsum.runtime.init import join
-from allsum.settings import Settings
+from allsum.settings import EnvSettings
 from allsum.torch import compat
 from allsum.torch.errors import InputError, translated_errors
 from allsum.torch.process_group import AllsumProcessGroup
@@ -68,7 +68,7 @@ def _open_subgroup(options: Any) -> Submitter:
 
 def _join(options: Any, name: str) -> Communicator:
     """Start a new job, whose ranks find each other through the group's store."""
-    settings, ranks = Settings.read(), options.global_ranks_in_group
+    settings, ranks = EnvSettings.read(), options.global_ranks_in_group
     if ranks and ranks != list(range(dist.get_world_size())):
         # A network or a plan describes all the ranks, in order.
         settings = dataclasses.replace(settings, network=None, plan=None)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from allsum.torch.errors import InputError
-from allsum.torch.tensors import Side, require_dense
+from allsum.torch.tensors import Operand, require_dense
 
 _NAMES = {"PRODUCT": "prod"} | {
     name: name.lower() for name in ("SUM", "AVG", "MIN", "MAX", "BAND", "BOR", "BXOR")
@@ -46,7 +46,7 @@ def options_of(
     return DefaultOptions(timeout, op if given is None else given)
 
 
-def reduction(opts: Any, source: Side) -> tuple[str, Side]:
+def reduction(opts: Any, source: Operand) -> tuple[str, Operand]:
     """Return the op's name and what to reduce, which for PREMUL_SUM is a scaled copy."""
     op = opts.reduceOp
     if (name := OPS.get(hash(op))) is not None:

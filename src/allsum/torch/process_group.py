@@ -17,7 +17,7 @@ from allsum.torch.errors import InputError, translated_errors
 from allsum.torch.group_order import check_order
 from allsum.torch.options import DefaultOptions, options_of, reduction
 from allsum.torch.submitter import Submitter, TensorCall
-from allsum.torch.tensors import Side, cut_evenly, cut_rows, only
+from allsum.torch.tensors import Operand, cut_evenly, cut_rows, only
 from allsum.torch.work import Work
 
 Timeout = timedelta | None
@@ -247,7 +247,12 @@ class AllsumProcessGroup(compat.PythonProcessGroup):
         return parts
 
     def _all_to_all(
-        self, source: Side, target: Side, outputs: list[Tensor], opts: Any, inputs: list[Tensor]
+        self,
+        source: Operand,
+        target: Operand,
+        outputs: list[Tensor],
+        opts: Any,
+        inputs: list[Tensor],
     ) -> Work:
         # Rows can be compared between ranks only where they are alike in all of a rank's tensors.
         shapes = [tensor.shape for tensor in (*inputs, *outputs)]

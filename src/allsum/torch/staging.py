@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from allsum.torch.errors import InputError
-from allsum.torch.tensors import Buffer, Side, locate, overwrite, require_dense
+from allsum.torch.tensors import Buffer, Operand, locate, overwrite, require_dense
 
 DEVICE_TYPES = {"cuda"}  # Those that can be staged.
 
@@ -25,7 +25,7 @@ class Staging:
         self._outputs: list[tuple[Tensor, Tensor]] = []
         self.devices: list[torch.device] = []
 
-    def place(self, side: Side, *, read: bool, written: bool) -> Buffer | list[Buffer] | None:
+    def place(self, side: Operand, *, read: bool, written: bool) -> Buffer | list[Buffer] | None:
         """Return the core's view of one side of a call, staging what needs it."""
         if side is None:
             return None

@@ -14,7 +14,7 @@ from allsum.torch import compat
 from allsum.torch.errors import InputError, translate, translated_errors
 from allsum.torch.futures import FutureCompleter
 from allsum.torch.staging import Staging
-from allsum.torch.tensors import DTYPE_NAMES, Side, locate
+from allsum.torch.tensors import DTYPE_NAMES, Operand, locate
 from allsum.torch.work import CompletedWork, Epilogue, Work
 
 
@@ -22,8 +22,8 @@ class TensorCall(NamedTuple):
     """A `Call` whose sides are still tensors. `fields` holds its keyword arguments."""
 
     collective: str
-    source: Side
-    target: Side
+    source: Operand
+    target: Operand
     fields: dict[str, Any]
 
     def tensors(self) -> list[Tensor]:
@@ -57,8 +57,8 @@ class Submitter:
     def call(
         self,
         collective: str,
-        source: Side,
-        target: Side,
+        source: Operand,
+        target: Operand,
         outputs: list[Tensor],
         opts: Any,
         op: str = "sum",
@@ -195,7 +195,7 @@ class Submitter:
         return work
 
 
-def _locate_both(source: Side, target: Side) -> tuple[Any, Any, str] | None:
+def _locate_both(source: Operand, target: Operand) -> tuple[Any, Any, str] | None:
     """Return the two buffers and their dtype, unless they need staging or more checks."""
     if type(source) is list or type(target) is list:
         return None

@@ -14,7 +14,7 @@ from allsum.torch.errors import InputError
 
 Buffer: TypeAlias = tuple[Any, ...]  # One of the forms in csrc/python/buffers.h.
 # One side of a call. Where the call has a part for each rank, a lone tensor is cut evenly.
-Side: TypeAlias = Tensor | list[Tensor] | None
+Operand: TypeAlias = Tensor | list[Tensor] | None
 
 _STRIDED = torch.strided
 _NO_DISPATCH = Tensor.__torch_dispatch__
@@ -72,7 +72,7 @@ def only(call: str, items: Any) -> Any:
     return items[0]
 
 
-def cut_evenly(call: str, whole: Tensor, part: Tensor, size: int) -> Side:
+def cut_evenly(call: str, whole: Tensor, part: Tensor, size: int) -> Operand:
     """Return `whole` as `size` parts, each as long as `part`."""
     require_dense(whole)
     if whole.numel() != part.numel() * size:
@@ -83,7 +83,7 @@ def cut_evenly(call: str, whole: Tensor, part: Tensor, size: int) -> Side:
     return whole if whole.is_contiguous() else cut_rows(call, whole, (), size)
 
 
-def cut_rows(call: str, whole: Tensor, rows: Sequence[int], size: int) -> Side:
+def cut_rows(call: str, whole: Tensor, rows: Sequence[int], size: int) -> Operand:
     """Return `whole` as parts of so many rows, or as equal parts if `rows` is empty."""
     require_dense(whole)
     length = whole.shape[0] if whole.dim() else 1

@@ -70,7 +70,7 @@ class Work(dist.Work):  # type: ignore[misc]
             for call in self.calls:
                 if not call.wait(deadline and max(deadline - time.monotonic(), 0.0)):
                     raise TimeoutError(
-                        f"wait() gave up. Timed out after {timeout_s:g} s, but the call goes on"
+                        f"wait() ended. Timed out after {timeout_s:g} s, but the call goes on"
                     )
         except errors.Error as error:
             raise translate(error) from error.__context__

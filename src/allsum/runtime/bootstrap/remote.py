@@ -18,7 +18,7 @@ from allsum.runtime.transport.connector import Connector
 from allsum.runtime.transport.interfaces import addresses_pending, list_interfaces
 from allsum.runtime.transport.listen_info import ListenInfo
 from allsum.runtime.transport.out_of_band import OutOfBand
-from allsum.settings import Settings
+from allsum.settings import EnvSettings
 
 # A live path connects within this, and a few of the job's longest round trips.
 _GRACE_S, _GRACE_TRIPS = 0.15, 4
@@ -28,7 +28,7 @@ _TENTATIVE_S = 3.0  # Linux checks a new IPv6 address for one to two seconds.
 class RemoteLanes:
     """`machine_of` gives each rank's machine, as its first rank."""
 
-    def __init__(self, oob: OutOfBand, settings: Settings, machine_of: Sequence[int]) -> None:
+    def __init__(self, oob: OutOfBand, settings: EnvSettings, machine_of: Sequence[int]) -> None:
         self._oob, self._settings, self._rank = oob, settings, oob.rank
         self._machine_of, self._spans_machines = machine_of, len(set(machine_of)) > 1
         self._address = oob.address if self._spans_machines else None

@@ -20,7 +20,7 @@ from allsum.runtime.fault_messages import name_ranks
 from allsum.runtime.transport import sockets, tcp
 from allsum.runtime.transport.handshake import Hello
 from allsum.runtime.transport.out_of_band import Decide, OutOfBand
-from allsum.settings import Settings
+from allsum.settings import EnvSettings
 
 T = TypeVar("T")
 
@@ -78,7 +78,7 @@ class _Connection:
 class _Bootstrap(OutOfBand):
     """One rank's end of the bootstrap."""
 
-    def __init__(self, launch: LaunchInfo, settings: Settings, timeout: float) -> None:
+    def __init__(self, launch: LaunchInfo, settings: EnvSettings, timeout: float) -> None:
         self.rank, self.size = launch.rank, launch.size
         self._root, self._timeout = BootstrapRoot(launch, settings, self), timeout
         self._identity = {} if settings.token else find_identity(launch)
@@ -303,7 +303,7 @@ class _BootstrapClient(_Bootstrap):
 
 async def run_bootstrap(
     launch: LaunchInfo,
-    settings: Settings,
+    settings: EnvSettings,
     timeout: float,
     work: Callable[[_Bootstrap], Awaitable[T]],
 ) -> T:

@@ -24,7 +24,7 @@ from allsum.runtime.transport import sockets
 from allsum.runtime.transport.handshake import AuthError, Hello
 from allsum.runtime.transport.interfaces import list_interfaces
 from allsum.runtime.transport.out_of_band import OutOfBand
-from allsum.settings import Settings
+from allsum.settings import EnvSettings
 
 _ATTEMPT_S = 25.0
 _FIRST_PAUSE_S_PER_RANK, _LONGEST_PAUSE_S = 0.0005, 0.1
@@ -45,7 +45,7 @@ class PortInUseError(InputError):
 class BootstrapRoot:
     """Rank 0's listener. `last_error` says why the last attempt to connect to it failed."""
 
-    def __init__(self, launch: LaunchInfo, settings: Settings, oob: OutOfBand) -> None:
+    def __init__(self, launch: LaunchInfo, settings: EnvSettings, oob: OutOfBand) -> None:
         self._launch, self._endpoint, self._settings = launch, launch.endpoint, settings
         self._secret = settings.token or launch.job.encode()
         self._oob, self._asked_for = oob, ""

@@ -22,7 +22,7 @@ from allsum.runtime.job import Connections
 from allsum.runtime.routing.paths import Paths, fit_to_job
 from allsum.runtime.transport import local_peers, sockets
 from allsum.runtime.transport.out_of_band import OutOfBand
-from allsum.settings import Settings
+from allsum.settings import EnvSettings
 
 
 class PeerInfo(NamedTuple):
@@ -38,7 +38,7 @@ class PeerInfo(NamedTuple):
 
 
 def connect(
-    launch: LaunchInfo, network: Network | None, settings: Settings, timeout: float
+    launch: LaunchInfo, network: Network | None, settings: EnvSettings, timeout: float
 ) -> Connections:
     """Join the bootstrap, and connect to each neighbour over every path."""
     sockets.make_room_for(launch.size)
@@ -46,7 +46,9 @@ def connect(
     return run_to_end(rendezvous.run_bootstrap(launch, settings, timeout, work))
 
 
-async def connect_ranks(oob: OutOfBand, network: Network | None, settings: Settings) -> Connections:
+async def connect_ranks(
+    oob: OutOfBand, network: Network | None, settings: EnvSettings
+) -> Connections:
     """Make the job's connections. With no `network` on rank 0, find and measure it first."""
     with ExitStack() as on_failure:
         connections = await _Startup(oob, settings, on_failure).run(network)
@@ -55,7 +57,7 @@ async def connect_ranks(oob: OutOfBand, network: Network | None, settings: Setti
 
 
 class _Startup:
-    def __init__(self, oob: OutOfBand, settings: Settings, on_failure: ExitStack) -> None:
+    def __init__(self, oob: OutOfBand, settings: EnvSettings, on_failure: ExitStack) -> None:
         self._oob, self._settings, self._rank = oob, settings, oob.rank
         self._on_failure = on_failure
 
@@ -72,7 +74,7 @@ class _Startup:
         for connection in local_lanes.values():
             self._on_failure.enter_context(connection)
         memory = await self._share_memory(local_lanes) if local_lanes else None
-        found = await self._connect(network, secret)
+        found = await self._connect_other_hosts(network, secret)
         await self._oob.gather(None, last=True)
         return replace(
             found,
@@ -142,7 +144,7 @@ class _Startup:
         self._on_failure.callback(os.close, memory)
         return memory
 
-    async def _connect(self, network: Network | None, secret: bytes) -> Connections:
+    async def _connect_other_hosts(self, network: Network | None, secret: bytes) -> Connections:
         """Return the connections to other hosts. `run` fills in the rest."""
         if network and len(set(network.hosts[: len(network.ranks)])) == 1:
             return Connections(self._rank, Paths(network), False)

@@ -11,7 +11,7 @@ from typing import Any
 
 from allsum.errors import InputError
 from allsum.network.documents import write_text
-from allsum.runtime.discovery.segments import Reachability, TreeNode
+from allsum.runtime.discovery.segments import Reachability, SwitchTree
 
 _VERSION = 2
 _KEPT = 64
@@ -31,7 +31,7 @@ class Cache:
         nics = range(len(names))
         self._trips = [reach.typical_trip([nic], nics) for nic in nics]
 
-    def load(self) -> list[TreeNode] | None:
+    def load(self) -> list[SwitchTree] | None:
         """Return the segments, unless the entry is missing, damaged or at odds with the latency."""
         try:
             with self.path.open("rb") as file:
@@ -49,7 +49,7 @@ class Cache:
             _log.info("%s is damaged, and will be replaced", self.path)
             return None
 
-    def save(self, trees: Sequence[TreeNode]) -> None:
+    def save(self, trees: Sequence[SwitchTree]) -> None:
         segments = [asdict(root) for root in trees]
         digest = _digest([self.path.name, self._trips, segments])
         try:
@@ -68,7 +68,7 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-def _node(entry: dict[str, Any]) -> TreeNode:
-    node = TreeNode(**entry)
+def _node(entry: dict[str, Any]) -> SwitchTree:
+    node = SwitchTree(**entry)
     node.children = [_node(child) for child in entry["children"]]
     return node

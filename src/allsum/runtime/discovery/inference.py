@@ -24,7 +24,7 @@ from allsum.runtime.discovery.rounds import (
     nic_pairs,
     together,
 )
-from allsum.runtime.discovery.segments import Reachability, TreeNode, find_sites
+from allsum.runtime.discovery.segments import Reachability, SwitchTree, find_sites
 
 LONG_TRIP_S = 0.02
 
@@ -41,11 +41,11 @@ _STEADY, _STEADY_SAMPLES = 0.95, 3
 
 def infer_topology(
     nics: Sequence[int], reach: Reachability, out_of_time: Callable[[], bool]
-) -> Experiment[TreeNode]:
+) -> Experiment[SwitchTree]:
     """Once `out_of_time()` is true, rounds that only add detail are left out."""
     sites = find_sites(reach, nics)
     nodes = yield from together(
-        [_build_levels([TreeNode(nic) for nic in site], reach, out_of_time) for site in sites]
+        [_build_levels([SwitchTree(nic) for nic in site], reach, out_of_time) for site in sites]
     )
     root = yield from _build_levels(nodes, reach, out_of_time)
     for site, node in zip(sites, nodes, strict=True):
@@ -57,22 +57,22 @@ def infer_topology(
 
 
 def _build_levels(
-    units: list[TreeNode], reach: Reachability, out_of_time: Callable[[], bool]
-) -> Experiment[TreeNode]:
+    units: list[SwitchTree], reach: Reachability, out_of_time: Callable[[], bool]
+) -> Experiment[SwitchTree]:
     """Return the node that joins these units, with as many levels of racks as they show."""
     if len(units) == 1:
         return units[0]
     trials, made = _Trials(reach, out_of_time), []
     yield from trials.choose_streams(units)
     while len(racks := (yield from trials.sort_into_racks(units))) > 1:
-        units = [rack[0] if len(rack) == 1 else TreeNode(children=rack) for rack in racks]
+        units = [rack[0] if len(rack) == 1 else SwitchTree(children=rack) for rack in racks]
         made += [unit for unit, rack in zip(units, racks, strict=True) if len(rack) > 1]
-    root = TreeNode(children=units)
+    root = SwitchTree(children=units)
     _drop_idle_uplinks(root, set(made))
     return root
 
 
-def _drop_idle_uplinks(switch: TreeNode, made: set[TreeNode]) -> None:
+def _drop_idle_uplinks(switch: SwitchTree, made: set[SwitchTree]) -> None:
     """A rack whose uplink was never the bottleneck is an artefact of noise."""
     for child in made.intersection(switch.children):
         _drop_idle_uplinks(child, made)
@@ -89,7 +89,7 @@ def _drop_idle_uplinks(switch: TreeNode, made: set[TreeNode]) -> None:
     ]
 
 
-def _set_latencies(units: Sequence[TreeNode], reach: Reachability) -> None:
+def _set_latencies(units: Sequence[SwitchTree], reach: Reachability) -> None:
     """Share the round trips out as if the units were on one switch."""
     nics = {nic for unit in units for nic in unit.nics}
     trips = [reach.typical_trip(unit.nics, nics.difference(unit.nics)) for unit in units]
@@ -105,11 +105,11 @@ class _Trials:
     def __init__(self, reach: Reachability, out_of_time: Callable[[], bool]) -> None:
         self._reach, self._out_of_time = reach, out_of_time
         self._streams, self._long = 1, False
-        self._sent: dict[TreeNode, list[float]] = defaultdict(list)
-        self._received: dict[TreeNode, list[float]] = defaultdict(list)
+        self._sent: dict[SwitchTree, list[float]] = defaultdict(list)
+        self._received: dict[SwitchTree, list[float]] = defaultdict(list)
         self._pair_rates: dict[Pair, float] = {}  # The best rate of each pair in a matching.
 
-    def choose_streams(self, units: Sequence[TreeNode]) -> Experiment[None]:
+    def choose_streams(self, units: Sequence[SwitchTree]) -> Experiment[None]:
         """Add streams for as long as that helps, as it does under a cap or a small window."""
         first = matchings(units, self._reach)[0]
         trips = [self._reach.typical_trip(a.nics, b.nics) for a, b in first]
@@ -136,7 +136,7 @@ class _Trials:
         for unit in units:
             unit.streams = streams
 
-    def sort_into_racks(self, units: Sequence[TreeNode]) -> Experiment[list[list[TreeNode]]]:
+    def sort_into_racks(self, units: Sequence[SwitchTree]) -> Experiment[list[list[SwitchTree]]]:
         rounds = matchings(units, self._reach)
         for done, pairs in enumerate(rounds):
             if done == _FIRST_MATCHINGS and len(units) > _FEW:
@@ -152,7 +152,7 @@ class _Trials:
         yield from together([self._refine(rack) for rack in racks if len(rack) > 1])
         return racks
 
-    def _refine(self, units: Sequence[TreeNode]) -> Experiment[None]:
+    def _refine(self, units: Sequence[SwitchTree]) -> Experiment[None]:
         yield from self._fan_out(units)
         # Data one way holds up the acknowledgements of the other, so try each way alone. A busy
         # core slows a flow too, but unlike a slow link it does not give the same rate each time.
@@ -164,12 +164,12 @@ class _Trials:
                         yield from self._trial(half, self._streams)
             doubtful = [unit for unit in doubtful if _is_lopsided(unit) and not self._steady(unit)]
 
-    def _steady(self, unit: TreeNode) -> bool:
+    def _steady(self, unit: SwitchTree) -> bool:
         """Whether the slower direction of a unit's link has reached its best rate several times."""
         samples = self._sent[unit] if unit.up < unit.down else self._received[unit]
         return sum(each >= _STEADY * max(samples) for each in samples) >= _STEADY_SAMPLES
 
-    def _fan_out(self, units: Sequence[TreeNode]) -> Experiment[None]:
+    def _fan_out(self, units: Sequence[SwitchTree]) -> Experiment[None]:
         """Send from fast units to several at once, since one partner may not fill their link."""
         if len(units) < 3:
             return
@@ -194,16 +194,16 @@ class _Trials:
             yield from self._trial([(hub, spoke) for spoke in spokes], self._streams)
             yield from self._trial([(spoke, hub) for spoke in spokes], self._streams)
 
-    def _joined(self, a: TreeNode, b: TreeNode) -> bool:
+    def _joined(self, a: SwitchTree, b: SwitchTree) -> bool:
         return a is not b and bool(nic_pairs(a, b, self._reach))
 
-    def _is_plain(self, units: Sequence[TreeNode]) -> bool:
+    def _is_plain(self, units: Sequence[SwitchTree]) -> bool:
         """Whether all units are alike, and nearly every pair ran at their full speed."""
         speeds, shares = [unit.up for unit in units], self._affinities(units).values()
         slow = sum(share < FULL for share in shares)
         return min(speeds) >= FULL * max(speeds) and slow <= len(shares) // 20
 
-    def _affinities(self, units: Sequence[TreeNode]) -> dict[tuple[int, int], float]:
+    def _affinities(self, units: Sequence[SwitchTree]) -> dict[tuple[int, int], float]:
         place = {unit: index for index, unit in enumerate(units)}
         shares: dict[tuple[int, int], list[float]] = defaultdict(list)
         for (a, b), rate in self._pair_rates.items():
@@ -233,8 +233,8 @@ class _Trials:
         ]
         measured = iter((yield flows))
         rates = [sum(islice(measured, len(bundle))) for bundle in bundles]
-        sent: dict[TreeNode, float] = defaultdict(float)
-        received: dict[TreeNode, float] = defaultdict(float)
+        sent: dict[SwitchTree, float] = defaultdict(float)
+        received: dict[SwitchTree, float] = defaultdict(float)
         for (a, b), rate in zip(pairs, rates, strict=True):
             sent[a] += rate
             received[b] += rate
@@ -245,7 +245,7 @@ class _Trials:
         return rates
 
 
-def _is_lopsided(unit: TreeNode) -> bool:
+def _is_lopsided(unit: SwitchTree) -> bool:
     return min(unit.up, unit.down) < _LOPSIDED * max(unit.up, unit.down)
 
 

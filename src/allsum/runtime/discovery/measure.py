@@ -14,7 +14,7 @@ from allsum.runtime.discovery.segments import Reachability
 from allsum.runtime.discovery.to_network import to_network
 from allsum.runtime.discovery.traffic import TrafficGenerator
 from allsum.runtime.transport.connector import Connector, Key
-from allsum.settings import Settings
+from allsum.settings import EnvSettings
 
 # After this long, rounds that only add detail are left out.
 _BUDGET_S, _BUDGET_S_PER_MACHINE, _LONGEST_BUDGET_S = 2.0, 0.1, 20.0
@@ -22,7 +22,7 @@ _BUDGET_S, _BUDGET_S_PER_MACHINE, _LONGEST_BUDGET_S = 2.0, 0.1, 20.0
 _log = logging.getLogger("allsum")
 
 
-async def measure(connector: Connector, table: PathTable, settings: Settings) -> Network:
+async def measure(connector: Connector, table: PathTable, settings: EnvSettings) -> Network:
     """Return the same network on every rank. Rank 0 keeps the cache."""
     oob = connector.oob
     coordinator = _Coordinator(table, settings) if oob.rank == 0 else None
@@ -79,7 +79,7 @@ async def _run_round(
 class _Coordinator:
     """Rank 0's part. NICs are numbered by address, so the cache suits any order of ranks."""
 
-    def __init__(self, table: PathTable, settings: Settings) -> None:
+    def __init__(self, table: PathTable, settings: EnvSettings) -> None:
         self._machine_of = table.machine_of
         self._folder, self._afresh = settings.cache, settings.measure_afresh
         names = {

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 
-from allsum.runtime.discovery.segments import TreeNode
+from allsum.runtime.discovery.segments import SwitchTree
 
 _LEAST_BANDWIDTH = 1000.0
 _SAME_BOTH_WAYS = 0.7
@@ -13,7 +13,7 @@ _ROUND_NUMBERS = (1, 2, 2.5, 3, 4, 5, 6, 8, 10)
 _NOISES, _BAND = 4.0, (0.04, 0.12)
 
 
-def round_off(trees: Sequence[TreeNode]) -> None:
+def round_off(trees: Sequence[SwitchTree]) -> None:
     """Change every figure in place."""
     for root in trees:
         if len(root.children) == 2:  # Their two links are the halves of one.

@@ -5,7 +5,7 @@ from collections.abc import Generator, Sequence
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-from allsum.runtime.discovery.segments import Reachability, TreeNode
+from allsum.runtime.discovery.segments import Reachability, SwitchTree
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ class Flow(NamedTuple):
 
 
 Experiment = Generator[list[Flow], list[float], T]
-Pair = tuple[TreeNode, TreeNode]
+Pair = tuple[SwitchTree, SwitchTree]
 
 
 def together(experiments: Sequence[Experiment[T]]) -> Experiment[list[T]]:
@@ -44,10 +44,10 @@ def together(experiments: Sequence[Experiment[T]]) -> Experiment[list[T]]:
         answers = {index: list(islice(rates, len(flows))) for index, flows in asked.items()}
 
 
-def matchings(units: Sequence[TreeNode], reach: Reachability) -> list[list[Pair]]:
+def matchings(units: Sequence[SwitchTree], reach: Reachability) -> list[list[Pair]]:
     """Return a round robin, in a shuffled order: it pairs any two joined units once."""
     rng = random.Random(len(units))
-    circle: list[TreeNode | None] = [*rng.sample(units, len(units)), *[None] * (len(units) % 2)]
+    circle: list[SwitchTree | None] = [*rng.sample(units, len(units)), *[None] * (len(units) % 2)]
     rounds = []
     for _ in range(len(circle) - 1):
         facing = zip(circle[: len(circle) // 2], reversed(circle), strict=False)
@@ -57,7 +57,7 @@ def matchings(units: Sequence[TreeNode], reach: Reachability) -> list[list[Pair]
     return [pairs for pairs in rng.sample(rounds, len(rounds)) if pairs]
 
 
-def nic_pairs(source: TreeNode, target: TreeNode, reach: Reachability) -> list[tuple[int, int]]:
+def nic_pairs(source: SwitchTree, target: SwitchTree, reach: Reachability) -> list[tuple[int, int]]:
     """Return pairs that keep every NIC of both units busy."""
     these, those = source.nics, target.nics
     for shift in range(len(those)):

@@ -9,7 +9,7 @@ from allsum.network.components import components
 from allsum.runtime.discovery.inference import LONG_TRIP_S, infer_topology
 from allsum.runtime.discovery.rounding import round_off
 from allsum.runtime.discovery.rounds import ROUGH, Experiment, Flow, matchings, nic_pairs, together
-from allsum.runtime.discovery.segments import Reachability, TreeNode, find_segments, find_sites
+from allsum.runtime.discovery.segments import Reachability, SwitchTree, find_segments, find_sites
 
 T = TypeVar("T")
 
@@ -22,7 +22,9 @@ _SLACK = 1.25
 _RECHECKS = 2
 
 
-def measure_all(reach: Reachability, out_of_time: Callable[[], bool]) -> Experiment[list[TreeNode]]:
+def measure_all(
+    reach: Reachability, out_of_time: Callable[[], bool]
+) -> Experiment[list[SwitchTree]]:
     """Return a tree for each segment. Those that share something have a fixed part of it each."""
     segments = find_segments(reach)
     shares, phases = [1.0] * len(segments), _phases(segments, reach)
@@ -60,7 +62,7 @@ def _phases(segments: Sequence[Sequence[int]], reach: Reachability) -> list[list
 
 def _load_in_pairs(nics: Sequence[int], reach: Reachability) -> Experiment[list[float]]:
     """Load a segment's NICs in pairs, by short paths if there are any."""
-    sites = [[TreeNode(nic) for nic in site] for site in find_sites(reach, nics)]
+    sites = [[SwitchTree(nic) for nic in site] for site in find_sites(reach, nics)]
     pairs = [pair for site in sites for first in matchings(site, reach)[:1] for pair in first]
     return (yield [Flow(a.nics[0], b.nics[0], packets=ROUGH) for a, b in pairs])
 
@@ -114,12 +116,12 @@ def _shares(
     return [means.get(index, 1.0) for index in range(len(segments))]
 
 
-def still_hold(trees: Sequence[TreeNode], reach: Reachability) -> Experiment[bool]:
+def still_hold(trees: Sequence[SwitchTree], reach: Reachability) -> Experiment[bool]:
     """Load every link again, briefly. Long paths would take too long, and are not checked."""
     return all((yield from together([_still_holds(root, reach) for root in trees])))
 
 
-def _still_holds(root: TreeNode, reach: Reachability) -> Experiment[bool]:
+def _still_holds(root: SwitchTree, reach: Reachability) -> Experiment[bool]:
     rounds: dict[tuple[bool, int], list[Flow]] = defaultdict(list)
     for switch in root.walk():
         of_racks = any(child.children for child in switch.children)
@@ -145,9 +147,9 @@ def _still_holds(root: TreeNode, reach: Reachability) -> Experiment[bool]:
     return True
 
 
-def _unexplained(root: TreeNode, flows: Sequence[Flow], rates: Sequence[float]) -> set[int]:
+def _unexplained(root: SwitchTree, flows: Sequence[Flow], rates: Sequence[float]) -> set[int]:
     """Return the indices of the flows that crossed no full link, or an overfull one."""
-    above: dict[int, set[TreeNode]] = defaultdict(set)
+    above: dict[int, set[SwitchTree]] = defaultdict(set)
     for node in root.walk():
         for nic in node.nics:
             above[nic].add(node)
@@ -157,7 +159,7 @@ def _unexplained(root: TreeNode, flows: Sequence[Flow], rates: Sequence[float]) 
         for flow in flows
         for sender, receiver in [(above[flow.source], above[flow.target])]
     ]
-    fill: dict[tuple[TreeNode, bool], float] = defaultdict(float)
+    fill: dict[tuple[SwitchTree, bool], float] = defaultdict(float)
     for links, rate in zip(crossed, rates, strict=True):
         for node, upwards in links:
             fill[node, upwards] += rate / (node.up if upwards else node.down)

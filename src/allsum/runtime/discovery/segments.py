@@ -16,11 +16,11 @@ _LAN_TRIP_S = 0.5e-3
 
 
 @dataclass(eq=False, slots=True)
-class TreeNode:
+class SwitchTree:
     """A NIC, or a switch with what is below it. The figures are of the link to its parent."""
 
     nic: int | None = None
-    children: list["TreeNode"] = field(default_factory=list)
+    children: list["SwitchTree"] = field(default_factory=list)
     up: float = 0.0
     down: float = 0.0
     latency: float = 0.0
@@ -30,7 +30,7 @@ class TreeNode:
     def nics(self) -> list[int]:
         return [node.nic for node in self.walk() if node.nic is not None]
 
-    def walk(self) -> Iterator["TreeNode"]:
+    def walk(self) -> Iterator["SwitchTree"]:
         """Yield this node, and then all below it."""
         yield self
         for child in self.children:

@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING
 from allsum.network import Link, Machine, Network
 
 if TYPE_CHECKING:
-    from allsum.runtime.discovery.segments import TreeNode
+    from allsum.runtime.discovery.segments import SwitchTree
 
 _End = tuple[int, str]  # A node of the network, and its device.
 
 
 def to_network(
-    machine_of: Sequence[int], nics: Sequence[tuple[int, str]] = (), trees: Sequence[TreeNode] = ()
+    machine_of: Sequence[int],
+    nics: Sequence[tuple[int, str]] = (),
+    trees: Sequence[SwitchTree] = (),
 ) -> Network:
     """`machine_of` gives each rank's machine, and `nics` each NIC's, as its first rank."""
     members: dict[int, list[int]] = {}
@@ -32,7 +34,7 @@ def to_network(
     shared = [first for first, ranks in members.items() if len(ranks) > 1]
     host = {first: index for index, first in enumerate(shared, len(machine_of) + len(switches))}
 
-    def end(node: TreeNode) -> _End:
+    def end(node: SwitchTree) -> _End:
         if node.nic is None:
             return number[node], ""
         machine, device = nics[node.nic]
@@ -56,7 +58,7 @@ def to_network(
     )
 
 
-def _links(low: _End, high: _End, figures: TreeNode) -> Iterator[Link]:
+def _links(low: _End, high: _End, figures: SwitchTree) -> Iterator[Link]:
     duplex = figures.up == figures.down
     directions = [(low, high, figures.up), (high, low, figures.down)]
     for (source, near), (target, far), bandwidth in directions[: 1 if duplex else 2]:

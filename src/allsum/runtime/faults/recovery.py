@@ -31,12 +31,12 @@ _POLL_S = 0.05
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """`base` is the last group known to have formed. Of the ranks `out`, `dead` are proved gone."""
+    """`base` is the last group known to have formed. `proved_gone` is a subset of `out`."""
 
     round: int
     base: frozenset[int]
     out: frozenset[int]
-    dead: frozenset[int]
+    proved_gone: frozenset[int]
     lost: frozenset[LaneId]
 
     @property
@@ -46,7 +46,7 @@ class View:
     @property
     def has_quorum(self) -> bool:
         """Whether the survivors are a majority. Of two equal halves, the lowest rank's is one."""
-        possible = self.base - self.dead
+        possible = self.base - self.proved_gone
         twice = 2 * len(self.survivors)
         return twice > len(possible) or (twice == len(possible) and min(possible) in self.survivors)
 
@@ -55,18 +55,22 @@ class View:
             max(self.round, other.round),
             self.base & other.base,
             self.out | other.out,
-            self.dead | other.dead,
+            self.proved_gone | other.proved_gone,
             self.lost | other.lost,
         )
 
     def to_list(self) -> list[object]:
-        return [self.round, *map(sorted, (self.base, self.out, self.dead)), sorted(self.lost)]
+        return [
+            self.round,
+            *map(sorted, (self.base, self.out, self.proved_gone)),
+            sorted(self.lost),
+        ]
 
 
 def _decode(proposal: str) -> tuple[View, int]:
-    (number, base, out, dead, lost), calls = json.loads(proposal)
+    (number, base, out, proved_gone, lost), calls = json.loads(proposal)
     lanes = frozenset(map(tuple, lost))
-    return View(number, frozenset(base), frozenset(out), frozenset(dead), lanes), calls
+    return View(number, frozenset(base), frozenset(out), frozenset(proved_gone), lanes), calls
 
 
 class Recovery:
@@ -117,8 +121,8 @@ class Recovery:
             if self._job.rank in theirs.out:
                 excluded_us.add(rank)
         departed = set(self._failed.native.departed()) - self._views.keys()
-        dead = view.dead | departed | (health.proved_gone - excluded_us)
-        view = replace(view, out=view.out | health.gone | dead, dead=dead)
+        proved_gone = view.proved_gone | departed | (health.proved_gone - excluded_us)
+        view = replace(view, out=view.out | health.gone | proved_gone, proved_gone=proved_gone)
         view = replace(view, lost=view.lost | health.lost)
         if view.lost != self._view.lost:
             self._settled = time.monotonic() + _SETTLING_S
@@ -156,7 +160,7 @@ class Recovery:
         if self._job.rank not in view.survivors:
             cause, culprits = "the others have gone on without this rank", {self._job.rank}
         elif not (view.has_quorum or self._force):
-            culprits = set((view.base & view.out) - view.dead)
+            culprits = set((view.base & view.out) - view.proved_gone)
             cause = (
                 f"this side has only {messages.who(view.survivors)}, which is not a majority, and "
                 f"{messages.who(culprits)} may have gone on without it. If you know that the "

@@ -32,7 +32,7 @@ def replan(old: Group) -> Group:
         except BaseException as error:
             _abort(old, error)
             raise
-    job.first_ranks = [old.job.first_ranks[rank] for rank in old.members]
+    job.original_ranks = [old.job.original_ranks[rank] for rank in old.members]
     log_links(job)
     epoch = Epoch(make_id(), calls=old.epoch.calls + old.native.completed())
     members, timeout = range(len(old.members)), old.native.timeout

@@ -14,7 +14,7 @@ from allsum.cancellation import cancelled_by
 from allsum.network import Network
 from allsum.runtime.routing.table import RoutingTable
 from allsum.runtime.shutdown import crashed
-from allsum.settings import Settings
+from allsum.settings import EnvSettings
 
 if TYPE_CHECKING:  # A group on one machine plans nothing, and starts sooner without the planner.
     from allsum.plans import Plan
@@ -37,7 +37,7 @@ class ProgramProvider:
         members: Sequence[int],
         member: int,
         name: str,
-        settings: Settings,
+        settings: EnvSettings,
         saved: "Plan | None",
     ) -> None:
         self._member, self._arguments = member, (routing, members, name, settings, saved)

@@ -18,7 +18,7 @@ from allsum.runtime.programs.check_simulator import CheckSimulator
 from allsum.runtime.programs.encoding import ProgramEncoder
 from allsum.runtime.programs.inline import InlineMode, should_inline
 from allsum.runtime.routing.table import RoutingTable
-from allsum.settings import Settings
+from allsum.settings import EnvSettings
 
 _log = logging.getLogger("allsum")
 
@@ -34,7 +34,7 @@ class ProgramSelector:
         routing: RoutingTable,
         members: Sequence[int],
         name: str,
-        settings: Settings,
+        settings: EnvSettings,
         saved: Plan | None,
     ) -> None:
         self._routing, self._members, self._name = routing, members, name
@@ -51,7 +51,7 @@ class ProgramSelector:
 
     def for_collective(self, key: ProgramKey) -> list[bytes]:
         """Return each member's program."""
-        in_order = self._settings.reproducible and key.rounds
+        in_order = self._settings.reproducible and key.reduces_floats
         with self._lock:
             choice = self._choose(key, in_order)
             if _log.isEnabledFor(logging.INFO):
