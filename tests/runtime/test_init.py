@@ -92,7 +92,7 @@ def halts_in(stage, signal_number, *arguments):
     joins(*arguments)
 
 
-@pytest.mark.parametrize("stage", ["_find_machine", "_connect", "_share_memory"])
+@pytest.mark.parametrize("stage", ["_find_machine", "_connect_other_hosts", "_share_memory"])
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_death_during_start_up_is_named(stage, victim):
     address = free_address()
@@ -108,7 +108,7 @@ def test_a_death_during_start_up_is_named(stage, victim):
 def test_a_rank_that_stops_during_start_up_is_named():
     address = free_address()
     with Processes() as job:
-        job.start(halts_in, "_connect", signal.SIGSTOP, 1, 3, address)
+        job.start(halts_in, "_connect_other_hosts", signal.SIGSTOP, 1, 3, address)
         for rank in (0, 2):
             job.start(joins_with, {"timeout": 3}, rank, 3, address)
         assert [error.ranks for error in job.results(only=[1, 2])] == [[1], [1]]
