@@ -55,7 +55,8 @@ endif()
 # Outside its loops, the solver must give the same bits on every rank's processor.
 file(GLOB solver_sources CONFIGURE_DEPENDS csrc/linalg/*.cpp)
 list(FILTER solver_sources EXCLUDE REGEX "/loops\\.cpp$")
-set_source_files_properties(${solver_sources} PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+set_source_files_properties(${solver_sources} PROPERTIES
+  COMPILE_OPTIONS "-ffp-contract=off;-fno-lto")
 
 # One copy of a folder's loops.cpp for each instruction set; that folder picks one at run time.
 function(add_loops folder isa)
@@ -90,4 +91,11 @@ if(ALLSUM_SANITIZE)
 endif()
 nanobind_add_module(_core NOMINSIZE ${keep_symbols} ${python_sources})
 target_link_libraries(_core PRIVATE core)
+# A small call passes through many files, so inlining across them is a good part of its time. The
+# loops' objects stay out of it: their code must not leak into that for other instruction sets.
+include(CheckIPOSupported)
+check_ipo_supported(RESULT has_ipo)
+if(has_ipo AND NOT ALLSUM_SANITIZE)
+  set_target_properties(core _core PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)
+endif()
 install(TARGETS _core LIBRARY DESTINATION allsum)
