@@ -197,15 +197,17 @@ class Submitter:
 
 def _locate_both(source: Operand, target: Operand) -> tuple[Any, Any, str] | None:
     """Return the two buffers and their dtype, unless they need staging or more checks."""
-    if type(source) is list or type(target) is list:
-        return None
     first: Any = target if source is None else source
     if first is None:
         return None, None, "bytes"
-    read = written = locate(first)
-    if target is not first and target is not None:
-        written = locate(target) if target.dtype is first.dtype else None  # type: ignore[union-attr]
-    return (read, written, DTYPE_NAMES[first.dtype]) if read and written else None
+    if type(first) is list or not (read := locate(first)):
+        return None
+    dtype = first.dtype
+    if target is first or target is None:
+        return read, read, DTYPE_NAMES[dtype]
+    if isinstance(target, list) or target.dtype is not dtype or not (written := locate(target)):
+        return None
+    return read, written, DTYPE_NAMES[dtype]
 
 
 def _prepare(call: TensorCall, staging: Staging, timeout_s: float) -> Call:
