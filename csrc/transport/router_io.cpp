@@ -67,7 +67,9 @@ bool Router::read(Lane& lane) {
   lane.received += moved.bytes;
   if (!lane.open) return true;
   const int error = moved.error ? moved.error : lane.writer.error();
-  if (moved.ended && error && error != ECONNRESET && error != EPIPE) {
+  // Only the first system call after a reset says ECONNRESET.
+  const bool was_reset = error == ECONNRESET || error == EPIPE || error == ENOTCONN;
+  if (moved.ended && error && !was_reset) {
     lose(lane, std::generic_category().message(error));
   } else if (moved.ended || lane.said_bye) {
     shut(lane);
