@@ -181,6 +181,7 @@ def out_of_descriptors(comm, victim):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.unsanitized
 def test_a_rank_with_no_descriptor_for_a_group_is_named(victim):
     expected = [(ResourceError if r == victim else allsum.PeerError, [victim]) for r in range(3)]
     assert run(out_of_descriptors, (3, None), victim) == expected
@@ -208,6 +209,7 @@ def no_room_for_the_result(comm):
     return type(error), error.ranks
 
 
+@pytest.mark.unsanitized
 def test_a_rank_that_cannot_allocate_its_result_is_named():
     assert run(no_room_for_the_result, (2, None)) == [(allsum.PeerError, [1]), (ResourceError, [1])]
 

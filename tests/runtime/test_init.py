@@ -340,6 +340,7 @@ def has_no_memory(*arguments):
     return joins(*arguments)
 
 
+@pytest.mark.unsanitized
 def test_running_out_of_memory_is_named_on_every_rank():
     address = free_address()
     with Processes() as job:

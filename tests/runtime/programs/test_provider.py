@@ -61,6 +61,7 @@ def out_of_memory(comm):
     return isinstance(raised.value, allsum.errors.ResourceError), raised.value.ranks
 
 
+@pytest.mark.unsanitized
 def test_a_planner_without_memory_is_named_as_that():
     found = run(out_of_memory, (3, "ring:3"))
     assert [(own, list(ranks)) for own, ranks in found] == [(True, [0]), (False, [0]), (False, [0])]
