@@ -6,6 +6,7 @@ second on another, their calls would be crossed. The ranks compare through torch
 `new_group` still waits for nobody.
 """
 
+import json
 import weakref
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,8 @@ import torch.distributed as dist
 from allsum.runtime.communicator import Communicator, group_of
 from allsum.torch import compat
 from allsum.torch.errors import MismatchError
+
+_SHOWN = 8  # Of each rank's latest descriptions, in an error.
 
 # By default group and ranks: a prefix that no earlier job used in the store, and the descriptions.
 _made: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], tuple[str, list[str]]]]
@@ -28,12 +31,13 @@ def check_order(ranks: tuple[int, ...], description: str, comm: Communicator) ->
     made.append(description)
     if description == compat.NO_DESCRIPTION:
         return
-    key, place = f"allsum/{prefix}/{description}/{made.count(description)}", len(made)
+    own = [len(made), made[-_SHOWN:]]
+    key, theirs = f"allsum/{prefix}/{description}/{made.count(description)}", own
     with suppress(RuntimeError):  # The store's host need not be a member, and may have exited.
-        place = int(compat.default_store().compare_set(key, "", str(place)))
-    if place != len(made):
+        theirs = json.loads(compat.default_store().compare_set(key, "", json.dumps(own)))
+    if theirs[0] != len(made):
         raise MismatchError(
             f"new_group(group_desc={description!r}) is group number {len(made)} of the ranks "
-            f"{list(ranks)} here, but number {place} on another of them. This rank has made "
-            f"{made}. Call new_group in the same order on every rank."
+            f"{list(ranks)} here, but number {theirs[0]} on another of them. The latest here are "
+            f"{own[1]}, and there {theirs[1]}. Call new_group in the same order on every rank."
         )
