@@ -35,9 +35,8 @@ def measure_all(
         phases = _phases(segments, reach)
         shares = yield from _shares(segments, [alone[index] for index in kept], reach)
     batches = [[index for index, share in enumerate(shares) if share == 1]]
-    for turn, phase in enumerate(phases):
-        batches += [[]] if turn else []
-        batches[-1] += [index for index in phase if shares[index] < 1]
+    # A slowed segment is measured apart from the others, since its share is applied afterwards.
+    batches += [[index for index in phase if shares[index] < 1] for phase in phases]
     experiments = [infer_topology(nics, reach, out_of_time) for nics in segments]
     trees = yield from _in_batches(batches, experiments)
     for root, share in zip(trees, shares, strict=True):
