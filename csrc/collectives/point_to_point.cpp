@@ -133,6 +133,7 @@ void PointToPoint::send(std::shared_ptr<Call> call, const Program* program) {
     call = transfer.call;
   }
 
+  note_relays(context_.routes[receiver]);
   Frame frame{stamp(*call)};
   frame.header.kind = Kind::kEnvelope;
   frame.header.stream = static_cast<std::uint32_t>(call->signature.dtype);
@@ -150,7 +151,15 @@ void PointToPoint::send(std::shared_ptr<Call> call, const Program* program) {
     transfer.direct.nodes = {{.input = 0, .bcast_children = {{context_.routes[receiver], 0}}}};
     program = &transfer.direct;
   }
+  for (const Program::Node& node : program->nodes) {
+    for (const Program::Edge& edge : node.bcast_children) note_relays(edge.route);
+  }
   transfer.run(*program);
+}
+
+void PointToPoint::note_relays(const Route& route) {
+  for (std::size_t hop = 0; hop + 1 < route.size(); ++hop)
+    relays_[rank_of(route.back())].insert(rank_of(route[hop]));
 }
 
 auto PointToPoint::add_transfer(std::shared_ptr<Call> call) -> Transfer& {

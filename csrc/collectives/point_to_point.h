@@ -7,11 +7,14 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <tuple>
 
 #include "collectives/executor.h"
 
 namespace allsum {
+
+using Relays = std::map<Rank, std::set<Rank>>;  // By receiver: who has carried messages to it.
 
 class PointToPoint final : Client {
  public:
@@ -37,6 +40,7 @@ class PointToPoint final : Client {
   }
   bool receiving_from(Rank rank) const;  // A matched message is partly here.
   std::uint64_t sent_to(std::uint32_t member) const;
+  const Relays& relays() const { return relays_; }
 
   // A message's time-out runs from its first wait. `timed` lists the pending ones that had one.
   void start_timeout(Call& call);
@@ -92,6 +96,7 @@ class PointToPoint final : Client {
   void post(std::shared_ptr<Call> call);
   void unpost(Posted::iterator entry);
   Header stamp(const Call& call) const;
+  void note_relays(const Route& route);
   Transfer& add_transfer(std::shared_ptr<Call> call);
   Transfer* transfer_for(std::uint32_t member, const Header& header);
   Placement place_envelope(std::uint32_t member, const Header& header);
@@ -118,6 +123,7 @@ class PointToPoint final : Client {
   std::uint64_t order_ = 0;
   std::vector<Call*> timed_;
   std::optional<Fault> mismatch_;
+  Relays relays_;
 };
 
 }  // namespace allsum

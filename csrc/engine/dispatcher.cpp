@@ -86,9 +86,8 @@ void Dispatcher::close(Group& group) {
   if (find(id) != &group) return;
   // Destructors call this, so it must not throw.
   const auto leave = [&] {
-    for (std::uint32_t member = 0; member < group.size(); ++member) {
-      if (group.messages().sent_to(member)) messaged_.insert(group.spec().members[member]);
-    }
+    for (const auto& [receiver, relays] : group.messages().relays())
+      relays_[receiver].insert(relays.begin(), relays.end());
     group.leave();
     for (Rank member : group.spec().members) ++groups_left_[member];
     closed_.insert(id);
@@ -112,7 +111,7 @@ void Dispatcher::announce_closing() {
     for (Rank rank = 0; rank < context.size; ++rank) {
       if (rank == context.rank) continue;
       // A lane's acknowledgement shows only that the first relay has a message.
-      const bool asks = messaged_.contains(rank) && context.routes[rank].size() > 1;
+      const bool asks = relays_.contains(rank);
       if (asks) owe_receipts_.insert(rank);
       context.tell(rank, {.kind = Kind::kLeft, .call = groups_left_[rank], .offset = asks});
     }
@@ -252,8 +251,7 @@ void Dispatcher::note_lost_messages(Rank peer, const char* reason) {
 
 void Dispatcher::note_messages_at_relay(Rank dead) {
   for (Rank peer : owe_receipts_) {
-    const bool passes = std::ranges::count(context.routes[peer], dead, rank_of) > 0;
-    if (passes && !detector.gone(peer)) note_lost_messages(peer, kRelayEnded);
+    if (relays_[peer].contains(dead) && !detector.gone(peer)) note_lost_messages(peer, kRelayEnded);
   }
 }
 

@@ -86,10 +86,14 @@ def sends_through_a_stopped_relay(comm, relay_dies):
     if comm.rank:
         time.sleep(DEADLINE_S)
     comm.recv(np.zeros(1), 2)
+    return closes_while_stopped(comm, relay, np.ones(1), relay_dies)
+
+
+def closes_while_stopped(comm, relay, message, relay_dies):
     relay.suspend()
     while relay.status() != psutil.STATUS_STOPPED:
         time.sleep(0.01)
-    comm.send(np.ones(1), 2)
+    comm.send(message, 2)
 
     def kill_once_closing():
         while 0 not in group_of(comm).job.engine.health(0).gone:
@@ -136,6 +140,30 @@ def test_close_raises_if_a_relay_still_has_part_of_a_large_message(tmp_path):
     links = [{"between": ends, "bandwidth": speed} for ends, speed in speeds.items()]
     (network := tmp_path / "line.json").write_text(json.dumps({"ranks": [*"abc"], "links": links}))
     run_emulated(sends_into_a_slow_second_hop, network, network, tmp_path / "arrived", joined=False)
+
+
+def sends_to_a_neighbour_through_a_stopped_relay(comm, relay_dies):
+    relay = psutil.Process(int(comm.all_gather([os.getpid()])[1, 0]))
+    message = np.random.default_rng(0).integers(0, 256, 100_000, np.uint8)
+    if comm.rank == 2:
+        comm.recv(message, 0)
+        comm.send(np.zeros(1), 0)
+        caught(comm.recv, message, 0)
+    if comm.rank:
+        time.sleep(DEADLINE_S)
+    comm.send(message, 2)
+    comm.recv(np.zeros(1), 2)
+    return closes_while_stopped(comm, relay, message, relay_dies)
+
+
+@pytest.mark.parametrize("relay_dies", [False, True])
+def test_close_raises_if_a_relay_has_part_of_a_message_to_a_neighbour(relay_dies):
+    with Processes() as job:
+        network = "complete:3@100Mbit/s"
+        start_job(job, sends_to_a_neighbour_through_a_stopped_relay, (3, network), relay_dies)
+        (error,) = job.results(only=[0])
+    assert type(error) is (allsum.PeerError if relay_dies else allsum.TimeoutError)
+    assert 2 in error.ranks
 
 
 def closes_with_a_send_pending(comm):
