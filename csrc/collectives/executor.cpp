@@ -10,14 +10,7 @@ constexpr std::size_t kCopyBytes = 256 << 10;
 constexpr std::size_t kMostCopies = 4;  // With more tasks waiting, copies would delay additions.
 
 // Where chunks are added, all members get the same figure, since their signatures agree.
-std::size_t size_of(const Call& call) {
-  auto total = [](const std::vector<View>& parts) {
-    std::size_t bytes = 0;
-    for (const View& part : parts) bytes += part.bytes();
-    return bytes;
-  };
-  return std::max({total(call.inputs), total(call.outputs), std::size_t{1}});
-}
+std::size_t size_of(const Call& call) { return std::max<std::size_t>(call.bytes(), 1); }
 
 }  // namespace
 

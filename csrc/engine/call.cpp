@@ -164,6 +164,15 @@ PartCounts part_counts(Collective collective, bool is_root, std::size_t members)
   return {0, 0};
 }
 
+std::size_t Call::bytes() const {
+  auto total = [](const std::vector<View>& parts) {
+    std::size_t bytes = 0;
+    for (const View& part : parts) bytes += part.bytes();
+    return bytes;
+  };
+  return std::max(total(inputs), total(outputs));
+}
+
 void Call::prepare(std::uint32_t member, std::uint32_t members) {
   if (reduces()) {
     kernel = find_kernel(signature.dtype, signature.op);

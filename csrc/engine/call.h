@@ -129,6 +129,7 @@ struct Call : CallState {
   bool sums_whole() const {
     return collective() == Collective::kAllReduce || collective() == Collective::kReduce;
   }
+  std::size_t bytes() const;  // Of its inputs or its outputs, whichever are longer.
   void prepare(std::uint32_t member, std::uint32_t members);  // Throws BadCall.
 
   void clear();  // Resets a call that succeeded, but keeps the capacity of its vectors.

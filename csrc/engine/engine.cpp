@@ -11,12 +11,6 @@ constexpr Duration kTick = 50ms;
 constexpr Duration kShortStandBy = 2ms;
 constexpr Duration kTimeToSayBye = 2s;  // Only a stopped or unreachable peer takes that long.
 
-std::size_t bytes_in(const std::vector<View>& parts) {
-  std::size_t bytes = 0;
-  for (const View& part : parts) bytes += part.bytes();
-  return bytes;
-}
-
 }  // namespace
 
 Engine::Engine(const Options& options)
@@ -63,7 +57,7 @@ void Engine::note_size(const Group& group, const Call& call) {
   timed_ = false;
   if (!group.spans_hosts()) return;
   IoThreads& threads = core_.context.io_threads;
-  threads.call_starts(std::max(bytes_in(call.inputs), bytes_in(call.outputs)));
+  threads.call_starts(call.bytes());
   timed_ = threads.engaged();
   if (!timed_ && lends() && !stopping_) workers_->lending().take_back();
 }
