@@ -93,6 +93,12 @@ def test_a_name_may_end_in_a_separator():
     assert without(network, ["a- <-> b:"]).links == links[1:]
 
 
+@pytest.mark.parametrize("link", ["t<->h[0]", "t-h[0]", "t:h[0]#1"])
+def test_a_link_whose_end_has_brackets_is_no_host_list(link):
+    links = (Link(0, 1, 1.0), Link(1, 2, 1.0), Link(0, 2, 1.0))
+    assert without(Network(("t", "h[0]", "h[1]"), links), [link]).links == links[1:]
+
+
 def test_one_direction_can_fail():
     arcs = without(NAMED, ["s->a"]).arcs
     assert set(NAMED.arcs) - set(arcs) == {(4, 1)}
