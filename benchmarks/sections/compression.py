@@ -74,10 +74,11 @@ def cost(options: RunOptions) -> Output:
 def training_speed(options: RunOptions) -> Output:
     """DDP with compression
 
-    Whole steps of fine-tuning `paraphrase-MiniLM-L3-v2`, a pretrained BERT, on processors, with 4
-    passages of 24 tokens a rank. Its word embeddings are frozen, since their gradient is nearly all
-    zeros and would flatter compression. That leaves 22 MB of dense gradients. All copies are
-    trained in the same processes, on `star:4@100Mbit/s`. Medians of 3 steps.
+    Whole steps of fine-tuning the first three layers of `all-MiniLM-L6-v2`, a pretrained BERT, on
+    processors, with 4 passages of 24 tokens a rank. Its word embeddings are frozen, since their
+    gradient is nearly all zeros and would flatter compression. That leaves 22 MB of dense
+    gradients. All copies are trained in the same processes, on `star:4@100Mbit/s`. Medians of 3
+    steps.
     """
     from benchmarks.sections import fine_tuning
 

@@ -13,7 +13,7 @@ import allsum.torch
 from benchmarks.harness.timing import medians, torch_slowest
 from benchmarks.sections.torch_backend import data_parallel
 
-MODEL = "sentence-transformers/paraphrase-MiniLM-L3-v2"
+MODEL, LAYERS = "sentence-transformers/all-MiniLM-L6-v2", 3
 BATCH, TOKENS, TOPICS, HELD_OUT = 4, 24, 10, 400
 
 
@@ -32,7 +32,9 @@ class Classifier(nn.Module):
         logging.set_verbosity_error()
         logging.disable_progress_bar()
         torch.manual_seed(0)
-        self.bert = BertModel.from_pretrained(folder, add_pooling_layer=False).eval()  # No dropout.
+        self.bert = BertModel.from_pretrained(
+            folder, num_hidden_layers=LAYERS, add_pooling_layer=False
+        ).eval()  # No dropout.
         self.bert.embeddings.word_embeddings.requires_grad_(False)
         self.head = nn.Linear(self.bert.config.hidden_size, TOPICS)
 

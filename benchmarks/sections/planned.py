@@ -22,7 +22,7 @@ def carried(options: RunOptions) -> Output:
 
     All-reduce of 16 MiB by `PlannedGroup` over Gloo, and by `PlannedComm` over Open MPI, on
     emulated links. Each figure is the median of 3 calls, as a share of the tree bound. Each
-    library's own all-reduce is shown at its best, as under "Shaped networks".
+    library's own all-reduce is shown at its best, as under "Slow networks".
     """
     size_bytes, rounds = MIB if options.quick else 16 * MIB, options.rounds(3)
     yield heading("Network", "Carrier", "Planned", "Its own all-reduce", "Speed-up")

@@ -154,7 +154,8 @@ def fine_tuning(options: RunOptions) -> Output:
     so that Gloo's all-reduce takes about as long as computing. The ranks share two cores, which
     also move the bytes. Shuffle-Exchange has groups of 2. DDP has `gradient_as_bucket_view`, and
     buckets of 2 MB unless its row says otherwise. These settings were fixed before the run. The
-    learning rate is the best of four for exact training, on other text and with smaller batches.
+    learning rate is the best of four for exact training of another BERT of this shape, on other
+    text and with smaller batches.
 
     The weights are copied every 4 steps, and judged afterwards on 400 held-out passages. For
     Shuffle-Exchange they are the replicas' mean. The goal is 1% above the least loss that "DDP,
