@@ -76,9 +76,9 @@ class Dispatcher final : Router::Listener, FailureDetector::Listener {
   std::deque<std::uint64_t> closed_order_;
   std::vector<std::uint64_t> groups_left_;  // By rank: how many of its groups we have closed.
   Relays relays_;                           // Of the groups that are closed.
-  std::set<Rank> owe_receipts_;    // Ranks behind those relays that have yet to answer our kLeft.
-  std::set<Rank> await_receipts_;  // Ranks whose kLeft we have yet to answer.
-  std::set<Rank> timed_out_;       // Ranks that a time-out has named since the last recovery.
+  std::set<Rank> owe_receipts_;     // Ranks behind those relays that have yet to answer our kLeft.
+  std::set<Rank> await_receipts_;   // Ranks whose kLeft we have yet to answer.
+  std::set<Rank> timed_out_;        // Ranks that a time-out has named since the last recovery.
   std::uint64_t seen_version_ = 0;  // After a change, groups set aside may have calls to fail.
   bool shut_down_ = false;
 };
