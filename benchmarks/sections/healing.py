@@ -30,16 +30,26 @@ def cost_and_pauses(options: RunOptions) -> Output:
     """Healing
 
     A rank keeps what it sends until the peer acknowledges it. In the first table an ordinary job
-    takes turns with one under `ALLSUM_HEAL=0`, in the same processes; the noise is about 2%. The
-    fastest link is limited by the processor, which is the worst case. In the second, one of rank
-    0's links fails during all-reduces of 1 MiB, and the pause is what that adds to one call.
+    takes turns with one under `ALLSUM_HEAL=0`, in the same processes. Two jobs differ by chance too,
+    so the table has the median of five such pairs, and their range. The fastest link is limited by
+    the processor, which is the worst case. In the second table, one of rank 0's links fails during
+    all-reduces of 1 MiB, and the pause is what that adds to one call.
     """
-    yield heading("Network", "All-reduce", "Time", "Cost", caption="With no fault:")
+    yield heading("Network", "All-reduce", "Time", "Cost", "Range", caption="With no fault:")
     for network, sizes in options.cases(_SIZES.items()):
-        timings = on_ranks(emulated(network), _time_calls, sizes, options.rounds(80))[0]
-        for size, (healing_s, strict_s) in zip(sizes, timings, strict=True):
-            cost = f"{healing_s / strict_s - 1:.1%}"
-            yield line(f"`{network}`", format_size(size), format_duration(healing_s), cost)
+        runs = [
+            on_ranks(emulated(network), _time_calls, sizes, options.rounds(40))[0]
+            for _ in range(options.rounds(5))
+        ]
+        for size, (healing_s, strict_s) in zip(sizes, np.transpose(runs, (1, 2, 0)), strict=True):
+            costs = healing_s / strict_s - 1
+            yield line(
+                f"`{network}`",
+                format_size(size),
+                format_duration(np.median(healing_s)),
+                f"{np.median(costs):.1%}",
+                f"{costs.min():.1%} to {costs.max():.1%}",
+            )
     yield heading("Network", "Fault", "Pause", caption="With a fault:")
     for network, fault in options.cases(_FAULTS):
         pause_s = max(on_ranks(emulated(network), _time_pause, fault))
