@@ -176,7 +176,10 @@ class Tracker:
             limited = (
                 seconds > _LEAST_BUSY_S and not refused and waits(counts, on_arc[arc] / seconds)
             )
-            if limited and by_busy_time and self._may_be_bursts(lane, on_arc[arc] / seconds):
+            # A lane with a long round trip keeps the link's clock running while the link is idle.
+            own_rate = moved[lane] / max(new.busy_s - old.busy_s, _LEAST_BUSY_S)
+            shown = max(on_arc[arc] / seconds, own_rate)
+            if limited and by_busy_time and self._may_be_bursts(lane, shown):
                 limited = _has_queued(counts, on_arc[arc] / seconds, len(counts))
             usages.append(Usage(self._rank, *lane, round(moved[lane] / seconds), limited))
         return usages
