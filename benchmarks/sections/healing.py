@@ -16,8 +16,9 @@ from benchmarks.harness.tables import KIB, MIB, Output, RunOptions, heading, lin
 from benchmarks.harness.timing import medians, slowest_on
 
 _SIZES = {
-    "line:2@100Gbit/s": [8, 64 * KIB, 256 * KIB, MIB, 16 * MIB],
-    "complete:4@1Gbit/s": [8, MIB],
+    ("line:2@100Gbit/s", "cubic"): [8, 64 * KIB, 256 * KIB, MIB, 16 * MIB],
+    ("line:2@100Gbit/s", "bbr"): [MIB, 16 * MIB],
+    ("complete:4@1Gbit/s", "bbr"): [8, MIB],
 }
 _FAULTS = [
     ("ring:4@100Mbit/s", "reset_connections"),
@@ -34,17 +35,25 @@ def cost_and_pauses(options: RunOptions) -> Output:
     so the table has the median of five such pairs, and their range. The fastest link is limited by
     the processor, which is the worst case. In the second table, one of rank 0's links fails during
     all-reduces of 1 MiB, and the pause is what that adds to one call.
+
+    Healing costs more where the system's TCP is BBR, though allsum changes to cubic. The cost falls
+    on the first calls after a pause, and a sample here follows one. It goes if TCP acknowledges a
+    call's last frame at once, so the likely cause is that the kernel still paces such a socket, by
+    a round trip that a delayed acknowledgement has lengthened.
     """
-    yield heading("Network", "All-reduce", "Time", "Cost", "Range", caption="With no fault:")
-    for network, sizes in options.cases(_SIZES.items()):
+    columns = "Network", "System's TCP", "All-reduce", "Time", "Cost", "Range"
+    yield heading(*columns, caption="With no fault:")
+    for (network, congestion), sizes in options.cases(_SIZES.items()):
+        cluster = emulated(network, congestion=congestion)
         runs = [
-            on_ranks(emulated(network), _time_calls, sizes, options.rounds(40))[0]
+            on_ranks(cluster, _time_calls, sizes, options.rounds(40))[0]
             for _ in range(options.rounds(5))
         ]
         for size, (healing_s, strict_s) in zip(sizes, np.transpose(runs, (1, 2, 0)), strict=True):
             costs = healing_s / strict_s - 1
             yield line(
                 f"`{network}`",
+                congestion,
                 format_size(size),
                 format_duration(np.median(healing_s)),
                 f"{np.median(costs):.1%}",

@@ -103,7 +103,8 @@ def speed(options: RunOptions) -> Output:
     "DDP, ring" is allsum's ring. The paper, "Shuffle-Exchange: Enhancing Collective Communication
     Efficiency for Large Model Training" (ICDCS 2025), reports 1.97 times the speed of a ring of 16.
     These models hardly compute, and computing would dilute the gain. Between runs, allsum's best
-    DDP took 207 to 336 ms on SGD with 100 kB. At the upper end, that row overstates the gain on it.
+    DDP takes 206 to 336 ms on SGD with 100 kB, and 111 to 181 ms at four sites. At the upper end,
+    those rows overstate the gain on it.
     """
     yield heading("Model", *WAYS, "Gain on the ring, 4 / 2", "Gain on the best, 4 / 2")
     for network, (suffix, cases) in (QUICK_RUNS if options.quick else RUNS).items():
