@@ -86,8 +86,7 @@ void Dispatcher::close(Group& group) {
   if (find(id) != &group) return;
   // Destructors call this, so it must not throw.
   const auto leave = [&] {
-    for (const auto& [receiver, relays] : group.messages().relays())
-      relays_[receiver].insert(relays.begin(), relays.end());
+    remember_relays(group);
     group.leave();
     for (Rank member : group.spec().members) ++groups_left_[member];
     closed_.insert(id);
@@ -249,9 +248,18 @@ void Dispatcher::note_lost_messages(Rank peer, const char* reason) {
       {.cause = Fault::Cause::kLinkLost, .ranks = {context.rank, peer}, .reason = reason});
 }
 
+void Dispatcher::remember_relays(Group& group) {
+  for (const auto& [receiver, relays] : group.messages().relays())
+    relays_[receiver].insert(relays.begin(), relays.end());
+}
+
+// Only a receipt shows that a message is no longer there, and only closing asks for one.
 void Dispatcher::note_messages_at_relay(Rank dead) {
-  for (Rank peer : owe_receipts_) {
-    if (relays_[peer].contains(dead) && !detector.gone(peer)) note_lost_messages(peer, kRelayEnded);
+  for (auto& [id, group] : groups_) remember_relays(*group);
+  const bool asked = detector.closing().contains(context.rank);
+  for (const auto& [peer, relays] : relays_) {
+    if (asked && !owe_receipts_.contains(peer)) continue;
+    if (relays.contains(dead) && !detector.gone(peer)) note_lost_messages(peer, kRelayEnded);
   }
 }
 

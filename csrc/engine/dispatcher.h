@@ -64,6 +64,7 @@ class Dispatcher final : Router::Listener, FailureDetector::Listener {
   void receive_departure(const Header& left);
   void send_receipts();
   void note_lost_messages(Rank peer, const char* reason);
+  void remember_relays(Group& group);
   void note_messages_at_relay(Rank dead);
   bool may_have_lost_data(const Fault& lost_lane) const;
   template <class Work>
@@ -75,7 +76,7 @@ class Dispatcher final : Router::Listener, FailureDetector::Listener {
   std::set<std::uint64_t> closed_;  // The most recent: frames for them may still come.
   std::deque<std::uint64_t> closed_order_;
   std::vector<std::uint64_t> groups_left_;  // By rank: how many of its groups we have closed.
-  Relays relays_;                           // Of the groups that are closed.
+  Relays relays_;                           // Open groups may know of more.
   std::set<Rank> owe_receipts_;     // Ranks behind those relays that have yet to answer our kLeft.
   std::set<Rank> await_receipts_;   // Ranks whose kLeft we have yet to answer.
   std::set<Rank> timed_out_;        // Ranks that a time-out has named since the last recovery.

@@ -89,10 +89,14 @@ def sends_through_a_stopped_relay(comm, relay_dies):
     return closes_while_stopped(comm, relay, np.ones(1), relay_dies)
 
 
-def closes_while_stopped(comm, relay, message, relay_dies):
-    relay.suspend()
-    while relay.status() != psutil.STATUS_STOPPED:
+def suspend(process):
+    process.suspend()
+    while process.status() != psutil.STATUS_STOPPED:
         time.sleep(0.01)
+
+
+def closes_while_stopped(comm, relay, message, relay_dies):
+    suspend(relay)
     comm.send(message, 2)
 
     def kill_once_closing():
@@ -163,6 +167,30 @@ def test_close_raises_if_a_relay_has_part_of_a_message_to_a_neighbour(relay_dies
         start_job(job, sends_to_a_neighbour_through_a_stopped_relay, (3, network), relay_dies)
         (error,) = job.results(only=[0])
     assert type(error) is (allsum.PeerError if relay_dies else allsum.TimeoutError)
+    assert 2 in error.ranks
+
+
+def closes_after_the_relay_has_died(comm):
+    relay = psutil.Process(int(comm.all_gather([os.getpid()])[1, 0]))
+    if comm.rank == 2:
+        comm.send(np.zeros(1), 0)
+    if comm.rank:
+        time.sleep(DEADLINE_S)
+    comm.recv(np.zeros(1), 2)
+    suspend(relay)
+    comm.send(np.ones(1), 2)
+    time.sleep(0.4)  # The relay's kernel acknowledges it.
+    relay.kill()
+    while not group_of(comm).native.fault():
+        time.sleep(0.01)
+    return caught(comm.close)
+
+
+def test_close_raises_if_a_relay_has_died_with_a_message():
+    with Processes() as job:
+        start_job(job, closes_after_the_relay_has_died, (3, "line:3"))
+        (error,) = job.results(only=[0])
+    assert type(error) is allsum.PeerError
     assert 2 in error.ranks
 
 
