@@ -1,5 +1,7 @@
 """What titles, extra columns, roles and host ranges say about a network."""
 
+import json
+
 import pytest
 from network.samples import SAMPLES, arcs, both_ways, read
 
@@ -131,6 +133,12 @@ def test_host_ranges():
     with pytest.raises(InputError, match=r"line 1.*in quotes"):
         read("ranks: [n[1-4]]")
     assert network_from_dict({"ranks": ["n[1-4]"]}).ranks == ("n[1-4]",)  # As in a saved plan.
+
+
+def test_a_name_that_looks_like_a_range_is_saved_as_one_name():
+    network = read('graph { "n[1-3]" -- b [bandwidth="1 GB/s"] }')
+    assert sorted(network.ranks) == ["b", "n[1-3]"]
+    assert read(json.dumps(network.to_dict())) == network
 
 
 def test_a_count_of_links_to_a_range():

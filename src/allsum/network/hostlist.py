@@ -6,10 +6,9 @@ import re
 
 from allsum.errors import InputError
 from allsum.network.documents import show
-from allsum.network.model import MAX_NODES
+from allsum.network.model import HOST_RANGE, MAX_NODES
 
 _MAX_NAME = 255
-_RANGE = re.compile(r"\[ ?[0-9]++ ?[-,\N{EN DASH}][-0-9, \N{EN DASH}]++\]")
 
 
 def split_items(text: str, separators: str = ",") -> list[str]:
@@ -52,7 +51,7 @@ def expand(text: str, slurm_order: bool = False) -> list[str]:
 
 def expand_name(name: str) -> list[str]:
     """Expand a name that holds a range, as `n[1-4]` does. Others, `gpu[0]` too, stay as written."""
-    return expand(name) if "[" in name and _RANGE.search(name) else [name]
+    return expand(name) if "[" in name and HOST_RANGE.search(name) else [name]
 
 
 def link_ends(source: str, target: str) -> list[tuple[str, str]]:

@@ -55,8 +55,9 @@ def read_document(
     """Fill an empty builder from parsed JSON or YAML."""
     if isinstance(document, Mapping) and "trees" in document and "network" in document:
         raise InputError("this is a plan, not a network; check it with `allsum verify`")
-    keys = ("ranks", "switches", "in_network", "machines", "links", "gpus")
+    keys = ("ranks", "switches", "in_network", "machines", "links", "gpus", "ranges")
     top = fields(document, keys, required=("ranks",))
+    ranges &= as_flag(top.get("ranges", True), "'ranges'")
     ranks, switches = (_names(top.get(key, ()), key, ranges) for key in ("ranks", "switches"))
     members = top.get("machines") or {}
     if not isinstance(members, Mapping):

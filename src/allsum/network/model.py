@@ -15,6 +15,7 @@ from allsum.network.units import MAX_BANDWIDTH, MIN_BANDWIDTH, exact_bandwidth, 
 MAX_NODES = 16_384
 MAX_LINKS = 262_144
 MAX_STREAMS = 64
+HOST_RANGE = re.compile(r"\[ ?[0-9]++ ?[-,\N{EN DASH}][-0-9, \N{EN DASH}]++\]")
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _Node = TypeVar("_Node")
@@ -134,6 +135,8 @@ class Network(Displayable):
             }
         if self.gpus:
             document["gpus"] = True
+        if any(map(HOST_RANGE.search, self.names)):
+            document["ranges"] = False
         document["links"] = [self._link_to_dict(link) for link in self.links]
         return document
 
