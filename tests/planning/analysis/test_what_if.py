@@ -230,6 +230,7 @@ def test_the_root_keeps_its_name(capsys):
         (["--without", "r0", "--collective", "reduce"], "'r0' is the root"),
         (["--without", "r0,s0"], "name the ranks that are cut off"),
         (["--without", "r[2-4]"], "no node 'r3'"),
+        (["--without", "r0<->r[7]"], "no node 'r[7]'"),
         (["--with", "uplinks=2x"], "classes of links are: NICs"),
         (["--with", "NICs"], "like NICs=800Gbit/s"),
         (["--with", "NICs=0x"], "more than 0"),

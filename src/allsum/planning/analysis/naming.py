@@ -22,7 +22,7 @@ def find_nodes(network: Network, text: str) -> list[int]:
     nodes = {name: node for node, name in enumerate(network.names)}
     if text in nodes:
         return [nodes[text]]
-    is_link = any(_readings(nodes, re.sub(r"#\d+$", "", text)))
+    is_link = "->" in text or any(_readings(nodes, re.sub(r"#\d+$", "", text)))
     is_list = not is_link and re.fullmatch(r"[^\s,\[\]]*\[[\d,-]+\][^\s,\[\]]*", text)
     names = set(hostlist.expand(text) if is_list else [text])
     found = [node for name, node in nodes.items() if {name, name.partition("/")[0]} & names]
