@@ -21,8 +21,8 @@ def cost(options: RunOptions) -> Output:
 
     Every call checks that all ranks made the same call, and no setting turns that off. Between
     machines, a group whose check is patched to send nothing takes turns with an ordinary one; the
-    noise is about 2%. On one machine the check is also what lets the ranks start, so the figure is
-    an upper limit: the time of a whole barrier.
+    noise is a few percent. On one machine the check is also what lets the ranks start, so the
+    figure is an upper limit: the time of a whole barrier.
     """
     yield heading("Where", "All-reduce of 1 MiB", "Cost of the check")
     checked_s, barrier_s = on_ranks(Cluster(2), _time_calls, options.rounds(100))[0]

@@ -31,15 +31,14 @@ def cost_and_pauses(options: RunOptions) -> Output:
     """Healing
 
     A rank keeps what it sends until the peer acknowledges it. In the first table an ordinary job
-    takes turns with one under `ALLSUM_HEAL=0`, in the same processes. Two jobs differ by chance too,
-    so the table has the median of five such pairs, and their range. The fastest link is limited by
-    the processor, which is the worst case. In the second table, one of rank 0's links fails during
-    all-reduces of 1 MiB, and the pause is what that adds to one call.
+    takes turns with one under `ALLSUM_HEAL=0`, in the same processes. Two jobs differ by chance
+    too, so the table has the median of five such pairs, and their range. The fastest link is
+    limited by the processor, which is the worst case. In the second table, one of rank 0's links
+    fails during all-reduces of 1 MiB, and the pause is what that adds to one call.
 
-    Healing costs more where the system's TCP is BBR, though allsum changes to cubic. The cost falls
-    on the first calls after a pause, and a sample here follows one. It goes if TCP acknowledges a
-    call's last frame at once, so the likely cause is that the kernel still paces such a socket, by
-    a round trip that a delayed acknowledgement has lengthened.
+    Where the system's TCP is BBR, the first calls after a pause cost more, though allsum changes to
+    cubic. Each sample here follows a pause. The likely cause is that the kernel still paces the
+    socket, by a round trip that a delayed acknowledgement has lengthened.
     """
     columns = "Network", "System's TCP", "All-reduce", "Time", "Cost", "Range"
     yield heading(*columns, caption="With no fault:")

@@ -61,6 +61,7 @@ def memory_floor(options: RunOptions) -> Output:
 
     Any all-reduce reads and writes each rank's whole array. The floor is the time in which 2 pinned
     ranks do only that, each to its own array and both at once. Medians of 15 interleaved samples.
+    `comm.empty` can beat it where the arrays fit in the cache.
 
     Scratch memory, measured by hand: an all-reduce of 512 MiB among four ranks, one of them late,
     raises a rank's peak resident memory by 1.4 MiB on one machine, and by 11 to 12 MiB over TCP on

@@ -156,8 +156,7 @@ def dense_and_large(options: RunOptions) -> Output:
     each. The gap is how far the plan's rate is under the tree bound, and 0 means under a millionth.
     On the dragonfly and the fat tree a classical plan meets the bound, and is returned however deep
     it is. Above 4,096 machines the search gets extra work only until it is within 1%, so a gap just
-    under 1% shows where it stopped. `seed=3` was the slowest of the three such tori tried while the
-    search was tuned.
+    under 1% shows where it stopped. `seed=3` is the slowest of three such tori.
     """
     yield heading("Network", "Ranks", "Gap", "Time", "Memory", "Trees", "Hops")
     for network in options.cases(DENSE_AND_LARGE):

@@ -165,8 +165,8 @@ def fine_tuning(options: RunOptions) -> Output:
 
     The paper reports 1.97 times the speed of a ring. Where computing and communicating take equally
     long, hiding all communication gains 2 on a DDP that overlaps nothing. With torch's default
-    buckets, nearly all of this model is sent after the backward pass. With small ones DDP can hide
-    two thirds, which leaves a gain of 1.33.
+    buckets, nearly all of this model is sent after the backward pass. With small ones DDP hides
+    much of it too. A step's time varies by a tenth or more between runs.
     """
     from benchmarks.sections import shuffle_fine_tuning as runs
     from benchmarks.sections.fine_tuning import fetch

@@ -75,11 +75,11 @@ def accuracy(options: RunOptions) -> Output:
     alone, from a common instant to the last rank's return. Each figure is the best of three calls
     at 1 MiB, and one call at 4 MiB. No network has more than 9 ranks.
 
-    The simulator can be too optimistic for trees on the torus with latency. The likely cause, not
-    proved, is that delaying the frames of 18 full cables keeps two cores nearly busy. Why it is so
-    for the broadcast between sites is not known. Where ports of different speeds are all full it
-    can be too pessimistic: on "random mixture 3" above it predicts 0.90 of the tree bound, and 0.96
-    was measured.
+    The simulator can be too optimistic on the torus with latency, most for trees: by 18% to 56%,
+    from run to run. The likely cause, not proved, is that delaying the frames of 18 full cables
+    keeps two cores nearly busy. Why it is so for broadcast and gather between sites is not known.
+    Where ports of different speeds are all full it can be too pessimistic: on "random mixture 3"
+    above it predicts 0.90 of the tree bound, and 0.96 was measured.
     """
     by_algorithm = {name: ("all-reduce", name) for name in ALGORITHMS}
     by_collective = {name: (name, "trees") for name in OTHER_COLLECTIVES}

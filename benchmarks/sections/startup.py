@@ -42,7 +42,7 @@ def local_ranks(options: RunOptions) -> Output:
     16 ranks of one machine, from a common instant to the end of their first all-reduce, as medians
     of 7 starts. Each rank is a fresh fork of a process that has imported torch, and torch's store
     is already served. With eight ranks to a core, the processor is the limit. Gloo connects in C++
-    and is loaded with torch. allsum connects in Python, and importing it takes longer than that.
+    and is loaded with torch. allsum connects in Python, and takes longer to import than to connect.
     """
     yield heading("Call", "Importing allsum", "Gloo", "allsum", "Speed-up")
     rounds = on_ranks(_cluster(options), time_startups, options.rounds(7))[0]
