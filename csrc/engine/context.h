@@ -32,8 +32,8 @@ class Context {
   std::unordered_multimap<const Call*, std::uint64_t> subscribed;
   std::vector<std::uint64_t> completions;
 
-  // Lost lanes that may have lost data of ours. A call's error has told the user of the first
-  // `reported_losses`; closing raises for the others.
+  // Lost lanes and dead relays that may have lost data of ours. A call's error has told the user of
+  // the first `reported_losses`; closing raises for the others, unless their ranks were left out.
   std::vector<Fault> losses;
   std::size_t reported_losses = 0;
 

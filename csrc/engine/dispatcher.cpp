@@ -11,7 +11,7 @@ constexpr std::size_t kRemembered = 4096;
 constexpr std::size_t kFewGroups = 16;
 
 constexpr const char* kUnacknowledged = "its connection ended with messages unacknowledged";
-constexpr const char* kRelayEnded = "a relay ended with messages unacknowledged";
+constexpr const char* kRelayEnded = "was relaying messages, and ended before they were confirmed";
 
 }  // namespace
 
@@ -234,7 +234,7 @@ void Dispatcher::lane_ended(const Lane& lane) {
   context.peer_mappings.forget(peer);
   const bool expected = lane.said_bye || detector.gone(peer);
   if (!expected && !lane.delivered(lane.writer.messages_end()).value_or(true)) {
-    note_lost_messages(peer, kUnacknowledged);
+    note_lost_messages(peer);
   }
   detector.report_ended(lane);
 }
@@ -243,9 +243,9 @@ void Dispatcher::lane_abandoned(const Lane& lane) {
   if (!detector.gone(context.rank)) detector.report_ended(lane);
 }
 
-void Dispatcher::note_lost_messages(Rank peer, const char* reason) {
+void Dispatcher::note_lost_messages(Rank peer) {
   context.losses.push_back(
-      {.cause = Fault::Cause::kLinkLost, .ranks = {context.rank, peer}, .reason = reason});
+      {.cause = Fault::Cause::kLinkLost, .ranks = {context.rank, peer}, .reason = kUnacknowledged});
 }
 
 void Dispatcher::remember_relays(Group& group) {
@@ -253,13 +253,18 @@ void Dispatcher::remember_relays(Group& group) {
     relays_[receiver].insert(relays.begin(), relays.end());
 }
 
-// Only a receipt shows that a message is no longer there, and only closing asks for one.
+// Only a receipt shows that a message is no longer there, and only closing asks for one. A relay
+// that closes before we do delivers what it holds, or raises.
 void Dispatcher::note_messages_at_relay(Rank dead) {
-  for (auto& [id, group] : groups_) remember_relays(*group);
   const bool asked = detector.closing().contains(context.rank);
+  if (!asked && detector.closing().contains(dead)) return;
+  for (auto& [id, group] : groups_) remember_relays(*group);
   for (const auto& [peer, relays] : relays_) {
     if (asked && !owe_receipts_.contains(peer)) continue;
-    if (relays.contains(dead) && !detector.gone(peer)) note_lost_messages(peer, kRelayEnded);
+    if (!relays.contains(dead) || detector.gone(peer)) continue;
+    context.losses.push_back(
+        {.cause = Fault::Cause::kDied, .ranks = {dead}, .reason = kRelayEnded});
+    return;
   }
 }
 
@@ -278,7 +283,7 @@ void Dispatcher::job_fault(const Fault& fault, Time noticed) {
     const Rank dead = fault.ranks.front();
     note_messages_at_relay(dead);
     const bool at_risk = context.router.stop_resuming(dead);
-    if (at_risk && !detector.closing().contains(dead)) note_lost_messages(dead, kUnacknowledged);
+    if (at_risk && !detector.closing().contains(dead)) note_lost_messages(dead);
   }
   owe_receipts_.clear();  // They may have been lost.
   const bool lost_lane = fault.cause == Fault::Cause::kLinkLost && fault.ranks.size() == 2;

@@ -63,7 +63,7 @@ class Dispatcher final : Router::Listener, FailureDetector::Listener {
   void set_aside_dormant_groups();
   void receive_departure(const Header& left);
   void send_receipts();
-  void note_lost_messages(Rank peer, const char* reason);
+  void note_lost_messages(Rank peer);
   void remember_relays(Group& group);
   void note_messages_at_relay(Rank dead);
   bool may_have_lost_data(const Fault& lost_lane) const;

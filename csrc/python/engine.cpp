@@ -9,6 +9,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "python/gil.h"
 #include "python/handles.h"
 #include "transport/shm/machine_memory.h"
@@ -152,7 +154,8 @@ std::optional<Fault> take_loss(const EngineHandle& self, std::size_t first,
     Context& context = core.context;
     for (std::size_t i = first; i < context.losses.size(); ++i) {
       const Fault& loss = context.losses[i];
-      if (!ranks.contains(loss.ranks[0]) || !ranks.contains(loss.ranks[1])) continue;
+      if (!std::ranges::all_of(loss.ranks, [&](Rank rank) { return ranks.contains(rank); }))
+        continue;
       context.reported_losses = context.losses.size();
       return loss;
     }

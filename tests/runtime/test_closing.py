@@ -60,7 +60,7 @@ def relays_into_a_blink(comm, mends):
     elif comm.rank == 0:
         time.sleep(1)
         comm.send(np.full(512, 7.0), 2)
-        assert mends or caught(comm.close).ranks == [0, 2]
+        assert mends or caught(comm.close).ranks == [1]
     else:
         time.sleep(0.2)
         faults.drop_everything(1)
@@ -117,7 +117,7 @@ def test_close_raises_if_only_a_relay_has_a_message(relay_dies):
         start_job(job, sends_through_a_stopped_relay, (3, "line:3"), relay_dies)
         (error,) = job.results(only=[0])
     assert type(error) is (allsum.PeerError if relay_dies else allsum.TimeoutError)
-    assert 2 in error.ranks
+    assert error.ranks == [1] if relay_dies else 2 in error.ranks
 
 
 def sends_into_a_slow_second_hop(rank, network, arrived):
@@ -167,7 +167,7 @@ def test_close_raises_if_a_relay_has_part_of_a_message_to_a_neighbour(relay_dies
         start_job(job, sends_to_a_neighbour_through_a_stopped_relay, (3, network), relay_dies)
         (error,) = job.results(only=[0])
     assert type(error) is (allsum.PeerError if relay_dies else allsum.TimeoutError)
-    assert 2 in error.ranks
+    assert error.ranks == [1] if relay_dies else 2 in error.ranks
 
 
 def closes_after_the_relay_has_died(comm):
@@ -190,8 +190,58 @@ def test_close_raises_if_a_relay_has_died_with_a_message():
     with Processes() as job:
         start_job(job, closes_after_the_relay_has_died, (3, "line:3"))
         (error,) = job.results(only=[0])
-    assert type(error) is allsum.PeerError
-    assert 2 in error.ranks
+    assert (type(error), error.ranks) == (allsum.PeerError, [1])
+    assert "rank 1 was relaying" in str(error)
+
+
+def exchange_between_0_and_2(comm, count):
+    if comm.rank in (0, 2):
+        sent = comm.send(np.random.default_rng(0).random(count), 2 - comm.rank, wait=False)
+        comm.recv(np.zeros(count), 2 - comm.rank)
+        sent.result()
+    comm.barrier()
+
+
+def outlasts_a_relay(comm, count):
+    exchange_between_0_and_2(comm, count)
+    if comm.rank == 1:
+        comm.timeout = 1
+    while comm.rank != 1 and not group_of(comm).native.fault():
+        time.sleep(0.01)
+    comm.close()
+    return "closed"
+
+
+@pytest.mark.parametrize(("network", "count"), [("line:3", 1), ("complete:3@100Mbit/s", 20_000)])
+def test_a_relay_that_closed_long_before_is_no_fault(network, count):
+    with Processes() as job:
+        start_job(job, outlasts_a_relay, (3, network), count)
+        assert job.results(only=[0, 2]) == ["closed"] * 2
+
+
+def recovers_and_then_loses_the_relay(comm):
+    relay = psutil.Process(int(comm.all_gather([os.getpid()])[1, 0]))
+    exchange_between_0_and_2(comm, 1)
+    if comm.rank == 1:
+        time.sleep(DEADLINE_S)
+    comm.timeout = 2
+    assert 1 in caught(comm.barrier).ranks
+    comm.timeout = 60
+    comm = comm.recover()
+    comm.barrier()
+    if comm.rank == 0:
+        relay.kill()
+    while 1 not in group_of(comm).job.engine.health(0).gone:
+        time.sleep(0.01)
+    comm.barrier()
+    comm.close()
+    return comm.job_ranks
+
+
+def test_the_death_of_a_relay_that_was_left_out_is_no_fault():
+    with Processes() as job:
+        start_job(job, recovers_and_then_loses_the_relay, (4, "ring:4"))
+        assert job.results(only=[0, 2, 3]) == [(0, 2, 3)] * 3
 
 
 def closes_with_a_send_pending(comm):

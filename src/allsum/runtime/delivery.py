@@ -59,7 +59,7 @@ class Delivery:
     def await_acknowledgement(self, *, all_bytes: bool) -> None:
         """Wait until the peers have the messages sent, or with `all_bytes` everything.
 
-        Also raises for a lost link that no call has raised for.
+        Also raises for a lost link or a dead relay that no call has raised for.
         """
         seconds = max(self.seconds_left, min(self._timeout, _LEAST_WAIT_S))
         if late := self._engine.await_delivery(self._peers, seconds, all_bytes=all_bytes):
@@ -68,9 +68,11 @@ class Delivery:
             raise self._timed_out(self._timeout, cause, late)
         if loss := self._engine.take_loss(self._reported_losses, set(self._peers)):
             messages = self._group.messages
+            who = messages.who(loss.ranks)
+            culprit = who if loss.cause == "died" else f"the link between {who} was lost:"
             raise errors.PeerError(
-                f'"{self._group.name}" is closed, but the last data sent may not have arrived. '
-                f"The link between {messages.who(loss.ranks)} was lost: {loss.reason}",
+                f'"{self._group.name}" is closed, but the last data sent may not have arrived, '
+                f"because {culprit} {loss.reason}",
                 messages.members(loss.ranks),
             )
 
