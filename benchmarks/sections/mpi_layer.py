@@ -20,7 +20,9 @@ def overhead(options: RunOptions) -> Output:
     Two ranks on one machine make calls of 64 bytes a rank: through `allsum.mpi`, through the
     nearest calls of allsum's communicator, and through mpi4py on Open MPI. The three take turns in
     the same processes. `typed` is `[x, MPI.DOUBLE]`. In the rows with a send, each rank sends once
-    and receives once. Times are medians, in microseconds.
+    and receives once. Times are medians, in microseconds. The communicator's `recv(wait=False)`
+    wakes the background thread, which `Irecv` does not, so its time varies between runs, from
+    12 to 44 microseconds.
     """
     yield heading("Call", "`allsum.mpi`", "Communicator", "Difference", "mpi4py")
     for name, (layer_s, own_s, peer_s) in on_mpi_ranks(Cluster(2), _time, options.rounds(40))[0]:
