@@ -82,8 +82,9 @@ auto oldest_from(auto& entries, std::uint64_t tag, std::uint32_t member) {
 
 }  // namespace
 
-void PointToPoint::Transfer::run(const Program& program) {
-  executor.emplace(messages.context_, program, *call, messages.stamp(*call));
+void PointToPoint::Transfer::run(const Program& chosen) {
+  program = &chosen;
+  executor.emplace(messages.context_, chosen, *call, messages.stamp(*call));
   executor->owner = owner;
   executor->on_written = [this] { check_done(); };
   executor->start();
@@ -133,7 +134,6 @@ void PointToPoint::send(std::shared_ptr<Call> call, const Program* program) {
     call = transfer.call;
   }
 
-  note_relays(context_.routes[receiver]);
   Frame frame{stamp(*call)};
   frame.header.kind = Kind::kEnvelope;
   frame.header.stream = static_cast<std::uint32_t>(call->signature.dtype);
@@ -151,15 +151,16 @@ void PointToPoint::send(std::shared_ptr<Call> call, const Program* program) {
     transfer.direct.nodes = {{.input = 0, .bcast_children = {{context_.routes[receiver], 0}}}};
     program = &transfer.direct;
   }
-  for (const Program::Node& node : program->nodes) {
-    for (const Program::Edge& edge : node.bcast_children) note_relays(edge.route);
-  }
   transfer.run(*program);
 }
 
-void PointToPoint::note_relays(const Route& route) {
-  for (std::size_t hop = 0; hop + 1 < route.size(); ++hop)
-    relays_[rank_of(route.back())].insert(rank_of(route[hop]));
+void PointToPoint::note_sent(const Transfer& transfer) {
+  context_.receipts.note_message(context_.routes[ranks_[transfer.call->peer]]);
+  if (!transfer.program) return;
+  for (const Program::Node& node : transfer.program->nodes) {
+    for (const Program::Edge& edge : node.bcast_children)
+      context_.receipts.note_message(edge.route);
+  }
 }
 
 auto PointToPoint::add_transfer(std::shared_ptr<Call> call) -> Transfer& {
@@ -350,6 +351,7 @@ void PointToPoint::receive(std::uint32_t member, Frame frame) {
 bool PointToPoint::advance() {
   if (!done_) return false;
   while (done_) {
+    if (done_->call->collective() == Collective::kSend) note_sent(*done_);
     buffered_bytes_ -= done_->buffered_bytes;
     const std::shared_ptr<Call> call = std::exchange(done_, done_->next_done)->call;
     transfers_.erase({call->collective(), call->peer, call->number});

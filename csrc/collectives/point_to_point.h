@@ -7,14 +7,11 @@
 #pragma once
 
 #include <map>
-#include <set>
 #include <tuple>
 
 #include "collectives/executor.h"
 
 namespace allsum {
-
-using Relays = std::map<Rank, std::set<Rank>>;  // By receiver: who has carried messages to it.
 
 class PointToPoint final : Client {
  public:
@@ -40,7 +37,6 @@ class PointToPoint final : Client {
   }
   bool receiving_from(Rank rank) const;  // A matched message is partly here.
   std::uint64_t sent_to(std::uint32_t member) const;
-  const Relays& relays() const { return relays_; }
 
   // A message's time-out runs from its first wait. `timed` lists the pending ones that had one.
   void start_timeout(Call& call);
@@ -70,7 +66,7 @@ class PointToPoint final : Client {
         : messages(messages), call(std::move(call)) {
       owner = &messages;
     }
-    void run(const Program& program);
+    void run(const Program& chosen);
     void envelope_passed();  // It has been written, or read.
     void check_done();
     void frame_written(std::uint32_t, const Header&) override { envelope_passed(); }
@@ -78,6 +74,7 @@ class PointToPoint final : Client {
     PointToPoint& messages;
     std::shared_ptr<Call> call;
     Program direct;
+    const Program* program = nullptr;  // The executor's.
     std::optional<Executor> executor;
     std::size_t buffered_bytes = 0;  // What it counts towards `buffered_bytes_`.
     bool passed = false, done = false;
@@ -96,7 +93,7 @@ class PointToPoint final : Client {
   void post(std::shared_ptr<Call> call);
   void unpost(Posted::iterator entry);
   Header stamp(const Call& call) const;
-  void note_relays(const Route& route);
+  void note_sent(const Transfer& transfer);
   Transfer& add_transfer(std::shared_ptr<Call> call);
   Transfer* transfer_for(std::uint32_t member, const Header& header);
   Placement place_envelope(std::uint32_t member, const Header& header);
@@ -123,7 +120,6 @@ class PointToPoint final : Client {
   std::uint64_t order_ = 0;
   std::vector<Call*> timed_;
   std::optional<Fault> mismatch_;
-  Relays relays_;
 };
 
 }  // namespace allsum

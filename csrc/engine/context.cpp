@@ -24,6 +24,7 @@ void Context::finish(Call& call, std::shared_ptr<const Fault> fault) {
   } else if (fault && fault->cause != Fault::Cause::kClosed) {
     reported_losses = std::max(reported_losses, losses.size());
   }
+  if (fault && fault->cause != Fault::Cause::kClosed) receipts.forget_messages();
   call.fault = std::move(fault);
   tracer.ended(call);
   call.snapshot = std::vector<std::byte>();

@@ -8,6 +8,7 @@
 #include "collectives/chunks.h"
 #include "collectives/shm/peer_mappings.h"
 #include "engine/call.h"
+#include "engine/receipts.h"
 #include "trace/tracer.h"
 #include "transport/router.h"
 
@@ -25,6 +26,7 @@ class Context {
   Router router;
   PeerMappings peer_mappings;
   Tracer tracer;
+  Receipts receipts{*this};
   std::vector<Route> routes;  // For control frames, by rank.
 
   std::condition_variable changed;  // A call has finished, or a fault or a proposal has come.

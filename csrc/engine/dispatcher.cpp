@@ -48,6 +48,7 @@ void Dispatcher::set_routes(std::vector<Route> routes, bool relaying) {
   context.routes = std::move(routes);
   detector.relaying |= relaying;
   context.reported_losses = context.losses.size();  // The new routes allow for them.
+  context.receipts.forget_messages();
   timed_out_.clear();
 }
 
@@ -86,7 +87,6 @@ void Dispatcher::close(Group& group) {
   if (find(id) != &group) return;
   // Destructors call this, so it must not throw.
   const auto leave = [&] {
-    remember_relays(group);
     group.leave();
     for (Rank member : group.spec().members) ++groups_left_[member];
     closed_.insert(id);
@@ -109,11 +109,9 @@ void Dispatcher::announce_closing() {
   guarded([&] {
     for (Rank rank = 0; rank < context.size; ++rank) {
       if (rank == context.rank) continue;
-      // A lane's acknowledgement shows only that the first relay has a message.
-      const bool asks = relays_.contains(rank);
-      if (asks) owe_receipts_.insert(rank);
-      context.tell(rank, {.kind = Kind::kLeft, .call = groups_left_[rank], .offset = asks});
+      context.tell(rank, {.kind = Kind::kLeft, .call = groups_left_[rank]});
     }
+    context.receipts.request_and_await();
     detector.report_closing(context.rank);
   });
 }
@@ -163,6 +161,7 @@ void Dispatcher::tick(Time now) {
   guarded([&] {
     set_aside_dormant_groups();
     for (Group* group : busy_) group->tick(now);
+    context.receipts.request();
     send_receipts();
     detector.tick(now);
     context.router.tick(now);
@@ -170,11 +169,11 @@ void Dispatcher::tick(Time now) {
 }
 
 std::vector<Rank> Dispatcher::undelivered(std::span<const Rank> peers, bool all_bytes) {
-  std::set<Rank> lacking = context.router.undelivered(all_bytes);
-  lacking.insert(owe_receipts_.begin(), owe_receipts_.end());
+  const std::set<Rank> lacking = context.router.undelivered(all_bytes);
   std::vector<Rank> awaited;
   std::ranges::copy_if(peers, std::back_inserter(awaited), [&](Rank peer) {
-    return lacking.contains(peer) && !detector.gone(peer) && !timed_out_.contains(peer);
+    const bool lacks = lacking.contains(peer) || context.receipts.awaits(peer);
+    return lacks && !detector.gone(peer) && !timed_out_.contains(peer);
   });
   return awaited;
 }
@@ -194,8 +193,11 @@ void Dispatcher::receive(Frame frame) {
   if (header.kind >= Kind::kDead) return detector.receive(frame);
   if (header.kind == Kind::kRefund) return context.regain_allowance(header.source, header.offset);
   if (header.kind == Kind::kNote) return link_watch.receive_note(frame);
-  if (header.kind == Kind::kReceipt) return void(owe_receipts_.erase(header.source));
-  if (header.kind == Kind::kLeft) receive_departure(header);
+  if (header.kind == Kind::kReceiptRequest || header.kind == Kind::kReceipt) {
+    context.receipts.receive(header);
+    return send_receipts();
+  }
+  if (header.kind == Kind::kLeft) detector.count_departure(header);
   if (header.group == 0) return;
   if (Group* group = find(header.group)) {
     group->receive(std::move(frame));
@@ -205,20 +207,10 @@ void Dispatcher::receive(Frame frame) {
   backlogs_[header.group].frames.push_back(std::move(frame));
 }
 
-void Dispatcher::receive_departure(const Header& left) {
-  detector.count_departure(left);
-  if (left.group != 0 || !left.offset) return;
-  await_receipts_.insert(left.source);
-  send_receipts();
-}
-
-// At a relay, the request overtakes the data of a large message.
 void Dispatcher::send_receipts() {
-  std::erase_if(await_receipts_, [&](Rank peer) {
+  context.receipts.answer([&](Rank peer) {
     const auto receives = [&](Group* group) { return group->messages().receiving_from(peer); };
-    if (std::ranges::any_of(busy_, receives)) return false;
-    context.tell(peer, {.kind = Kind::kReceipt});
-    return true;
+    return std::ranges::any_of(busy_, receives);
   });
 }
 
@@ -248,24 +240,10 @@ void Dispatcher::note_lost_messages(Rank peer) {
       {.cause = Fault::Cause::kLinkLost, .ranks = {context.rank, peer}, .reason = kUnacknowledged});
 }
 
-void Dispatcher::remember_relays(Group& group) {
-  for (const auto& [receiver, relays] : group.messages().relays())
-    relays_[receiver].insert(relays.begin(), relays.end());
-}
-
-// Only a receipt shows that a message is no longer there, and only closing asks for one. A relay
-// that closes before we do delivers what it holds, or raises.
 void Dispatcher::note_messages_at_relay(Rank dead) {
-  const bool asked = detector.closing().contains(context.rank);
-  if (!asked && detector.closing().contains(dead)) return;
-  for (auto& [id, group] : groups_) remember_relays(*group);
-  for (const auto& [peer, relays] : relays_) {
-    if (asked && !owe_receipts_.contains(peer)) continue;
-    if (!relays.contains(dead) || detector.gone(peer)) continue;
-    context.losses.push_back(
-        {.cause = Fault::Cause::kDied, .ranks = {dead}, .reason = kRelayEnded});
-    return;
-  }
+  const auto gone = [&](Rank receiver) { return detector.gone(receiver); };
+  if (std::ranges::all_of(context.receipts.receivers_behind(dead), gone)) return;
+  context.losses.push_back({.cause = Fault::Cause::kDied, .ranks = {dead}, .reason = kRelayEnded});
 }
 
 // With relays, our data may have been on any lane, on its way to any rank that is still there.
@@ -285,7 +263,7 @@ void Dispatcher::job_fault(const Fault& fault, Time noticed) {
     const bool at_risk = context.router.stop_resuming(dead);
     if (at_risk && !detector.closing().contains(dead)) note_lost_messages(dead);
   }
-  owe_receipts_.clear();  // They may have been lost.
+  context.receipts.repeat_requests();
   const bool lost_lane = fault.cause == Fault::Cause::kLinkLost && fault.ranks.size() == 2;
   if (lost_lane && may_have_lost_data(fault)) context.losses.push_back(fault);
   for (auto& [id, group] : groups_) group->fail_if_affected(fault, noticed);

@@ -61,10 +61,8 @@ class Dispatcher final : Router::Listener, FailureDetector::Listener {
 
   Group* find(std::uint64_t id) const;
   void set_aside_dormant_groups();
-  void receive_departure(const Header& left);
   void send_receipts();
   void note_lost_messages(Rank peer);
-  void remember_relays(Group& group);
   void note_messages_at_relay(Rank dead);
   bool may_have_lost_data(const Fault& lost_lane) const;
   template <class Work>
@@ -76,9 +74,6 @@ class Dispatcher final : Router::Listener, FailureDetector::Listener {
   std::set<std::uint64_t> closed_;  // The most recent: frames for them may still come.
   std::deque<std::uint64_t> closed_order_;
   std::vector<std::uint64_t> groups_left_;  // By rank: how many of its groups we have closed.
-  Relays relays_;                           // Open groups may know of more.
-  std::set<Rank> owe_receipts_;     // Ranks behind those relays that have yet to answer our kLeft.
-  std::set<Rank> await_receipts_;   // Ranks whose kLeft we have yet to answer.
   std::set<Rank> timed_out_;        // Ranks that a time-out has named since the last recovery.
   std::uint64_t seen_version_ = 0;  // After a change, groups set aside may have calls to fail.
   bool shut_down_ = false;

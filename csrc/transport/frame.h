@@ -30,15 +30,16 @@ enum class Kind : std::uint8_t {
   // About one group.
   kProgram,  // A piece, at `offset`, of the `call` bytes of program `stream`.
   // The sender closed the group after `call` calls and `offset` messages to us. For group zero:
-  // it has closed all its groups, and sent us `call` of these frames. If `offset` is 1, it asks
-  // for a kReceipt.
+  // it has closed all its groups, and sent us `call` of these frames.
   kLeft,
   // Between two ranks.
   kOpenTunnel,  // Lane `stream` goes on in tunnel `group`. The payload has the route back.
   kTunnel,      // Its bytes from position `offset`. The sender has read up to position `call`.
   kNote,        // For the link monitor. See links/link_watch.h.
-  kReceipt,     // The sender has our last kLeft, and the messages that went before it.
-  kRefund,      // Returns `offset` bytes of eager allowance.
+  // Asks whether the messages that went before it have arrived. `call` is a serial number.
+  kReceiptRequest,
+  kReceipt,  // They have. `call` is the request's.
+  kRefund,   // Returns `offset` bytes of eager allowance.
   // Between two ends of a lane.
   kRelayed,  // `offset` bytes that had `stream` hops to go have left the relay.
   kPing,     // Asks for a kAck of at least `offset`, to confirm delivery.

@@ -170,13 +170,17 @@ def test_close_raises_if_a_relay_has_part_of_a_message_to_a_neighbour(relay_dies
     assert error.ranks == [1] if relay_dies else 2 in error.ranks
 
 
-def closes_after_the_relay_has_died(comm):
+def closes_after_the_relay_has_died(comm, relay_is_closing):
     relay = psutil.Process(int(comm.all_gather([os.getpid()])[1, 0]))
+    if comm.rank == 1 and relay_is_closing:
+        comm.close()
     if comm.rank == 2:
         comm.send(np.zeros(1), 0)
     if comm.rank:
         time.sleep(DEADLINE_S)
     comm.recv(np.zeros(1), 2)
+    while relay_is_closing and 1 not in group_of(comm).job.engine.health(0).gone:
+        time.sleep(0.01)
     suspend(relay)
     comm.send(np.ones(1), 2)
     time.sleep(0.4)  # The relay's kernel acknowledges it.
@@ -186,9 +190,10 @@ def closes_after_the_relay_has_died(comm):
     return caught(comm.close)
 
 
-def test_close_raises_if_a_relay_has_died_with_a_message():
+@pytest.mark.parametrize("relay_is_closing", [False, True])
+def test_close_raises_if_a_relay_has_died_with_a_message(relay_is_closing):
     with Processes() as job:
-        start_job(job, closes_after_the_relay_has_died, (3, "line:3"))
+        start_job(job, closes_after_the_relay_has_died, (3, "line:3"), relay_is_closing)
         (error,) = job.results(only=[0])
     assert (type(error), error.ranks) == (allsum.PeerError, [1])
     assert "rank 1 was relaying" in str(error)
@@ -202,10 +207,13 @@ def exchange_between_0_and_2(comm, count):
     comm.barrier()
 
 
-def outlasts_a_relay(comm, count):
+def outlasts_a_relay(comm, count, relay_crashes):
     exchange_between_0_and_2(comm, count)
     if comm.rank == 1:
-        comm.timeout = 1
+        comm.timeout = 2
+    if comm.rank == 1 and relay_crashes:
+        time.sleep(2)
+        os._exit(0)
     while comm.rank != 1 and not group_of(comm).native.fault():
         time.sleep(0.01)
     comm.close()
@@ -213,14 +221,16 @@ def outlasts_a_relay(comm, count):
 
 
 @pytest.mark.parametrize(("network", "count"), [("line:3", 1), ("complete:3@100Mbit/s", 20_000)])
-def test_a_relay_that_closed_long_before_is_no_fault(network, count):
+@pytest.mark.parametrize("relay_crashes", [False, True])
+def test_a_relay_that_ends_with_no_message_is_no_fault(network, count, relay_crashes):
     with Processes() as job:
-        start_job(job, outlasts_a_relay, (3, network), count)
+        start_job(job, outlasts_a_relay, (3, network), count, relay_crashes)
         assert job.results(only=[0, 2]) == ["closed"] * 2
 
 
 def recovers_and_then_loses_the_relay(comm):
     relay = psutil.Process(int(comm.all_gather([os.getpid()])[1, 0]))
+    half = comm.split(comm.rank % 2)
     exchange_between_0_and_2(comm, 1)
     if comm.rank == 1:
         time.sleep(DEADLINE_S)
@@ -234,6 +244,7 @@ def recovers_and_then_loses_the_relay(comm):
     while 1 not in group_of(comm).job.engine.health(0).gone:
         time.sleep(0.01)
     comm.barrier()
+    half.close()
     comm.close()
     return comm.job_ranks
 
