@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 from runtime.checks import EVERY, check
-from runtime.ranks import RING, Processes, caught, free_address, run
+from runtime.ranks import RING, Processes, caught, context, free_address, run
 
 import allsum
 from allsum.runtime import system
@@ -76,20 +76,22 @@ def flipping_proxy(target, place):
     return server.getsockname()
 
 
-def sends_through_a_flip(rank, address):
+def sends_through_a_flip(rank, address, both):
     def by_proxy(pair, prepare=connector.prepare):
         return prepare(pair._replace(port=flipping_proxy(pair[:2], 100_000)[1]))
 
     connector.prepare = by_proxy
     comm = allsum.init("line:2", 60, rank=rank, size=2, address=address)
-    return caught(comm.all_reduce, np.ones(1 << 20, np.float32))
+    error = caught(comm.all_reduce, np.ones(1 << 20, np.float32))
+    both.wait(60)  # The sender hears the cause when it redials, so the receiver must be there.
+    return error
 
 
 def test_a_flipped_bit_fails_the_call():
-    address = free_address()
+    address, both = free_address(), context.Barrier(2)
     with Processes() as job:
         for rank in range(2):
-            job.start(sends_through_a_flip, rank, address, variables=ALWAYS)
+            job.start(sends_through_a_flip, rank, address, both, variables=ALWAYS)
         for error in job.results():
             assert type(error) is allsum.PeerError and "altered" in str(error), error
 
