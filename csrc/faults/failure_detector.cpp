@@ -85,7 +85,11 @@ bool FailureDetector::accept_proof(Rank rank) {
 
 void FailureDetector::report_ended(const Lane& lane) {
   const Rank peer = lane.peer();
-  if (lane.said_bye) return report_closing(peer);
+  if (lane.said_bye) {
+    // A peer that we cannot reach does not wait for us once we close, and may leave unheard.
+    if (closing_.contains(context_.rank) && context_.router.resumes()) suspect_again();
+    return report_closing(peer);
+  }
   if (!lane.resumption.enabled) {
     if (closing_.contains(peer)) return give_up(peer);
     if (lane.connection->traits.end_proves_death) return report_death(died(peer, ""), true);
@@ -247,7 +251,8 @@ void FailureDetector::report_failure(std::uint64_t group, const Fault& fault) {
 void FailureDetector::report_closing(Rank rank) {
   if (!closing_.insert(rank).second) return;
   accept_proof(rank);
-  if (must_forward() || rank == context_.rank) {
+  const bool lane_has_ended = peers_[rank].answers > 0;  // It may not count as down yet.
+  if (must_forward() || lane_has_ended || rank == context_.rank) {
     context_.router.send_on_all_lanes({.kind = Kind::kClosing, .source = rank}, {});
   }
   note_change();

@@ -16,6 +16,7 @@ from runtime.resets import own_connections, refuse_redials, reset, reset_all, re
 
 import allsum
 from allsum.runtime.communicator import group_of
+from allsum.runtime.transport import healer
 
 SETTINGS = {
     "plain": {},
@@ -141,6 +142,32 @@ def outlives_its_relay(comm, everyone):
 
 def test_a_rank_that_closes_stays_while_it_carries_a_tunnel():
     run(outlives_its_relay, (3, "star:3"), context.Barrier(3))
+
+
+def leaves_before_its_lane_is_back(comm, everyone, left, witness_stays):
+    healer._REDIAL_S = 60  # As on a busy machine, the lane does not yet count as down.
+    job = group_of(comm).job
+    refuse_redials()
+    reset_between(comm, [0], [1], everyone)
+    time.sleep(0.3)  # Each end hears through rank 2 that the other is alive.
+    if comm.rank == 1:
+        assert witness_stays or left[2].wait(60)
+        job.close(finish=False)
+    while comm.rank == 2 and 0 not in job.engine.health(0).gone:
+        time.sleep(0.01)
+    if comm.rank == 2 and witness_stays:
+        assert left[0].wait(60)
+    try:
+        comm.close()
+    finally:
+        left[comm.rank].set()
+
+
+@pytest.mark.parametrize("witness_stays", [False, True])
+def test_close_does_not_wait_for_a_rank_that_left_during_a_reset(witness_stays):
+    arguments = context.Barrier(3), [context.Event() for _ in range(3)], witness_stays
+    variables = {"ALLSUM_LINK_TIMEOUT": "10"}
+    run(leaves_before_its_lane_is_back, (3, "star:3"), *arguments, variables=variables)
 
 
 def dies_while_tunnelled(comm, everyone, victim):
