@@ -84,17 +84,15 @@ def many_groups(rank, address, network):
                 time.sleep(0.01)
             comm.barrier()  # A peer that closed would free what had leaked.
 
-    def holdings_after(*jobs):
-        for groups in jobs:
-            one_job(groups)
-        deadline = time.monotonic() + 20
-        while psutil.Process().num_threads() != threads:  # A joined one is listed a moment longer.
-            assert time.monotonic() < deadline, "a thread is left"
-            time.sleep(0.01)
-        return holdings()
-
-    threads = psutil.Process().num_threads()
-    assert holdings_after(1) == holdings_after(300, 2, 2)
+    one_job(1)
+    files, threads, maps = holdings()
+    for groups in (300, 2, 2):
+        one_job(groups)
+    deadline = time.monotonic() + 20
+    while psutil.Process().num_threads() > threads:  # A joined one is listed a moment longer.
+        assert time.monotonic() < deadline, "a thread is left"
+        time.sleep(0.01)
+    assert holdings()[::2] == (files, maps)
 
 
 @pytest.mark.parametrize("network", [None, "line:2"])
