@@ -86,8 +86,9 @@ THREADED_TESTS = tests/runtime tests/coded tests/secure tests/mpi tests/tracing 
 SITE = $(abspath build/$@/site)
 REPORTS = $(abspath build/$@/reports)
 # Needs GCC. Python is not built with the sanitizer, so its run-time library is loaded first.
-# ThreadSanitizer needs addresses that are not random. Every process writes its reports to a file,
-# and any such file fails the run. GCC's UBSan only prints, so it aborts, and ASan reports that.
+# ThreadSanitizer needs addresses that are not random, and a long history for its suppressions.
+# Every process writes its reports to a file, and any such file fails the run. GCC's UBSan only
+# prints, so it aborts, and ASan reports that.
 # Up to GCC 13, ASan can misread where a thread's variables are, and its leak check then crashes.
 sanitize-address sanitize-thread: install
 	cmake -S . -B build/$@ -G Ninja -DALLSUM_SANITIZE=$(CHECKS) -DPython_EXECUTABLE=$(BIN)/python
@@ -103,7 +104,7 @@ sanitize-address sanitize-thread: install
 		UBSAN_OPTIONS=log_path=$(REPORTS)/report:abort_on_error=1 \
 		ASAN_OPTIONS=log_path=$(REPORTS)/report:handle_abort=1:leak_check_at_exit=0:intercept_tls_get_addr=0 \
 		LSAN_OPTIONS=print_suppressions=0:suppressions=$(abspath tests/sanitizers/leak.supp) \
-		TSAN_OPTIONS=log_path=$(REPORTS)/report:suppressions=$(abspath tests/sanitizers/thread.supp) \
+		TSAN_OPTIONS=log_path=$(REPORTS)/report:history_size=7:suppressions=$(abspath tests/sanitizers/thread.supp) \
 		$(BIN)/python -m pytest --numprocesses 2 -m "not unsanitized" $(TESTS); \
 	status=$$?; ! grep -r "" $(REPORTS) && exit $$status
 
