@@ -245,3 +245,10 @@ def test_the_tomography_example(tmp_path, capsys, monkeypatch):
     free, bounded = (float(line.split("error ")[1].split("%")[0]) for line in lines)
     assert bounded < free < 20
     assert struct.unpack(">II", (tmp_path / "head.png").read_bytes()[16:24]) == (1056, 264)
+
+
+def test_a_damaged_archive_cannot_write_to_the_terminal(tmp_path):
+    np.savez(tmp_path / "a.npz", format="\x1b[2J", shape=[1, 1], data=[1.0], _is_array=True)
+    with pytest.raises(InputError, match="damaged") as refusal:
+        files.load(tmp_path / "a.npz", "A")
+    assert str(refusal.value).isprintable()

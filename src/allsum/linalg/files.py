@@ -34,7 +34,7 @@ def load(path: FilePath, name: str) -> Any:
                     "the file holds Python objects, which are not safe to load; save numbers with "
                     "numpy.save, or a sparse matrix with scipy.sparse.save_npz"
                 ) from None
-            raise InputError(f"the file is damaged or cut off: {error}") from None
+            raise InputError(f"the file is damaged or cut off: {str(error)!r}") from None
 
 
 def load_vectors(path: FilePath, name: str, length: int) -> Any:

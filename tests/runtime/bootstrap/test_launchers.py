@@ -89,8 +89,9 @@ def test_a_job_inside_a_task_keeps_its_own_ranks(invite):
 @pytest.mark.parametrize(
     ("variables", "cause"),
     [
-        (SRUN | {"WORLD_SIZE": "8"}, "WORLD_SIZE is 8 but SLURM_STEP_NUM_TASKS is 4"),
-        (OPEN_MPI_4 | {"RANK": "1"}, "RANK is 1 but OMPI_COMM_WORLD_RANK is 2"),
+        (SRUN | {"WORLD_SIZE": "8"}, "WORLD_SIZE is '8' but SLURM_STEP_NUM_TASKS is '4'"),
+        (SRUN | {"WORLD_SIZE": "\x1b[2J"}, "WORLD_SIZE is '.x1b"),
+        (OPEN_MPI_4 | {"RANK": "1"}, "RANK is '1' but OMPI_COMM_WORLD_RANK is '2'"),
         (SRUN | {"RANK": "1", "WORLD_SIZE": "8"}, "MASTER_ADDR"),
         (SRUN | {"MASTER_PORT": "65536"}, "MASTER_PORT"),
         (SRUN | {"MASTER_ADDR": "127.0.0.1"}, "several machines"),

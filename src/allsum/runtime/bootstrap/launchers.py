@@ -145,12 +145,12 @@ def _check_agreement(
         and len({env[name] for name in ("WORLD_SIZE", launcher.size) if name in env}) > 1
     ):
         raise InputError(
-            f"WORLD_SIZE is {env['WORLD_SIZE']} but {launcher.size} is {env[launcher.size]}: "
+            f"WORLD_SIZE is {env['WORLD_SIZE']!r} but {launcher.size} is {env[launcher.size]!r}: "
             "unset WORLD_SIZE, or set RANK in each process"
         )
     if rank is None and env.get("RANK", "0") not in ("0", env.get(launcher.rank)):
         raise InputError(
-            f"RANK is {env['RANK']} but {launcher.rank} is {env.get(launcher.rank)}: "
+            f"RANK is {env['RANK']!r} but {launcher.rank} is {env.get(launcher.rank)!r}: "
             "unset RANK, or set WORLD_SIZE too"
         )
 
