@@ -7,6 +7,7 @@ A rank may kill itself with SIGKILL, as `die` does. Any other death fails the te
 
 import ctypes
 import gc
+import itertools
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -82,9 +83,17 @@ class Died:
         return f"Died({self.status})"
 
 
+_ports_tried = itertools.count()
+
+
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()
+    """The kernel gives no connection a port this low, and each of pytest's workers has its own."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    for _ in range(500):
+        port = 10_000 + 500 * (worker % 32) + (37 * os.getpid() + next(_ports_tried)) % 500
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)) as server:
+            return server.getsockname()
+    raise AssertionError("no port is free")
 
 
 def environment(**variables):
