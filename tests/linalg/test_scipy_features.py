@@ -1,7 +1,6 @@
 """Damping, several right-hand sides, operators and complex systems, alone and combined."""
 
 import itertools
-import time
 import tracemalloc
 
 import numpy as np
@@ -149,10 +148,7 @@ def test_an_exception_ends_every_column(hook, shape):
     b = np.random.default_rng(1).standard_normal((shape[0], 3))
     with pytest.raises(ZeroDivisionError):
         kaczmarz(gaussian(*shape)[0], b, **endless, **{hook: lambda *_: 1 / 0})
-    deadline = time.monotonic() + 20
-    while psutil.Process().num_threads() > threads:  # A joined one is listed a moment longer.
-        assert time.monotonic() < deadline, "a thread is left"
-        time.sleep(0.01)
+    assert psutil.Process().num_threads() <= threads
 
 
 def test_an_operator_gets_blocks_only_if_it_has_matmat():

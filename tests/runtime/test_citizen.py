@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -84,15 +85,21 @@ def many_groups(rank, address, network):
                 time.sleep(0.01)
             comm.barrier()  # A peer that closed would free what had leaked.
 
+    def settled_holdings():
+        """A thread that has been joined is listed by the kernel for a moment longer."""
+        deadline = time.monotonic() + 20
+        while psutil.Process().num_threads() != threads:
+            assert time.monotonic() < deadline, "a thread is left"
+            time.sleep(0.01)
+        return holdings()
+
+    with ThreadPoolExecutor(1) as pool:  # ThreadSanitizer starts its own thread with our first.
+        threads = pool.submit(psutil.Process().num_threads).result() - 1
     one_job(1)
-    files, threads, maps = holdings()
+    before = settled_holdings()
     for groups in (300, 2, 2):
         one_job(groups)
-    deadline = time.monotonic() + 20
-    while psutil.Process().num_threads() > threads:  # A joined one is listed a moment longer.
-        assert time.monotonic() < deadline, "a thread is left"
-        time.sleep(0.01)
-    assert holdings()[::2] == (files, maps)
+    assert settled_holdings() == before
 
 
 @pytest.mark.parametrize("network", [None, "line:2"])
