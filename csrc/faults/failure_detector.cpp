@@ -85,11 +85,7 @@ bool FailureDetector::accept_proof(Rank rank) {
 
 void FailureDetector::report_ended(const Lane& lane) {
   const Rank peer = lane.peer();
-  if (lane.said_bye) {
-    // A peer that we cannot reach does not wait for us once we close, and may leave unheard.
-    if (closing_.contains(context_.rank) && context_.router.resumes()) suspect_again();
-    return report_closing(peer);
-  }
+  if (lane.said_bye) return report_closing(peer);
   if (!lane.resumption.enabled) {
     if (closing_.contains(peer)) return give_up(peer);
     if (lane.connection->traits.end_proves_death) return report_death(died(peer, ""), true);
@@ -100,11 +96,24 @@ void FailureDetector::report_ended(const Lane& lane) {
 
 void FailureDetector::report_unanswered(LaneId lane, Duration patience) {
   const auto ended = ended_.find(lane);
-  if (ended == ended_.end() || ended->second.answered) return;
+  if (ended == ended_.end()) return;
+  if (const Rank peer = ended->second.peer; ended->second.answered) {
+    if (!may_have_left_unheard(peer)) return;
+    ended->second = {peer, Clock::now()};
+    suspect(peer, lane);
+  }
   const auto found = std::ranges::find(suspects_, ended->second.peer, &Suspect::rank);
   if (found == suspects_.end()) return;
   if (closing_.contains(found->rank)) patience = {};
   found->deadline = std::min(found->deadline, ended->second.since + patience);
+}
+
+// Once all the others are closing, none stays to pass on the word of a peer that we cannot reach.
+bool FailureDetector::may_have_left_unheard(Rank peer) const {
+  for (Rank rank = 0; rank < context_.size; ++rank) {
+    if (gone(rank) == (rank == peer)) return false;
+  }
+  return !context_.router.reaches(peer);
 }
 
 void FailureDetector::report_reconnected(Rank peer) {

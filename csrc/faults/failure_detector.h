@@ -111,6 +111,7 @@ class FailureDetector {
   void note_change();
   void suspect(Rank rank, LaneId lane);
   void suspect_again();
+  bool may_have_left_unheard(Rank peer) const;
   void receive_suspicion(const Header& header);
   void clear_suspect(Rank rank, std::uint32_t answers);
   void give_up_suspects(Time due_by);

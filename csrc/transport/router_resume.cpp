@@ -290,6 +290,17 @@ bool Router::stop_resuming(Rank peer) {
   return messages_at_risk;
 }
 
+bool Router::reaches(Rank peer) const {
+  bool to_peer = false, can_carry = false;
+  for (const auto& lane : lanes_) {
+    if (!lane->open || lane->peer() == rank_ || lane->resumption.trouble == Trouble::kEnded)
+      continue;
+    to_peer |= lane->peer() == peer;
+    can_carry |= !lane->resumption.tunnel;
+  }
+  return to_peer && can_carry;
+}
+
 void Router::end_resuming(Lane& lane) {
   Resumption& state = lane.resumption;
   if (!std::exchange(state.enabled, false)) return;

@@ -170,6 +170,44 @@ def test_close_does_not_wait_for_a_rank_that_left_during_a_reset(witness_stays):
     run(leaves_before_its_lane_is_back, (3, "star:3"), *arguments, variables=variables)
 
 
+def closes_last(comm, everyone, left):
+    healer._REDIAL_S = 60
+    refuse_redials()
+    reset_between(comm, [0], [1], everyone)
+    time.sleep(0.3)
+    assert comm.rank == 2 or left[comm.rank + 1].wait(60)
+    try:
+        group_of(comm).job.close(finish=comm.rank != 1)
+    finally:
+        left[comm.rank].set()
+
+
+def test_close_does_not_wait_for_a_rank_that_left_unheard_before_it_began():
+    arguments = context.Barrier(3), [context.Event() for _ in range(3)]
+    run(closes_last, (3, "star:3"), *arguments, variables={"ALLSUM_LINK_TIMEOUT": "10"})
+
+
+def pauses_while_others_close(comm, everyone):
+    paused = psutil.Process(int(comm.all_gather([os.getpid()])[1, 0]))
+    pair = comm.subgroup([1, 2]) if comm.rank in (1, 2) else None
+    refuse_redials()
+    reset_between(comm, [0], [1], everyone)
+    comm.barrier()  # The lane is in a tunnel.
+    everyone.wait(60)
+    if comm.rank == 2:
+        paused.suspend()
+        threading.Timer(3, paused.resume).start()
+    else:
+        time.sleep(0.2 if comm.rank == 0 else 0.5)
+    if pair:
+        pair.barrier()
+    comm.close()
+
+
+def test_a_paused_rank_behind_a_tunnel_is_not_given_up_when_others_close():
+    run(pauses_while_others_close, (4, "star:4"), context.Barrier(4))
+
+
 def dies_while_tunnelled(comm, everyone, victim):
     refuse_redials()
     reset_between(comm, [0], [1], everyone)
