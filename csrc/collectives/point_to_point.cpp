@@ -155,11 +155,12 @@ void PointToPoint::send(std::shared_ptr<Call> call, const Program* program) {
 }
 
 void PointToPoint::note_sent(const Transfer& transfer) {
-  context_.receipts.note_message(context_.routes[ranks_[transfer.call->peer]]);
+  const std::uint64_t number = transfer.call->number;
+  context_.receipts.note_message(group_, number, context_.routes[ranks_[transfer.call->peer]]);
   if (!transfer.program) return;
   for (const Program::Node& node : transfer.program->nodes) {
     for (const Program::Edge& edge : node.bcast_children)
-      context_.receipts.note_message(edge.route);
+      context_.receipts.note_message(group_, number, edge.route);
   }
 }
 
@@ -381,11 +382,15 @@ void PointToPoint::finish(Call& call) {
   context_.finish(call);
 }
 
-bool PointToPoint::receiving_from(Rank rank) const {
-  return std::ranges::any_of(transfers_, [&](const auto& entry) {
-    const auto& [side, member, number] = entry.first;
-    return side == Collective::kRecv && ranks_[member] == rank;
-  });
+bool PointToPoint::has_arrived(std::uint32_t member, std::uint64_t last) const {
+  const bool none_partly = transfers_.lower_bound({Collective::kRecv, member, 0}) ==
+                           transfers_.upper_bound({Collective::kRecv, member, last});
+  return none_partly && received_from(member) >= last;
+}
+
+std::uint64_t PointToPoint::received_from(std::uint32_t member) const {
+  auto found = peers_.find(member);
+  return found == peers_.end() ? 0 : found->second.received;
 }
 
 std::uint64_t PointToPoint::sent_to(std::uint32_t member) const {
@@ -417,18 +422,14 @@ const Call* PointToPoint::unmatched_receive_from(std::uint32_t member) const {
 
 // A receive that is matched is never stranded, since a member finishes its sends before it leaves.
 const Call* PointToPoint::stranded(const std::map<std::uint32_t, std::uint64_t>& left) const {
-  auto has_arrived = [&](std::uint32_t member, std::uint64_t messages) {
-    auto peer = peers_.find(member);
-    return (peer == peers_.end() ? 0 : peer->second.received) >= messages;
-  };
   std::size_t drained = 0;  // Members whose messages have all arrived.
   for (const auto& [member, messages] : left) {
     if (const Call* call = unfinished_send_to(member)) return call;
-    if (!has_arrived(member, messages)) continue;
+    if (received_from(member) < messages) continue;
     ++drained;
     if (const Call* call = unmatched_receive_from(member)) return call;
   }
-  drained += has_arrived(member_, sent_to(member_));
+  drained += received_from(member_) >= sent_to(member_);
   return drained == ranks_.size() ? unmatched_receive_from(kAnyMember) : nullptr;
 }
 
@@ -436,10 +437,11 @@ void PointToPoint::fail(const std::shared_ptr<const Fault>& fault) {
   if (!transfers_.empty()) context_.router.forget(this);
   for (auto& [key, transfer] : transfers_) {
     transfer.executor.reset();
-    context_.finish(*transfer.call, fault);
+    // Nobody waits for the copy of a buffered send.
+    if (!transfer.buffered_bytes) context_.fail(*transfer.call, group_, fault);
   }
   while (!posted_.empty()) {
-    if (Call& call = *posted_.begin()->second; !call.done) context_.finish(call, fault);
+    if (Call& call = *posted_.begin()->second; !call.done) context_.fail(call, group_, fault);
     unpost(posted_.begin());
   }
   transfers_.clear();

@@ -35,7 +35,8 @@ class PointToPoint final : Client {
   bool sending() const {
     return !transfers_.empty() && std::get<0>(transfers_.begin()->first) == Collective::kSend;
   }
-  bool receiving_from(Rank rank) const;  // A matched message is partly here.
+  // Whether a member's envelopes up to that number are here, with the data of those matched.
+  bool has_arrived(std::uint32_t member, std::uint64_t last) const;
   std::uint64_t sent_to(std::uint32_t member) const;
 
   // A message's time-out runs from its first wait. `timed` lists the pending ones that had one.
@@ -101,6 +102,7 @@ class PointToPoint final : Client {
   void open(const std::shared_ptr<Call>& call, Envelope envelope);
   void answer_probe(Call& call, const Envelope& envelope);
   void finish(Call& call);
+  std::uint64_t received_from(std::uint32_t member) const;
   const Call* unfinished_send_to(std::uint32_t member) const;
   const Call* unmatched_receive_from(std::uint32_t member) const;
 

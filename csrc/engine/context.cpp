@@ -18,14 +18,21 @@ Context::Context(Rank rank, Rank size, std::size_t credit_bytes, Router::Listene
       spent_(size),
       owed_(size) {}
 
-void Context::finish(Call& call, std::shared_ptr<const Fault> fault) {
-  if (fault && fault->cause == Fault::Cause::kLinkLost) {
+void Context::fail(Call& call, std::uint64_t group, std::shared_ptr<const Fault> fault) {
+  // An error about one group's calls, such as a mismatch, tells of no loss elsewhere.
+  const auto is_dead = [&](Rank named) { return dead.contains(named); };
+  if (fault->cause == Fault::Cause::kLinkLost) {
     reported_losses = SIZE_MAX;  // The link's other lanes will follow. Recovery resets this.
-  } else if (fault && fault->cause != Fault::Cause::kClosed) {
+  } else if (fault->cause != Fault::Cause::kMismatch &&
+             std::ranges::any_of(fault->ranks, is_dead)) {
     reported_losses = std::max(reported_losses, losses.size());
   }
-  if (fault && fault->cause != Fault::Cause::kClosed) receipts.forget_messages();
+  if (fault->cause != Fault::Cause::kClosed) receipts.forget_group(group);
   call.fault = std::move(fault);
+  finish(call);
+}
+
+void Context::finish(Call& call) {
   tracer.ended(call);
   call.snapshot = std::vector<std::byte>();
   call.done.store(true, std::memory_order_release);

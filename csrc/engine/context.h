@@ -38,6 +38,7 @@ class Context {
   // the first `reported_losses`; closing raises for the others, unless their ranks were left out.
   std::vector<Fault> losses;
   std::size_t reported_losses = 0;
+  std::set<Rank> dead;
 
   // Groups to abort, by id, for code that runs inside one of their algorithms or tasks.
   std::vector<std::pair<std::uint64_t, Fault>> aborts;
@@ -46,7 +47,8 @@ class Context {
     router.send(routes[peer], make_frame(pool, header, payload));
   }
 
-  void finish(Call& call, std::shared_ptr<const Fault> fault = nullptr);
+  void finish(Call& call);
+  void fail(Call& call, std::uint64_t group, std::shared_ptr<const Fault> fault);
 
   // Each peer lets us have so many bytes with it that no call has asked for.
   bool spend_allowance(Rank peer, std::size_t bytes);

@@ -1,6 +1,7 @@
 #include "engine/dispatcher.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace allsum {
 
@@ -11,7 +12,6 @@ constexpr std::size_t kRemembered = 4096;
 constexpr std::size_t kFewGroups = 16;
 
 constexpr const char* kUnacknowledged = "its connection ended with messages unacknowledged";
-constexpr const char* kRelayEnded = "was relaying messages, and ended before they were confirmed";
 
 }  // namespace
 
@@ -48,7 +48,7 @@ void Dispatcher::set_routes(std::vector<Route> routes, bool relaying) {
   context.routes = std::move(routes);
   detector.relaying |= relaying;
   context.reported_losses = context.losses.size();  // The new routes allow for them.
-  context.receipts.forget_messages();
+  context.receipts.forget_all();
   timed_out_.clear();
 }
 
@@ -111,7 +111,7 @@ void Dispatcher::announce_closing() {
       if (rank == context.rank) continue;
       context.tell(rank, {.kind = Kind::kLeft, .call = groups_left_[rank]});
     }
-    context.receipts.request_and_await();
+    context.receipts.send_requests();
     detector.report_closing(context.rank);
   });
 }
@@ -161,7 +161,7 @@ void Dispatcher::tick(Time now) {
   guarded([&] {
     set_aside_dormant_groups();
     for (Group* group : busy_) group->tick(now);
-    context.receipts.request();
+    context.receipts.send_requests();
     send_receipts();
     detector.tick(now);
     context.router.tick(now);
@@ -169,11 +169,18 @@ void Dispatcher::tick(Time now) {
 }
 
 std::vector<Rank> Dispatcher::undelivered(std::span<const Rank> peers, bool all_bytes) {
-  const std::set<Rank> lacking = context.router.undelivered(all_bytes);
+  return worth_awaiting(peers, context.router.undelivered(all_bytes));
+}
+
+std::vector<Rank> Dispatcher::unconfirmed(std::span<const Rank> peers) const {
+  return worth_awaiting(peers, context.receipts.owing());
+}
+
+std::vector<Rank> Dispatcher::worth_awaiting(std::span<const Rank> peers,
+                                             const std::set<Rank>& late) const {
   std::vector<Rank> awaited;
   std::ranges::copy_if(peers, std::back_inserter(awaited), [&](Rank peer) {
-    const bool lacks = lacking.contains(peer) || context.receipts.awaits(peer);
-    return lacks && !detector.gone(peer) && !timed_out_.contains(peer);
+    return late.contains(peer) && !detector.gone(peer) && !timed_out_.contains(peer);
   });
   return awaited;
 }
@@ -207,11 +214,21 @@ void Dispatcher::receive(Frame frame) {
   backlogs_[header.group].frames.push_back(std::move(frame));
 }
 
+// A group that is closed needs none, and one that is yet to be made has them in its backlog.
+bool Dispatcher::has_messages(Receipts::Channel channel, std::uint64_t last) const {
+  const auto [id, sender] = channel;
+  if (const Group* group = find(id)) return group->has_messages(sender, last);
+  const auto backlog = backlogs_.find(id);
+  if (backlog == backlogs_.end()) return closed_.contains(id);
+  const auto is_asked_for = [&, sender = sender](const Frame& frame) {
+    const Header& header = frame.header;
+    return header.kind == Kind::kEnvelope && header.source == sender && header.call <= last;
+  };
+  return std::cmp_equal(std::ranges::count_if(backlog->second.frames, is_asked_for), last);
+}
+
 void Dispatcher::send_receipts() {
-  context.receipts.answer([&](Rank peer) {
-    const auto receives = [&](Group* group) { return group->messages().receiving_from(peer); };
-    return std::ranges::any_of(busy_, receives);
-  });
+  context.receipts.answer(std::bind_front(&Dispatcher::has_messages, this));
 }
 
 void Dispatcher::receive_memory(std::uint64_t name, Fd memory) {
@@ -240,12 +257,6 @@ void Dispatcher::note_lost_messages(Rank peer) {
       {.cause = Fault::Cause::kLinkLost, .ranks = {context.rank, peer}, .reason = kUnacknowledged});
 }
 
-void Dispatcher::note_messages_at_relay(Rank dead) {
-  const auto gone = [&](Rank receiver) { return detector.gone(receiver); };
-  if (std::ranges::all_of(context.receipts.receivers_behind(dead), gone)) return;
-  context.losses.push_back({.cause = Fault::Cause::kDied, .ranks = {dead}, .reason = kRelayEnded});
-}
-
 // With relays, our data may have been on any lane, on its way to any rank that is still there.
 bool Dispatcher::may_have_lost_data(const Fault& lost_lane) const {
   const Rank a = lost_lane.ranks[0], b = lost_lane.ranks[1], self = context.rank;
@@ -259,13 +270,17 @@ bool Dispatcher::may_have_lost_data(const Fault& lost_lane) const {
 void Dispatcher::job_fault(const Fault& fault, Time noticed) {
   if (fault.cause != Fault::Cause::kLinkLost) {
     const Rank dead = fault.ranks.front();
-    note_messages_at_relay(dead);
+    context.dead.insert(dead);
+    context.receipts.relay_ended(dead, [&](Rank receiver) { return detector.gone(receiver); });
     const bool at_risk = context.router.stop_resuming(dead);
     if (at_risk && !detector.closing().contains(dead)) note_lost_messages(dead);
   }
   context.receipts.repeat_requests();
   const bool lost_lane = fault.cause == Fault::Cause::kLinkLost && fault.ranks.size() == 2;
-  if (lost_lane && may_have_lost_data(fault)) context.losses.push_back(fault);
+  if (lost_lane && may_have_lost_data(fault)) {
+    context.losses.push_back(fault);
+    context.receipts.forget_all();  // This loss stands for them.
+  }
   for (auto& [id, group] : groups_) group->fail_if_affected(fault, noticed);
 }
 

@@ -40,6 +40,7 @@ class Dispatcher final : Router::Listener, FailureDetector::Listener {
 
   // Those of `peers` that are still worth waiting for, and lack what we sent. See Router.
   std::vector<Rank> undelivered(std::span<const Rank> peers, bool all_bytes);
+  std::vector<Rank> unconfirmed(std::span<const Rank> peers) const;  // Likewise. See Receipts.
 
  private:
   // What came for a group before this rank made it.
@@ -61,9 +62,10 @@ class Dispatcher final : Router::Listener, FailureDetector::Listener {
 
   Group* find(std::uint64_t id) const;
   void set_aside_dormant_groups();
+  std::vector<Rank> worth_awaiting(std::span<const Rank> peers, const std::set<Rank>& late) const;
+  bool has_messages(Receipts::Channel channel, std::uint64_t last) const;
   void send_receipts();
   void note_lost_messages(Rank peer);
-  void note_messages_at_relay(Rank dead);
   bool may_have_lost_data(const Fault& lost_lane) const;
   template <class Work>
   bool guarded(Work work);

@@ -48,7 +48,7 @@ void Group::submit(std::shared_ptr<Call> call) {
   const bool receives = call->collective() == Collective::kRecv;
   if (fault_) {
     const bool salvage = receives && fault_->cause == Fault::Cause::kDied;
-    if (!salvage || !messages_->take_delivered(call)) context_.finish(*call, fault_);
+    if (!salvage || !messages_->take_delivered(call)) context_.fail(*call, spec_.id, fault_);
     return;
   }
   const bool queued = guarded([&] {
@@ -57,7 +57,7 @@ void Group::submit(std::shared_ptr<Call> call) {
     call->number = ++submitted_;
     calls_.push_back(call);
   });
-  if (!queued && !call->done) context_.finish(*call, fault_);
+  if (!queued && !call->done) context_.fail(*call, spec_.id, fault_);
 }
 
 void Group::start() {
@@ -161,6 +161,11 @@ void Group::receive(Frame frame) {
   } else {
     receive_for_call(std::move(frame));
   }
+}
+
+bool Group::has_messages(Rank sender, std::uint64_t last) const {
+  auto member = member_of_.find(sender);
+  return member != member_of_.end() && messages_->has_arrived(member->second, last);
 }
 
 void Group::receive_for_call(Frame frame) {

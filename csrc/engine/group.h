@@ -34,6 +34,7 @@ class Group {
   void start_timeout(Call& call);
   bool claim_program(std::uint32_t key) { return programs_.claimed.insert(key).second; }
   PointToPoint& messages() { return *messages_; }
+  bool has_messages(Rank sender, std::uint64_t last) const;  // See PointToPoint::has_arrived.
   void hand_out(std::uint32_t member, std::uint32_t key, Bytes program);
 
   Placement place(const Header& header);

@@ -57,7 +57,7 @@ void Group::fail(Fault fault, Time noticed) {
   grace_until_ = noticed + kGrace;
   if (!may_finish && !may_arrive) end_calls();
   while (calls_.size() > (running_ ? 1 : 0)) {
-    context_.finish(*calls_.back(), fault_);
+    context_.fail(*calls_.back(), spec_.id, fault_);
     calls_.pop_back();
   }
 }
@@ -65,7 +65,7 @@ void Group::fail(Fault fault, Time noticed) {
 void Group::end_calls() {
   stop();
   running_ = false;
-  for (const auto& call : calls_) context_.finish(*call, fault_);
+  for (const auto& call : calls_) context_.fail(*call, spec_.id, fault_);
   calls_.clear();
   messages_->fail(fault_);
   discard_early();

@@ -6,71 +6,87 @@
 #include "engine/context.h"
 
 namespace allsum {
+namespace {
 
-void Receipts::note_message(const Route& route) {
-  for (std::size_t hop = 0; hop + 1 < route.size(); ++hop)
-    unconfirmed_[rank_of(route.back())].since.insert(rank_of(route[hop]));
-}
+constexpr const char* kRelayEnded = "was relaying messages, and ended before they were confirmed";
 
-void Receipts::request(Rank receiver, Unconfirmed& messages) {
-  messages.before.merge(std::exchange(messages.since, {}));
-  messages.serial = ++serial_;
-  context_.tell(receiver, {.kind = Kind::kReceiptRequest, .call = messages.serial});
-}
+}  // namespace
 
-void Receipts::request() {
-  for (auto& [receiver, messages] : unconfirmed_) {
-    if (messages.before.empty()) request(receiver, messages);
+void Receipts::note_message(std::uint64_t group, std::uint64_t number, const Route& route) {
+  if (route.size() < 2) return;
+  const std::span relays(route.begin(), route.end() - 1);
+  // A send can still finish while its group waits out the grace period of a death.
+  for (Hop hop : relays) {
+    if (context_.dead.contains(rank_of(hop))) return note_loss(rank_of(hop));
   }
+  Unconfirmed& messages = unconfirmed_[{group, rank_of(route.back())}];
+  messages.last_message = std::max(messages.last_message, number);
+  for (Hop hop : relays) messages.since.insert(rank_of(hop));
 }
 
-void Receipts::request_and_await() {
-  for (auto& [receiver, messages] : unconfirmed_) {
-    request(receiver, messages);
-    messages.awaited = true;
+void Receipts::send_requests() {
+  for (auto& [channel, messages] : unconfirmed_) {
+    if (!messages.before.empty()) continue;
+    std::swap(messages.before, messages.since);
+    messages.serial = ++serial_;
+    context_.tell(channel.second, {.kind = Kind::kReceiptRequest,
+                                   .group = channel.first,
+                                   .call = messages.serial,
+                                   .offset = messages.last_message});
   }
 }
 
 void Receipts::repeat_requests() {
-  for (auto& [receiver, messages] : unconfirmed_) {
+  for (auto& [channel, messages] : unconfirmed_)
     messages.since.merge(std::exchange(messages.before, {}));
-    messages.awaited = false;
-  }
 }
 
-void Receipts::forget_messages() { unconfirmed_.clear(); }
+void Receipts::relay_ended(Rank relay, const std::function<bool(Rank)>& gone) {
+  std::erase_if(unconfirmed_, [&](const auto& entry) {
+    const auto& [channel, messages] = entry;
+    if (!messages.before.contains(relay) && !messages.since.contains(relay)) return false;
+    if (!gone(channel.second)) note_loss(relay);
+    return true;
+  });
+}
+
+void Receipts::note_loss(Rank relay) {
+  const std::vector ranks{relay};
+  if (std::ranges::count(context_.losses, ranks, &Fault::ranks)) return;
+  context_.losses.push_back({.cause = Fault::Cause::kDied, .ranks = ranks, .reason = kRelayEnded});
+}
+
+void Receipts::forget_group(std::uint64_t group) {
+  unconfirmed_.erase(unconfirmed_.lower_bound({group, 0}),
+                     unconfirmed_.lower_bound({group, context_.size}));
+}
 
 void Receipts::receive(const Header& header) {
+  const Channel channel{header.group, header.source};
   if (header.kind == Kind::kReceiptRequest) {
-    owed_[header.source] = std::max(owed_[header.source], header.call);
+    Request& newest = owed_[channel];
+    if (header.call > newest.serial) newest = {header.call, header.offset};
     return;
   }
-  const auto found = unconfirmed_.find(header.source);
+  const auto found = unconfirmed_.find(channel);
   if (found == unconfirmed_.end() || found->second.serial != header.call) return;
   found->second.before.clear();
   if (found->second.since.empty()) unconfirmed_.erase(found);
 }
 
-void Receipts::answer(const std::function<bool(Rank)>& still_receiving_from) {
-  std::erase_if(owed_, [&](const auto& request) {
-    const auto [sender, serial] = request;
-    if (still_receiving_from(sender)) return false;
-    context_.tell(sender, {.kind = Kind::kReceipt, .call = serial});
+void Receipts::answer(const std::function<bool(Channel, std::uint64_t)>& arrived) {
+  std::erase_if(owed_, [&](const auto& entry) {
+    const auto& [channel, request] = entry;
+    if (!arrived(channel, request.last_message)) return false;
+    context_.tell(channel.second,
+                  {.kind = Kind::kReceipt, .group = channel.first, .call = request.serial});
     return true;
   });
 }
 
-bool Receipts::awaits(Rank receiver) const {
-  const auto found = unconfirmed_.find(receiver);
-  return found != unconfirmed_.end() && found->second.awaited;
-}
-
-std::vector<Rank> Receipts::receivers_behind(Rank relay) const {
-  std::vector<Rank> receivers;
-  for (const auto& [receiver, messages] : unconfirmed_) {
-    if (messages.before.contains(relay) || messages.since.contains(relay))
-      receivers.push_back(receiver);
-  }
+std::set<Rank> Receipts::owing() const {
+  std::set<Rank> receivers;
+  for (const auto& [channel, messages] : unconfirmed_) receivers.insert(channel.second);
   return receivers;
 }
 

@@ -1,7 +1,8 @@
 // Which of this rank's messages a relay may still hold.
 //
-// A lane's acknowledgement shows only that the first relay has a message. So the sender asks the
-// receiver for a receipt, at each tick and when it closes, with one request under way at a time.
+// A lane's acknowledgement shows only that the first relay has a message. So at each tick the
+// sender asks the receiver for a receipt, with one request under way for each group and receiver.
+// A request can overtake messages, on a parallel lane or at a relay, so it names them by number.
 #pragma once
 
 #include <functional>
@@ -16,34 +17,41 @@ class Context;
 
 class Receipts {
  public:
+  using Channel = std::pair<std::uint64_t, Rank>;  // A group, and the rank at the other end.
+
   explicit Receipts(Context& context) : context_(context) {}
 
-  void note_message(const Route& route);  // Once all of it has been written.
-  void request();
-  void request_and_await();
-  void repeat_requests();  // After a fault that may have lost some. None is awaited any more.
-  void forget_messages();  // The user has been told that they may be lost.
+  // Call it once all of the message has been written, for each route that it took.
+  void note_message(std::uint64_t group, std::uint64_t number, const Route& route);
+  void send_requests();
+  void repeat_requests();  // After a fault that may have lost some.
+  // Adds to the context's losses if it may have held a message for a rank that is not `gone`.
+  void relay_ended(Rank relay, const std::function<bool(Rank)>& gone);
+  void forget_group(std::uint64_t group);  // A call has told the user that it has failed.
+  void forget_all() { unconfirmed_.clear(); }
 
   void receive(const Header& header);
-  // At a relay, a request overtakes the data of a large message, so its answer may have to wait.
-  void answer(const std::function<bool(Rank)>& still_receiving_from);
+  // Answers the requests for which the channel's messages up to that number have `arrived`.
+  void answer(const std::function<bool(Channel, std::uint64_t)>& arrived);
 
-  bool awaits(Rank receiver) const;
-  std::vector<Rank> receivers_behind(Rank relay) const;  // Those with unconfirmed messages.
+  std::set<Rank> owing() const;  // The receivers of unconfirmed messages.
 
  private:
+  struct Request {
+    std::uint64_t serial = 0, last_message = 0;
+  };
   struct Unconfirmed {
     std::set<Rank> before, since;  // The relays of the messages before our last request, and since.
     std::uint64_t serial = 0;      // Of that request.
-    bool awaited = false;
+    std::uint64_t last_message = 0;
   };
 
-  void request(Rank receiver, Unconfirmed& messages);
+  void note_loss(Rank relay);
 
   Context& context_;
   std::uint64_t serial_ = 0;
-  std::map<Rank, Unconfirmed> unconfirmed_;  // By receiver.
-  std::map<Rank, std::uint64_t> owed_;       // By sender: the serial of its newest request.
+  std::map<Channel, Unconfirmed> unconfirmed_;
+  std::map<Channel, Request> owed_;  // The newest request of each.
 };
 
 }  // namespace allsum

@@ -133,19 +133,28 @@ JobHealth health(const EngineHandle& self, std::uint64_t recovery) {
   });
 }
 
-// Nothing reports an acknowledgement, so this asks, less and less often.
-std::vector<Rank> await_delivery(const EngineHandle& self, const std::vector<Rank>& peers,
-                                 double timeout, bool all_bytes) {
+// Nothing reports an acknowledgement, so this asks `find_lacking`, less and less often.
+std::vector<Rank> await_none(const EngineHandle& self, double timeout, auto find_lacking) {
   Engine& engine = self.get();
   std::vector<Rank> lacking;
   Duration pause = std::chrono::microseconds(100);
   wait_interruptibly(timeout, [&](Duration limit) {
-    lacking =
-        engine.with_lock([&](Dispatcher& core) { return core.undelivered(peers, all_bytes); });
+    lacking = engine.with_lock(find_lacking);
     if (!lacking.empty()) std::this_thread::sleep_for(pause = std::min(pause + pause / 2, limit));
     return lacking.empty();
   });
   return lacking;
+}
+
+std::vector<Rank> await_delivery(const EngineHandle& self, const std::vector<Rank>& peers,
+                                 double timeout, bool all_bytes) {
+  return await_none(self, timeout,
+                    [&](Dispatcher& core) { return core.undelivered(peers, all_bytes); });
+}
+
+std::vector<Rank> await_receipts(const EngineHandle& self, const std::vector<Rank>& peers,
+                                 double timeout) {
+  return await_none(self, timeout, [&](Dispatcher& core) { return core.unconfirmed(peers); });
 }
 
 std::optional<Fault> take_loss(const EngineHandle& self, std::size_t first,
@@ -218,6 +227,7 @@ void bind_closing(nb::module_& module, nb::class_<EngineHandle>& type) {
                           [](const Dispatcher& core) { return core.open_groups() <= 1; });
            })
       .def("await_delivery", &await_delivery, "peers"_a, "timeout"_a, nb::kw_only(), "all_bytes"_a)
+      .def("await_receipts", &await_receipts)
       .def("reported_losses",
            [](const EngineHandle& self) {
              return self.get().inspect(

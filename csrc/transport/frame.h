@@ -36,7 +36,7 @@ enum class Kind : std::uint8_t {
   kOpenTunnel,  // Lane `stream` goes on in tunnel `group`. The payload has the route back.
   kTunnel,      // Its bytes from position `offset`. The sender has read up to position `call`.
   kNote,        // For the link monitor. See links/link_watch.h.
-  // Asks whether the messages that went before it have arrived. `call` is a serial number.
+  // Asks whether the group's messages up to number `offset` have arrived. `call` is a serial.
   kReceiptRequest,
   kReceipt,  // They have. `call` is the request's.
   kRefund,   // Returns `offset` bytes of eager allowance.

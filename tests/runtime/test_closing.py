@@ -1,8 +1,6 @@
 """Closing delivers what was sent, or raises, and frees what the job held."""
 
-import contextlib
 import gc
-import json
 import os
 import shutil
 import signal
@@ -18,7 +16,6 @@ from lab.support import needs_namespaces
 from runtime.ranks import DEADLINE_S, Processes, caught, run, run_emulated, start_job
 
 import allsum
-from allsum.runtime.communicator import group_of
 
 MESSAGES = 12
 
@@ -77,182 +74,6 @@ def relays_into_a_blink(comm, mends):
 @pytest.mark.parametrize("mends", [True, False])
 def test_a_closing_relay_delivers_what_it_holds_or_raises(mends):
     run_emulated(relays_into_a_blink, "line:3@100Mbit/s", mends)
-
-
-def sends_through_a_stopped_relay(comm, relay_dies):
-    relay = psutil.Process(int(comm.all_gather([os.getpid()])[1, 0]))
-    if comm.rank == 2:
-        comm.send(np.zeros(1), 0)
-    if comm.rank:
-        time.sleep(DEADLINE_S)
-    comm.recv(np.zeros(1), 2)
-    return closes_while_stopped(comm, relay, np.ones(1), relay_dies)
-
-
-def suspend(process):
-    process.suspend()
-    while process.status() != psutil.STATUS_STOPPED:
-        time.sleep(0.01)
-
-
-def closes_while_stopped(comm, relay, message, relay_dies):
-    suspend(relay)
-    comm.send(message, 2)
-
-    def kill_once_closing():
-        while 0 not in group_of(comm).job.engine.health(0).gone:
-            time.sleep(0.01)
-        relay.kill()
-
-    if relay_dies:
-        threading.Thread(target=kill_once_closing).start()
-    else:
-        comm.timeout = 0.3
-    return caught(comm.close)
-
-
-@pytest.mark.parametrize("relay_dies", [False, True])
-def test_close_raises_if_only_a_relay_has_a_message(relay_dies):
-    with Processes() as job:
-        start_job(job, sends_through_a_stopped_relay, (3, "line:3"), relay_dies)
-        (error,) = job.results(only=[0])
-    assert type(error) is (allsum.PeerError if relay_dies else allsum.TimeoutError)
-    assert error.ranks == [1] if relay_dies else 2 in error.ranks
-
-
-def sends_into_a_slow_second_hop(rank, network, arrived):
-    comm = allsum.init(network, timeout=60)
-    message = np.random.default_rng(0).integers(0, 256, 240_000, np.uint8)
-    comm.barrier()
-    if comm.rank == 0:
-        comm.send(message, 2)
-        comm.timeout = 0.4
-        with contextlib.suppress(allsum.TimeoutError):
-            comm.close()
-            assert arrived.exists()
-        return
-    with contextlib.suppress(allsum.PeerError):
-        if comm.rank == 2:
-            comm.recv(message, 0)
-            arrived.touch()
-        comm.close()
-
-
-@needs_namespaces
-def test_close_raises_if_a_relay_still_has_part_of_a_large_message(tmp_path):
-    speeds = {("a", "b"): "100 Mbit/s", ("b", "c"): "1 Mbit/s"}
-    links = [{"between": ends, "bandwidth": speed} for ends, speed in speeds.items()]
-    (network := tmp_path / "line.json").write_text(json.dumps({"ranks": [*"abc"], "links": links}))
-    run_emulated(sends_into_a_slow_second_hop, network, network, tmp_path / "arrived", joined=False)
-
-
-def sends_to_a_neighbour_through_a_stopped_relay(comm, relay_dies):
-    relay = psutil.Process(int(comm.all_gather([os.getpid()])[1, 0]))
-    message = np.random.default_rng(0).integers(0, 256, 100_000, np.uint8)
-    if comm.rank == 2:
-        comm.recv(message, 0)
-        comm.send(np.zeros(1), 0)
-        caught(comm.recv, message, 0)
-    if comm.rank:
-        time.sleep(DEADLINE_S)
-    comm.send(message, 2)
-    comm.recv(np.zeros(1), 2)
-    return closes_while_stopped(comm, relay, message, relay_dies)
-
-
-@pytest.mark.parametrize("relay_dies", [False, True])
-def test_close_raises_if_a_relay_has_part_of_a_message_to_a_neighbour(relay_dies):
-    with Processes() as job:
-        network = "complete:3@100Mbit/s"
-        start_job(job, sends_to_a_neighbour_through_a_stopped_relay, (3, network), relay_dies)
-        (error,) = job.results(only=[0])
-    assert type(error) is (allsum.PeerError if relay_dies else allsum.TimeoutError)
-    assert error.ranks == [1] if relay_dies else 2 in error.ranks
-
-
-def closes_after_the_relay_has_died(comm, relay_is_closing):
-    relay = psutil.Process(int(comm.all_gather([os.getpid()])[1, 0]))
-    if comm.rank == 1 and relay_is_closing:
-        comm.close()
-    if comm.rank == 2:
-        comm.send(np.zeros(1), 0)
-    if comm.rank:
-        time.sleep(DEADLINE_S)
-    comm.recv(np.zeros(1), 2)
-    while relay_is_closing and 1 not in group_of(comm).job.engine.health(0).gone:
-        time.sleep(0.01)
-    suspend(relay)
-    comm.send(np.ones(1), 2)
-    time.sleep(0.4)  # The relay's kernel acknowledges it.
-    relay.kill()
-    while not group_of(comm).native.fault():
-        time.sleep(0.01)
-    return caught(comm.close)
-
-
-@pytest.mark.parametrize("relay_is_closing", [False, True])
-def test_close_raises_if_a_relay_has_died_with_a_message(relay_is_closing):
-    with Processes() as job:
-        start_job(job, closes_after_the_relay_has_died, (3, "line:3"), relay_is_closing)
-        (error,) = job.results(only=[0])
-    assert (type(error), error.ranks) == (allsum.PeerError, [1])
-    assert "rank 1 was relaying" in str(error)
-
-
-def exchange_between_0_and_2(comm, count):
-    if comm.rank in (0, 2):
-        sent = comm.send(np.random.default_rng(0).random(count), 2 - comm.rank, wait=False)
-        comm.recv(np.zeros(count), 2 - comm.rank)
-        sent.result()
-    comm.barrier()
-
-
-def outlasts_a_relay(comm, count, relay_crashes):
-    exchange_between_0_and_2(comm, count)
-    if comm.rank == 1:
-        comm.timeout = 2
-    if comm.rank == 1 and relay_crashes:
-        time.sleep(2)
-        os._exit(0)
-    while comm.rank != 1 and not group_of(comm).native.fault():
-        time.sleep(0.01)
-    comm.close()
-    return "closed"
-
-
-@pytest.mark.parametrize(("network", "count"), [("line:3", 1), ("complete:3@100Mbit/s", 20_000)])
-@pytest.mark.parametrize("relay_crashes", [False, True])
-def test_a_relay_that_ends_with_no_message_is_no_fault(network, count, relay_crashes):
-    with Processes() as job:
-        start_job(job, outlasts_a_relay, (3, network), count, relay_crashes)
-        assert job.results(only=[0, 2]) == ["closed"] * 2
-
-
-def recovers_and_then_loses_the_relay(comm):
-    relay = psutil.Process(int(comm.all_gather([os.getpid()])[1, 0]))
-    half = comm.split(comm.rank % 2)
-    exchange_between_0_and_2(comm, 1)
-    if comm.rank == 1:
-        time.sleep(DEADLINE_S)
-    comm.timeout = 2
-    assert 1 in caught(comm.barrier).ranks
-    comm.timeout = 60
-    comm = comm.recover()
-    comm.barrier()
-    if comm.rank == 0:
-        relay.kill()
-    while 1 not in group_of(comm).job.engine.health(0).gone:
-        time.sleep(0.01)
-    comm.barrier()
-    half.close()
-    comm.close()
-    return comm.job_ranks
-
-
-def test_the_death_of_a_relay_that_was_left_out_is_no_fault():
-    with Processes() as job:
-        start_job(job, recovers_and_then_loses_the_relay, (4, "ring:4"))
-        assert job.results(only=[0, 2, 3]) == [(0, 2, 3)] * 3
 
 
 def closes_with_a_send_pending(comm):

@@ -183,11 +183,14 @@ class Engine:
     def await_delivery(self, peers: Sequence[int], timeout: float, *, all_bytes: bool) -> list[int]:
         """Return the peers that still lack our messages, or with `all_bytes` anything we sent."""
 
+    def await_receipts(self, peers: Sequence[int], timeout: float, /) -> list[int]:
+        """Wait until `peers` have confirmed relayed messages. Return those that have not."""
+
     def reported_losses(self) -> int:
-        """Return how many of the lanes lost so far the user has had an error for."""
+        """Return how many of the losses so far the user has had an error for."""
 
     def take_loss(self, first: int, ranks: Set[int], /) -> Fault | None:
-        """Return a later lost lane between two of `ranks`, if it may have lost data of ours."""
+        """Return a later lost lane or dead relay among `ranks`, if it may have lost our data."""
 
     def leave(self, world: int, served: Sequence[int], timeout: float, /) -> bool:
         """Close all groups, and relay until `served` have left too. Then say bye.

@@ -63,9 +63,22 @@ class Delivery:
         """
         seconds = max(self.seconds_left, min(self._timeout, _LEAST_WAIT_S))
         if late := self._engine.await_delivery(self._peers, seconds, all_bytes=all_bytes):
-            who = self._group.messages.who(late)
-            cause = f"{who} did not acknowledge the last data. It may be suspended or cut off"
-            raise self._timed_out(self._timeout, cause, late)
+            raise self._unacknowledged(self._timeout, late)
+        self._raise_loss()
+
+    def await_receipts(self) -> None:
+        """Wait until the receivers of relayed messages have confirmed them.
+
+        The wait is short: by now the time-out has passed, or a fault may have cut the way back.
+        """
+        seconds = min(self._timeout, _LEAST_WAIT_S)
+        late = self._engine.await_receipts(self._peers, seconds)
+        self._raise_loss()
+        if late:
+            waited = self._timeout - self.seconds_left
+            raise self._unacknowledged(min(self._timeout, round(waited, 1)), late)
+
+    def _raise_loss(self) -> None:
         if loss := self._engine.take_loss(self._reported_losses, set(self._peers)):
             messages = self._group.messages
             who = messages.who(loss.ranks)
@@ -75,6 +88,11 @@ class Delivery:
                 f"because {culprit} {loss.reason}",
                 messages.members(loss.ranks),
             )
+
+    def _unacknowledged(self, seconds: float, late: Sequence[int]) -> errors.TimeoutError:
+        who = self._group.messages.who(late)
+        cause = f"{who} did not acknowledge the last data. It may be suspended or cut off"
+        return self._timed_out(seconds, cause, late)
 
     def _timed_out(
         self, seconds: float, cause: str, ranks: Sequence[int] = ()

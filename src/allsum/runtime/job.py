@@ -195,6 +195,7 @@ class JobState:
             self._deliver_before_bye(delivery)
             # A relay that has to leave early may still hold the messages of others.
             delivery.await_acknowledgement(all_bytes=self._leave(world, delivery.seconds_left))
+        delivery.await_receipts()
 
     def _deliver_before_bye(self, delivery: Delivery) -> None:
         """No lane heals after a bye. Where ranks relay, none says it until all have finished."""
