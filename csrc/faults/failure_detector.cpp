@@ -108,12 +108,12 @@ void FailureDetector::report_unanswered(LaneId lane, Duration patience) {
   found->deadline = std::min(found->deadline, ended->second.since + patience);
 }
 
-// Once all the others are closing, none stays to pass on the word of a peer that we cannot reach.
+// Once all but the peer are closing, this rank too, none stays to pass on the peer's word.
 bool FailureDetector::may_have_left_unheard(Rank peer) const {
   for (Rank rank = 0; rank < context_.size; ++rank) {
-    if (gone(rank) == (rank == peer)) return false;
+    if (rank != peer && !gone(rank)) return false;
   }
-  return !context_.router.reaches(peer);
+  return !gone(peer) && !context_.router.reaches(peer);
 }
 
 void FailureDetector::report_reconnected(Rank peer) {

@@ -89,7 +89,7 @@ class Router : FrameHandler {
   void open_tunnel(const Tunnel::Spec& spec, const Route& back);  // Likewise, at both ends.
   void switch_connections();
   bool stop_resuming(Rank dead);  // Returns whether it may lack messages that we sent.
-  bool reaches(Rank peer) const;  // By a connection, or a tunnel that some connection may carry.
+  bool reaches(Rank peer) const;  // By a connection, or a tunnel whose first hop has one.
 
   // The peers that may still lack messages, or with `all_bytes` anything, that we sent them.
   std::set<Rank> undelivered(bool all_bytes);

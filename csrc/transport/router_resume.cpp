@@ -291,14 +291,16 @@ bool Router::stop_resuming(Rank peer) {
 }
 
 bool Router::reaches(Rank peer) const {
-  bool to_peer = false, can_carry = false;
-  for (const auto& lane : lanes_) {
-    if (!lane->open || lane->peer() == rank_ || lane->resumption.trouble == Trouble::kEnded)
-      continue;
-    to_peer |= lane->peer() == peer;
-    can_carry |= !lane->resumption.tunnel;
-  }
-  return to_peer && can_carry;
+  const auto connected = [](const Lane* lane) {
+    return lane->open && lane->resumption.trouble != Trouble::kEnded;
+  };
+  return std::ranges::any_of(lanes_, [&](const auto& lane) {
+    if (lane->peer() != peer || !connected(lane.get())) return false;
+    const Tunnel* tunnel = lane->resumption.tunnel;
+    if (!tunnel) return true;
+    const auto carriers = queues_.find(tunnel->first_hop());
+    return carriers != queues_.end() && std::ranges::any_of(carriers->second.lanes, connected);
+  });
 }
 
 void Router::end_resuming(Lane& lane) {

@@ -25,6 +25,7 @@ class Tunnel final : public Connection {
   // The end that opens a tunnel sends no data until the other has `answered`.
   Tunnel(Spec spec, Pool& pool, Sender send, bool answered);
 
+  Hop first_hop() const { return spec_.route.front(); }
   void receive(Frame frame);  // Throws Malformed.
 
   IoResult read(std::span<const iovec> parts) override;

@@ -187,6 +187,24 @@ def test_close_does_not_wait_for_a_rank_that_left_unheard_before_it_began():
     run(closes_last, (3, "star:3"), *arguments, variables={"ALLSUM_LINK_TIMEOUT": "10"})
 
 
+def outlasts_its_tunnel_and_its_peer(comm, everyone, left):
+    refuse_redials()
+    reset_between(comm, [0, 1], [3], everyone)
+    comm.barrier()
+    everyone.wait(60)
+    assert comm.rank == 2 or left[2 if comm.rank == 3 else 3].wait(60)
+    try:
+        group_of(comm).job.close(finish=comm.rank < 2)
+    finally:
+        left[comm.rank].set()
+
+
+def test_two_ranks_with_tunnels_to_one_that_left_do_not_wait_for_it():
+    arguments = context.Barrier(4), [context.Event() for _ in range(4)]
+    variables = {"ALLSUM_LINK_TIMEOUT": "10"}
+    run(outlasts_its_tunnel_and_its_peer, (4, "star:4"), *arguments, variables=variables)
+
+
 def pauses_while_others_close(comm, everyone):
     paused = psutil.Process(int(comm.all_gather([os.getpid()])[1, 0]))
     pair = comm.subgroup([1, 2]) if comm.rank in (1, 2) else None
