@@ -385,7 +385,9 @@ void PointToPoint::finish(Call& call) {
 bool PointToPoint::has_arrived(std::uint32_t member, std::uint64_t last) const {
   const bool none_partly = transfers_.lower_bound({Collective::kRecv, member, 0}) ==
                            transfers_.upper_bound({Collective::kRecv, member, last});
-  return none_partly && received_from(member) >= last;
+  const auto peer = peers_.find(member);
+  return none_partly && peer != peers_.end() && peer->second.received >= last &&
+         peer->second.first_cut_short > last;
 }
 
 std::uint64_t PointToPoint::received_from(std::uint32_t member) const {
@@ -437,8 +439,9 @@ void PointToPoint::fail(const std::shared_ptr<const Fault>& fault) {
   if (!transfers_.empty()) context_.router.forget(this);
   for (auto& [key, transfer] : transfers_) {
     transfer.executor.reset();
-    // Nobody waits for the copy of a buffered send.
-    if (!transfer.buffered_bytes) context_.fail(*transfer.call, group_, fault);
+    if (const Call& call = *transfer.call; call.collective() == Collective::kRecv)
+      peers_[call.peer].first_cut_short = std::min(peers_[call.peer].first_cut_short, call.number);
+    context_.fail(*transfer.call, group_, fault);
   }
   while (!posted_.empty()) {
     if (Call& call = *posted_.begin()->second; !call.done) context_.fail(call, group_, fault);

@@ -83,8 +83,9 @@ class PointToPoint final : Client {
   };
   struct Peer {
     std::uint64_t sent = 0, received = 0;
-    std::size_t posted = 0;                   // Unmatched exact receives that name it.
-    std::map<std::uint64_t, Envelope> early;  // Envelopes that overtook others on another lane.
+    std::uint64_t first_cut_short = UINT64_MAX;  // Of its messages, by the group's failure.
+    std::size_t posted = 0;                      // Unmatched exact receives that name it.
+    std::map<std::uint64_t, Envelope> early;     // Envelopes that overtook others on another lane.
   };
 
   Unmatched::iterator unmatched_for(const Call& call);

@@ -19,17 +19,18 @@ Context::Context(Rank rank, Rank size, std::size_t credit_bytes, Router::Listene
       owed_(size) {}
 
 void Context::fail(Call& call, std::uint64_t group, std::shared_ptr<const Fault> fault) {
-  // An error about one group's calls, such as a mismatch, tells of no loss elsewhere.
-  const auto is_dead = [&](Rank named) { return dead.contains(named); };
-  if (fault->cause == Fault::Cause::kLinkLost) {
-    reported_losses = SIZE_MAX;  // The link's other lanes will follow. Recovery resets this.
-  } else if (fault->cause != Fault::Cause::kMismatch &&
-             std::ranges::any_of(fault->ranks, is_dead)) {
-    reported_losses = std::max(reported_losses, losses.size());
-  }
-  if (fault->cause != Fault::Cause::kClosed) receipts.forget_group(group);
+  // Nobody may be waiting for it, as for a buffered send.
+  const bool for_a_death = fault->ranks.size() == 1 && losses.is_dead(fault->ranks[0]);
+  if (call.collective() == Collective::kSend && for_a_death)
+    losses.note_messages(group, fault->ranks[0], "ended while messages were waiting to be sent");
   call.fault = std::move(fault);
   finish(call);
+}
+
+void Context::note_told(std::uint64_t group, const Fault& fault) {
+  if (fault.cause == Fault::Cause::kClosed) return;
+  losses.note_told(group, fault);
+  receipts.forget_group(group);
 }
 
 void Context::finish(Call& call) {

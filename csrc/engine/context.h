@@ -8,6 +8,7 @@
 #include "collectives/chunks.h"
 #include "collectives/shm/peer_mappings.h"
 #include "engine/call.h"
+#include "engine/loss_record.h"
 #include "engine/receipts.h"
 #include "trace/tracer.h"
 #include "transport/router.h"
@@ -26,6 +27,7 @@ class Context {
   Router router;
   PeerMappings peer_mappings;
   Tracer tracer;
+  LossRecord losses;
   Receipts receipts{*this};
   std::vector<Route> routes;  // For control frames, by rank.
 
@@ -33,12 +35,6 @@ class Context {
   // A completion queue. When a subscribed call finishes, its token moves to `completions`.
   std::unordered_multimap<const Call*, std::uint64_t> subscribed;
   std::vector<std::uint64_t> completions;
-
-  // Lost lanes and dead relays that may have lost data of ours. A call's error has told the user of
-  // the first `reported_losses`; closing raises for the others, unless their ranks were left out.
-  std::vector<Fault> losses;
-  std::size_t reported_losses = 0;
-  std::set<Rank> dead;
 
   // Groups to abort, by id, for code that runs inside one of their algorithms or tasks.
   std::vector<std::pair<std::uint64_t, Fault>> aborts;
@@ -49,6 +45,7 @@ class Context {
 
   void finish(Call& call);
   void fail(Call& call, std::uint64_t group, std::shared_ptr<const Fault> fault);
+  void note_told(std::uint64_t group, const Fault& fault);  // The user is being given this error.
 
   // Each peer lets us have so many bytes with it that no call has asked for.
   bool spend_allowance(Rank peer, std::size_t bytes);

@@ -47,7 +47,7 @@ void Dispatcher::set_routes(std::vector<Route> routes, bool relaying) {
   if (routes.size() != context.size) throw BadCall("there must be one route for each rank");
   context.routes = std::move(routes);
   detector.relaying |= relaying;
-  context.reported_losses = context.losses.size();  // The new routes allow for them.
+  context.losses.forget();
   context.receipts.forget_all();
   timed_out_.clear();
 }
@@ -253,7 +253,7 @@ void Dispatcher::lane_abandoned(const Lane& lane) {
 }
 
 void Dispatcher::note_lost_messages(Rank peer) {
-  context.losses.push_back(
+  context.losses.note_lane(
       {.cause = Fault::Cause::kLinkLost, .ranks = {context.rank, peer}, .reason = kUnacknowledged});
 }
 
@@ -270,7 +270,7 @@ bool Dispatcher::may_have_lost_data(const Fault& lost_lane) const {
 void Dispatcher::job_fault(const Fault& fault, Time noticed) {
   if (fault.cause != Fault::Cause::kLinkLost) {
     const Rank dead = fault.ranks.front();
-    context.dead.insert(dead);
+    context.losses.note_death(dead);
     context.receipts.relay_ended(dead, [&](Rank receiver) { return detector.gone(receiver); });
     const bool at_risk = context.router.stop_resuming(dead);
     if (at_risk && !detector.closing().contains(dead)) note_lost_messages(dead);
@@ -278,7 +278,7 @@ void Dispatcher::job_fault(const Fault& fault, Time noticed) {
   context.receipts.repeat_requests();
   const bool lost_lane = fault.cause == Fault::Cause::kLinkLost && fault.ranks.size() == 2;
   if (lost_lane && may_have_lost_data(fault)) {
-    context.losses.push_back(fault);
+    context.losses.note_lane(fault);
     context.receipts.forget_all();  // This loss stands for them.
   }
   for (auto& [id, group] : groups_) group->fail_if_affected(fault, noticed);

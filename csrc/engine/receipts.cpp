@@ -13,11 +13,12 @@ constexpr const char* kRelayEnded = "was relaying messages, and ended before the
 }  // namespace
 
 void Receipts::note_message(std::uint64_t group, std::uint64_t number, const Route& route) {
-  if (route.size() < 2) return;
+  if (route.size() < 2 || context_.losses.was_told_of(group)) return;
   const std::span relays(route.begin(), route.end() - 1);
   // A send can still finish while its group waits out the grace period of a death.
   for (Hop hop : relays) {
-    if (context_.dead.contains(rank_of(hop))) return note_loss(rank_of(hop));
+    if (context_.losses.is_dead(rank_of(hop)))
+      return context_.losses.note_messages(group, rank_of(hop), kRelayEnded);
   }
   Unconfirmed& messages = unconfirmed_[{group, rank_of(route.back())}];
   messages.last_message = std::max(messages.last_message, number);
@@ -45,15 +46,9 @@ void Receipts::relay_ended(Rank relay, const std::function<bool(Rank)>& gone) {
   std::erase_if(unconfirmed_, [&](const auto& entry) {
     const auto& [channel, messages] = entry;
     if (!messages.before.contains(relay) && !messages.since.contains(relay)) return false;
-    if (!gone(channel.second)) note_loss(relay);
+    if (!gone(channel.second)) context_.losses.note_messages(channel.first, relay, kRelayEnded);
     return true;
   });
-}
-
-void Receipts::note_loss(Rank relay) {
-  const std::vector ranks{relay};
-  if (std::ranges::count(context_.losses, ranks, &Fault::ranks)) return;
-  context_.losses.push_back({.cause = Fault::Cause::kDied, .ranks = ranks, .reason = kRelayEnded});
 }
 
 void Receipts::forget_group(std::uint64_t group) {

@@ -25,9 +25,9 @@ class Receipts {
   void note_message(std::uint64_t group, std::uint64_t number, const Route& route);
   void send_requests();
   void repeat_requests();  // After a fault that may have lost some.
-  // Adds to the context's losses if it may have held a message for a rank that is not `gone`.
+  // Records a loss if it may have held a message for a rank that is not `gone`.
   void relay_ended(Rank relay, const std::function<bool(Rank)>& gone);
-  void forget_group(std::uint64_t group);  // A call has told the user that it has failed.
+  void forget_group(std::uint64_t group);
   void forget_all() { unconfirmed_.clear(); }
 
   void receive(const Header& header);
@@ -45,8 +45,6 @@ class Receipts {
     std::uint64_t serial = 0;      // Of that request.
     std::uint64_t last_message = 0;
   };
-
-  void note_loss(Rank relay);
 
   Context& context_;
   std::uint64_t serial_ = 0;

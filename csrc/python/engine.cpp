@@ -118,6 +118,7 @@ std::vector<double> busy_seconds(const EngineHandle& self) {
 struct JobHealth {
   std::uint64_t version;
   std::set<Rank> gone, proved_gone;
+  std::vector<Rank> dead{};
   std::set<LaneId> lost{};
   std::map<Rank, std::string> proposals{};
 };
@@ -127,6 +128,7 @@ JobHealth health(const EngineHandle& self, std::uint64_t recovery) {
     const FailureDetector& detector = core.detector;
     JobHealth health{detector.version(), detector.closing(), detector.proved_gone()};
     health.gone.insert(detector.presumed_dead().begin(), detector.presumed_dead().end());
+    for (const Fault& death : detector.deaths()) health.dead.push_back(death.ranks.front());
     for (const auto& [lane, fault] : detector.lost()) health.lost.insert(lane);
     health.proposals = detector.proposals(recovery);
     return health;
@@ -157,19 +159,10 @@ std::vector<Rank> await_receipts(const EngineHandle& self, const std::vector<Ran
   return await_none(self, timeout, [&](Dispatcher& core) { return core.unconfirmed(peers); });
 }
 
-std::optional<Fault> take_loss(const EngineHandle& self, std::size_t first,
+std::optional<Fault> take_loss(const EngineHandle& self, LossRecord::Telling tellings,
                                const std::set<Rank>& ranks) {
-  return self.get().with_lock([&](Dispatcher& core) -> std::optional<Fault> {
-    Context& context = core.context;
-    for (std::size_t i = first; i < context.losses.size(); ++i) {
-      const Fault& loss = context.losses[i];
-      if (!std::ranges::all_of(loss.ranks, [&](Rank rank) { return ranks.contains(rank); }))
-        continue;
-      context.reported_losses = context.losses.size();
-      return loss;
-    }
-    return {};
-  });
+  return self.get().with_lock(
+      [&](Dispatcher& core) { return core.context.losses.take(tellings, ranks); });
 }
 
 bool leave(const EngineHandle& self, std::uint64_t world, const std::vector<Rank>& served,
@@ -196,6 +189,7 @@ void bind_recovery(nb::module_& module, nb::class_<EngineHandle>& type) {
       .def_ro("version", &JobHealth::version)
       .def_ro("gone", &JobHealth::gone)
       .def_ro("proved_gone", &JobHealth::proved_gone)
+      .def_ro("dead", &JobHealth::dead)
       .def_ro("lost", &JobHealth::lost)
       .def_ro("proposals", &JobHealth::proposals);
   type.def("health", &health)
@@ -228,10 +222,10 @@ void bind_closing(nb::module_& module, nb::class_<EngineHandle>& type) {
            })
       .def("await_delivery", &await_delivery, "peers"_a, "timeout"_a, nb::kw_only(), "all_bytes"_a)
       .def("await_receipts", &await_receipts)
-      .def("reported_losses",
+      .def("errors_told",
            [](const EngineHandle& self) {
              return self.get().inspect(
-                 [](const Dispatcher& core) { return core.context.reported_losses; });
+                 [](const Dispatcher& core) { return core.context.losses.tellings(); });
            })
       .def("take_loss", &take_loss)
       .def("leave", &leave)

@@ -200,13 +200,15 @@ bool GroupHandle::wait(const PinnedCall& pinned, double seconds, bool fresh) {
   }
   if (!abandoned_.empty()) release_abandoned();
   if (!call->fault) return true;
-  nb::object exception = error(call->fault);
+  nb::object exception = error(*call->fault);
   PyErr_SetObject(exception.type().ptr(), exception.ptr());
   throw nb::python_error();
 }
 
-nb::object GroupHandle::error(const std::shared_ptr<const Fault>& fault) const {
-  return fault ? hooks_.attr("error")(Fault(*fault)) : nb::none();
+nb::object GroupHandle::error(const Fault& fault) const {
+  if (!engine_.inherited())
+    engine().with_lock([&](Dispatcher& core) { core.context.note_told(group_->spec().id, fault); });
+  return hooks_.attr("error")(Fault(fault));
 }
 
 }  // namespace allsum

@@ -38,7 +38,7 @@ class GroupHandle {
   // Returns false after `seconds`. Raises the call's error; an interruption aborts the group.
   // A `fresh` call is submitted first, under the same lock.
   bool wait(const PinnedCall& pinned, double seconds, bool fresh = false);
-  nanobind::object error(const std::shared_ptr<const Fault>& fault) const;
+  nanobind::object error(const Fault& fault) const;  // For the user, who then counts as told.
 
   void abort(nanobind::handle cause);  // A reason, an exception or a Fault.
   void close();

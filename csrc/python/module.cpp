@@ -76,7 +76,8 @@ void bind_pending_call(nb::module_& module) {
           "timeout"_a = nb::none())
       .def("error",
            [](const PendingCall& self) {
-             return self.group().error(self.call().done ? self.call().fault : nullptr);
+             const Call& call = self.call();
+             return call.done && call.fault ? self.group().error(*call.fault) : nb::none();
            })
       .def_prop_ro("peer", [](const PendingCall& self) -> std::int64_t {
         return self.call().done ? std::int64_t{self.call().peer} : -1;
@@ -115,6 +116,7 @@ void bind_group(nb::module_& module) {
           })
       .def("abort", &GroupHandle::abort)
       .def("close", &GroupHandle::close)
+      .def("error", &GroupHandle::error)
       .def("completed", getter([](const Group& group) { return group.completed(); }))
       .def("departed", getter([](const Group& group) { return group.departed(); }))
       .def("fault", getter([](const Group& group) {

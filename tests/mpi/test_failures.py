@@ -1,7 +1,9 @@
 """Where MPI would hang, crash or give a wrong result, and what allsum.mpi leaves out."""
 
 import contextlib
+import os
 import pickle
+import signal
 import sys
 import threading
 import time
@@ -283,3 +285,23 @@ def test_one_rank_ends_the_job(ending, status, said):
     ended = command("run", "-n", 3, *python(code))
     assert ended.returncode == 1 and f"rank 1 exited with status {status}" in ended.stderr
     assert said in ended.stderr and "unflushed" in ended.stdout
+
+
+def buffers_sends_and_loses_a_rank(MPI, method):
+    world = MPI.COMM_WORLD
+    pids = world.allgather(os.getpid())
+    if world.rank:
+        time.sleep(ranks.DEADLINE_S)
+    for _ in range(100):  # More than the receiver has room for.
+        getattr(world, method)(np.zeros(60_000, np.uint8), 2)
+    os.kill(pids[1], signal.SIGKILL)
+    return caught(MPI.Finalize)
+
+
+@pytest.mark.parametrize("method", ["Send", "Bsend"])
+@pytest.mark.parametrize("network", [None, "line:3"])
+def test_finalize_raises_if_a_death_dropped_buffered_sends(method, network):
+    with ranks.Processes() as job:
+        jobs.start(job, buffers_sends_and_loses_a_rank, (3, network), method)
+        (error,) = job.results(only=[0])
+    assert "may not have arrived, because rank 1 " in str(error)

@@ -214,11 +214,14 @@ def sends_over_parallel_cables(rank, network, folder):
     comm.barrier()
     time.sleep(0.5)
     if rank == 1:
+        while not (folder / "sent").exists():
+            time.sleep(0.01)
         time.sleep(0.4)  # One cable is free again for the request, and the other is not.
         die()
     if rank == 0:
         for _ in range(3):
             comm.send(message, 2)
+        (folder / "sent").touch()
         await_gone(comm, 1)
         try:
             comm.close()
@@ -300,7 +303,64 @@ def test_the_death_of_a_bystander_does_not_hide_a_message_at_a_relay(dies_first,
     with Processes() as job:
         start_job(job, outlives_a_bystander, line_with_a_bystander(tmp_path), dies_first)
         (error,) = job.results(only=[0])
-    assert (type(error), error.ranks) == (allsum.TimeoutError, [2])
+    assert (type(error), error.ranks) == (allsum.PeerError, [3])
+    assert "before rank 2 had confirmed it" in str(error)
+
+
+def outlives_a_bystander_with_a_message_half_sent(comm):
+    _, relay, _, bystander = processes_of(comm)
+    message = noise(100_000)
+    if comm.rank == 2:
+        comm.recv(message, 0)
+        pending = comm.recv(message, 0, wait=False)
+        comm.send(np.zeros(1), 0)
+        caught(pending.result)
+    if comm.rank:
+        time.sleep(DEADLINE_S)
+    comm.send(message, 2)
+    comm.recv(np.zeros(1), 2)
+    suspend(relay)
+    comm.send(message, 2)
+    bystander.kill()
+    await_gone(comm, 3)
+    return caught(comm.close)
+
+
+def test_a_receiver_does_not_confirm_a_message_that_it_gave_up(tmp_path):
+    network = network_file(tmp_path, *[(ends, "100 Mbit/s") for ends in ("ab", "bc", "ac", "ad")])
+    with Processes() as job:
+        start_job(job, outlives_a_bystander_with_a_message_half_sent, (4, str(network)))
+        (error,) = job.results(only=[0])
+    assert (type(error), error.ranks) == (allsum.PeerError, [3])
+
+
+def loses_the_relay_unawares(comm, distraction):
+    pair = comm.subgroup([0, 3]) if comm.rank == 0 else None
+    _, relay, _, bystander = processes_of(comm)
+    leave_a_message_at_the_relay(comm, relay)
+    if comm.rank == 3:
+        time.sleep(DEADLINE_S)
+    time.sleep(0.4)  # The relay's kernel acknowledges it.
+    if distraction == "another death":
+        bystander.kill()
+        await_gone(comm, 3)
+    else:
+        pending = comm.recv(np.zeros(1), 3, wait=False)
+    relay.kill()
+    await_gone(comm, 1)
+    if distraction == "another death":
+        assert caught(pair.barrier).ranks == [1]  # Rank 3 of the job.
+    while distraction == "a failed receive" and not pending.done():
+        time.sleep(0.01)
+    return caught(comm.close)
+
+
+@pytest.mark.parametrize("distraction", ["another death", "a failed receive"])
+def test_only_an_error_that_tells_of_a_loss_stands_for_it(distraction, tmp_path):
+    with Processes() as job:
+        start_job(job, loses_the_relay_unawares, line_with_a_bystander(tmp_path), distraction)
+        (error,) = job.results(only=[0])
+    assert (type(error), error.ranks) == (allsum.PeerError, [1])
 
 
 def sends_once_the_second_relay_is_dead(comm):

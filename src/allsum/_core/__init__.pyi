@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allsum._core.tls import Session
+from allsum.errors import Error
 
 _LaneId: TypeAlias = tuple[int, int, int]
 _Operand: TypeAlias = NDArray[Any] | complex | np.generic  # A number's reduction is returned.
@@ -122,6 +123,7 @@ class JobHealth:
     version: int  # Grows with every change.
     gone: set[int]  # Ranks that have closed or died, or were given up.
     proved_gone: set[int]  # Those for which the rank itself, or one on its machine, says so.
+    dead: list[int]  # Those that died or were given up, in the order heard.
     lost: set[_LaneId]
     proposals: dict[int, str]  # Each rank's newest, in one recovery.
 
@@ -186,11 +188,11 @@ class Engine:
     def await_receipts(self, peers: Sequence[int], timeout: float, /) -> list[int]:
         """Wait until `peers` have confirmed relayed messages. Return those that have not."""
 
-    def reported_losses(self) -> int:
-        """Return how many of the losses so far the user has had an error for."""
+    def errors_told(self) -> int:
+        """Return how many errors of groups the user has been given so far."""
 
-    def take_loss(self, first: int, ranks: Set[int], /) -> Fault | None:
-        """Return a later lost lane or dead relay among `ranks`, if it may have lost our data."""
+    def take_loss(self, errors_told: int, ranks: Set[int], /) -> Fault | None:
+        """Return a fault among `ranks` that may have lost data, unless those errors cover it."""
 
     def leave(self, world: int, served: Sequence[int], timeout: float, /) -> bool:
         """Close all groups, and relay until `served` have left too. Then say bye.
@@ -238,6 +240,8 @@ class Group:
     def completed(self) -> int: ...
     def departed(self) -> list[int]: ...
     def fault(self) -> Fault | None: ...
+    def error(self, fault: Fault, /) -> Error:
+        """Return the exception to give the user. Closing then does not raise for that fault."""
 
 class NativeCommunicator:
     """Turns a user's arguments into calls of the group that it is bound to."""

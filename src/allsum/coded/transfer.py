@@ -54,7 +54,7 @@ def _run(group: Group, channel: native.Channel, deadline: float) -> _Outcome:
     outcome = np.array([_Outcome.DECODED], np.uint8)
     while (state := channel.work(_WORK_S, stall_timeout_s)) == native.State.WORKING:
         if fault := group.native.fault():
-            raise group.messages.error(fault)
+            raise group.native.error(fault)
         if time.monotonic() > deadline:
             outcome[0] = _Outcome.LATE
             channel.give_up()

@@ -34,7 +34,7 @@ class Delivery:
     def __init__(self, engine: _core.Engine, group: OpenGroup) -> None:
         self._engine, self._group, self._timeout = engine, group, group.native.timeout
         self._deadline = time.monotonic() + self._timeout
-        self._reported_losses = engine.reported_losses()
+        self._errors_told = engine.errors_told()
         routing = group.routing
         self._peers: Sequence[int] = sorted(routing.ranks if routing.can_relay else group.members)
 
@@ -59,7 +59,7 @@ class Delivery:
     def await_acknowledgement(self, *, all_bytes: bool) -> None:
         """Wait until the peers have the messages sent, or with `all_bytes` everything.
 
-        Also raises for a lost link or a dead relay that no call has raised for.
+        Also raises for a fault that may have lost data, if no call has raised for it.
         """
         seconds = max(self.seconds_left, min(self._timeout, _LEAST_WAIT_S))
         if late := self._engine.await_delivery(self._peers, seconds, all_bytes=all_bytes):
@@ -74,20 +74,23 @@ class Delivery:
         seconds = min(self._timeout, _LEAST_WAIT_S)
         late = self._engine.await_receipts(self._peers, seconds)
         self._raise_loss()
-        if late:
-            waited = self._timeout - self.seconds_left
-            raise self._unacknowledged(min(self._timeout, round(waited, 1)), late)
+        if not late:
+            return
+        if dead := [rank for rank in self._engine.health(0).dead if rank in self._peers][:1]:
+            who = self._group.messages.who
+            raise self._lost(f"{who(dead)} ended before {who(late)} had confirmed it", dead)
+        waited = self._timeout - self.seconds_left
+        raise self._unacknowledged(min(self._timeout, round(waited, 1)), late)
 
     def _raise_loss(self) -> None:
-        if loss := self._engine.take_loss(self._reported_losses, set(self._peers)):
-            messages = self._group.messages
-            who = messages.who(loss.ranks)
+        if loss := self._engine.take_loss(self._errors_told, set(self._peers)):
+            who = self._group.messages.who(loss.ranks)
             culprit = who if loss.cause == "died" else f"the link between {who} was lost:"
-            raise errors.PeerError(
-                f'"{self._group.name}" is closed, but the last data sent may not have arrived, '
-                f"because {culprit} {loss.reason}",
-                messages.members(loss.ranks),
-            )
+            raise self._lost(f"{culprit} {loss.reason}", loss.ranks)
+
+    def _lost(self, cause: str, ranks: Sequence[int]) -> errors.PeerError:
+        message = f'"{self._group.name}" is closed, but the last data sent may not have arrived'
+        return errors.PeerError(f"{message}, because {cause}", self._group.messages.members(ranks))
 
     def _unacknowledged(self, seconds: float, late: Sequence[int]) -> errors.TimeoutError:
         who = self._group.messages.who(late)

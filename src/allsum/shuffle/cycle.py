@@ -143,9 +143,9 @@ class GroupCycle:
         if fault.cause != "closed":
             for group in groups:
                 group.native.abort(fault)
-        messages = groups[0].messages
         if fault.cause != "left":
-            return messages.error(fault)
+            return groups[0].native.error(fault)
+        messages = groups[0].messages
         return errors.LeftEarlyError(
             f"{messages.who(fault.ranks)} left a shuffle exchange that others went on with: "
             f"it failed, or took fewer steps. {_ADVICE}",

@@ -44,7 +44,7 @@ class ProcessGroupAllsum(ProcessGroupWrapper):  # type: ignore[misc]
             return None
         group = group_of(current.submitter.comm)
         fault = group.native.fault()
-        return translate(group.messages.error(fault)) if fault else None
+        return translate(group.native.error(fault)) if fault else None
 
     def abort(self, errored: bool = True) -> None:
         """End all calls, and free the connections and threads. torchft calls it to re-form."""

@@ -169,7 +169,7 @@ class Recovery:
         else:
             return
         # This error speaks for the links that were lost meanwhile, so closing need not.
-        self._engine.take_loss(self._engine.reported_losses(), set(self._failed.routing.ranks))
+        self._engine.take_loss(self._engine.errors_told(), set(self._failed.routing.ranks))
         message = f'"{self._failed.name}" cannot recover: {cause}'
         raise errors.PeerError(message, messages.members(culprits))
 

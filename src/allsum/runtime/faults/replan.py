@@ -73,7 +73,7 @@ class _GroupOutOfBand(OutOfBand):
             self.fail(error)
             stuck = isinstance(error, TimeoutError) and self._deadline.expired()
             if fault and (stuck or isinstance(error, errors.PeerError)):
-                raise self._group.messages.error(fault) from None
+                raise self._native.error(fault) from None
             if not stuck:
                 raise
             late = f"replan timed out after {self._native.timeout:g} s: rank {self.rank} is stuck"

@@ -1,0 +1,62 @@
+#include "engine/loss_record.h"
+
+#include <algorithm>
+
+namespace allsum {
+
+using Cause = Fault::Cause;
+
+// An error for a lost link also speaks for the link's other lanes, which will follow.
+void LossRecord::note_lane(Fault fault) { lanes_.push_back({std::move(fault), link_}); }
+
+void LossRecord::note_messages(std::uint64_t group, Rank dead, const char* reason) {
+  messages_.try_emplace({group, dead}, reason);
+}
+
+void LossRecord::note_told(std::uint64_t group, const Fault& fault) {
+  groups_.try_emplace(group, ++tellings_);
+  if (fault.cause == Cause::kLinkLost) {
+    link_ = std::min(link_, tellings_);
+    return tell_of_lanes();
+  }
+  if (fault.cause == Cause::kMismatch) return;
+  for (Rank rank : fault.ranks) {
+    if (!is_dead(rank)) continue;
+    dead_[rank] = std::min(dead_[rank], tellings_);
+    tell_of_lanes();
+  }
+}
+
+void LossRecord::tell_of_lanes() {
+  for (LaneLoss& loss : lanes_) loss.told = std::min(loss.told, tellings_);
+}
+
+void LossRecord::forget() {
+  link_ = kNever;
+  lanes_.clear();
+  messages_.clear();
+}
+
+auto LossRecord::told_of(std::uint64_t group, Rank dead) const -> Telling {
+  return std::min(was_told_of(group) ? groups_.at(group) : kNever, dead_.at(dead));
+}
+
+std::optional<Fault> LossRecord::take(Telling tellings, const std::set<Rank>& ranks) {
+  const auto is_among = [&](Rank rank) { return ranks.contains(rank); };
+  for (const auto& [key, reason] : messages_) {
+    const auto [group, dead] = key;
+    if (told_of(group, dead) <= tellings || !is_among(dead)) continue;
+    const Fault fault{.cause = Cause::kDied, .ranks = {dead}, .reason = reason};
+    note_told(group, fault);
+    return fault;
+  }
+  for (const auto& [fault, told] : lanes_) {
+    if (told <= tellings || !std::ranges::all_of(fault.ranks, is_among)) continue;
+    ++tellings_;
+    tell_of_lanes();
+    return fault;
+  }
+  return {};
+}
+
+}  // namespace allsum
