@@ -19,10 +19,13 @@ Context::Context(Rank rank, Rank size, std::size_t credit_bytes, Router::Listene
       owed_(size) {}
 
 void Context::fail(Call& call, std::uint64_t group, std::shared_ptr<const Fault> fault) {
-  // Nobody may be waiting for it, as for a buffered send.
-  const bool for_a_death = fault->ranks.size() == 1 && losses.is_dead(fault->ranks[0]);
-  if (call.collective() == Collective::kSend && for_a_death)
-    losses.note_messages(group, fault->ranks[0], "ended while messages were waiting to be sent");
+  // Nobody may be waiting for a send. One that is not exact does not need a receiver that leaves.
+  const bool unwanted = fault->cause == Fault::Cause::kLeft && !call.matching.exact();
+  const bool given_up =
+      fault->cause == Fault::Cause::kClosed ||
+      (fault->cause == Fault::Cause::kAborted && fault->ranks == std::vector{rank});
+  if (call.collective() == Collective::kSend && !unwanted && !given_up)
+    losses.note_messages(group, *fault);
   call.fault = std::move(fault);
   finish(call);
 }

@@ -9,10 +9,6 @@ using Cause = Fault::Cause;
 // An error for a lost link also speaks for the link's other lanes, which will follow.
 void LossRecord::note_lane(Fault fault) { lanes_.push_back({std::move(fault), link_}); }
 
-void LossRecord::note_messages(std::uint64_t group, Rank dead, const char* reason) {
-  messages_.try_emplace({group, dead}, reason);
-}
-
 void LossRecord::note_told(std::uint64_t group, const Fault& fault) {
   groups_.try_emplace(group, ++tellings_);
   if (fault.cause == Cause::kLinkLost) {
@@ -37,17 +33,20 @@ void LossRecord::forget() {
   messages_.clear();
 }
 
-auto LossRecord::told_of(std::uint64_t group, Rank dead) const -> Telling {
-  return std::min(was_told_of(group) ? groups_.at(group) : kNever, dead_.at(dead));
+auto LossRecord::told_of(std::uint64_t group, const Fault& fault) const -> Telling {
+  const Telling of_group = was_told_of(group) ? groups_.at(group) : kNever;
+  if (fault.cause == Cause::kLinkLost) return std::min(of_group, link_);
+  const bool for_a_death = fault.ranks.size() == 1 && is_dead(fault.ranks[0]);
+  return std::min(of_group, for_a_death ? dead_.at(fault.ranks[0]) : kNever);
 }
 
-std::optional<Fault> LossRecord::take(Telling tellings, const std::set<Rank>& ranks) {
+std::optional<Fault> LossRecord::take(Telling tellings, const std::set<Rank>& ranks,
+                                      std::optional<std::uint64_t> group) {
   const auto is_among = [&](Rank rank) { return ranks.contains(rank); };
-  for (const auto& [key, reason] : messages_) {
-    const auto [group, dead] = key;
-    if (told_of(group, dead) <= tellings || !is_among(dead)) continue;
-    const Fault fault{.cause = Cause::kDied, .ranks = {dead}, .reason = reason};
-    note_told(group, fault);
+  for (const auto& [id, fault] : messages_) {
+    if (id != group.value_or(id) || told_of(id, fault) <= tellings) continue;
+    if (!std::ranges::all_of(fault.ranks, is_among)) continue;
+    note_told(id, fault);
     return fault;
   }
   for (const auto& [fault, told] : lanes_) {

@@ -16,7 +16,9 @@ class LossRecord {
 
   void note_death(Rank rank) { dead_.try_emplace(rank, kNever); }
   void note_lane(Fault fault);  // It may have held data of any group.
-  void note_messages(std::uint64_t group, Rank dead, const char* reason);
+  void note_messages(std::uint64_t group, const Fault& fault) {
+    messages_.try_emplace(group, fault);
+  }
   void note_told(std::uint64_t group, const Fault& fault);
   void forget();  // Recovery allows for all of them.
 
@@ -24,7 +26,9 @@ class LossRecord {
   bool was_told_of(std::uint64_t group) const { return groups_.contains(group); }
   Telling tellings() const { return tellings_; }
   // A loss among `ranks` that none of the first `tellings` errors covers. It then counts as told.
-  std::optional<Fault> take(Telling tellings, const std::set<Rank>& ranks);
+  // With `group`, the messages of other groups are left for those.
+  std::optional<Fault> take(Telling tellings, const std::set<Rank>& ranks,
+                            std::optional<std::uint64_t> group);
 
  private:
   static constexpr Telling kNever = UINT64_MAX;
@@ -34,7 +38,7 @@ class LossRecord {
     Telling told;
   };
 
-  Telling told_of(std::uint64_t group, Rank dead) const;
+  Telling told_of(std::uint64_t group, const Fault& fault) const;
   void tell_of_lanes();
 
   Telling tellings_ = 0;
@@ -43,7 +47,7 @@ class LossRecord {
   std::map<Rank, Telling> dead_;
   std::map<std::uint64_t, Telling> groups_;
   std::vector<LaneLoss> lanes_;
-  std::map<std::pair<std::uint64_t, Rank>, const char*> messages_;  // Why, by group and dead rank.
+  std::map<std::uint64_t, Fault> messages_;  // The first that cost each group any.
 };
 
 }  // namespace allsum

@@ -8,7 +8,11 @@
 namespace allsum {
 namespace {
 
-constexpr const char* kRelayEnded = "was relaying messages, and ended before they were confirmed";
+Fault ended(Rank relay) {
+  return {.cause = Fault::Cause::kDied,
+          .ranks = {relay},
+          .reason = "was relaying messages, and ended before they were confirmed"};
+}
 
 }  // namespace
 
@@ -18,7 +22,7 @@ void Receipts::note_message(std::uint64_t group, std::uint64_t number, const Rou
   // A send can still finish while its group waits out the grace period of a death.
   for (Hop hop : relays) {
     if (context_.losses.is_dead(rank_of(hop)))
-      return context_.losses.note_messages(group, rank_of(hop), kRelayEnded);
+      return context_.losses.note_messages(group, ended(rank_of(hop)));
   }
   Unconfirmed& messages = unconfirmed_[{group, rank_of(route.back())}];
   messages.last_message = std::max(messages.last_message, number);
@@ -46,7 +50,7 @@ void Receipts::relay_ended(Rank relay, const std::function<bool(Rank)>& gone) {
   std::erase_if(unconfirmed_, [&](const auto& entry) {
     const auto& [channel, messages] = entry;
     if (!messages.before.contains(relay) && !messages.since.contains(relay)) return false;
-    if (!gone(channel.second)) context_.losses.note_messages(channel.first, relay, kRelayEnded);
+    if (!gone(channel.second)) context_.losses.note_messages(channel.first, ended(relay));
     return true;
   });
 }

@@ -160,9 +160,9 @@ std::vector<Rank> await_receipts(const EngineHandle& self, const std::vector<Ran
 }
 
 std::optional<Fault> take_loss(const EngineHandle& self, LossRecord::Telling tellings,
-                               const std::set<Rank>& ranks) {
+                               const std::set<Rank>& ranks, std::optional<std::uint64_t> group) {
   return self.get().with_lock(
-      [&](Dispatcher& core) { return core.context.losses.take(tellings, ranks); });
+      [&](Dispatcher& core) { return core.context.losses.take(tellings, ranks, group); });
 }
 
 bool leave(const EngineHandle& self, std::uint64_t world, const std::vector<Rank>& served,
@@ -227,7 +227,7 @@ void bind_closing(nb::module_& module, nb::class_<EngineHandle>& type) {
              return self.get().inspect(
                  [](const Dispatcher& core) { return core.context.losses.tellings(); });
            })
-      .def("take_loss", &take_loss)
+      .def("take_loss", &take_loss, "errors_told"_a, "ranks"_a, "group"_a = nb::none())
       .def("leave", &leave)
       .def("close", [](const EngineHandle& self) {
         Engine& engine = self.get();

@@ -66,7 +66,10 @@ void GroupHandle::close() {
 
 void GroupHandle::abort(nb::handle cause) {
   Fault fault = fault_for(group_->rank(), cause);
-  engine().with_lock([&](Dispatcher&) { group_->abort(std::move(fault)); });
+  engine().with_lock([&](Dispatcher& core) {
+    core.context.note_told(group_->spec().id, fault);  // Whoever aborts gives up the messages.
+    group_->abort(std::move(fault));
+  });
   hooks_.attr("stop_planning")();
 }
 
@@ -174,7 +177,7 @@ Receipt GroupHandle::run(const CallSpec& spec) {
   return receipt;
 }
 
-bool GroupHandle::wait(const PinnedCall& pinned, double seconds, bool fresh) {
+bool GroupHandle::await_end(const PinnedCall& pinned, double seconds, bool fresh) {
   Engine& engine = this->engine();
   const auto& call = pinned.call;
   const Time until = std::isinf(seconds) ? Time::max() : Clock::now() + from_seconds(seconds);
@@ -199,8 +202,13 @@ bool GroupHandle::wait(const PinnedCall& pinned, double seconds, bool fresh) {
     if (!call->done) throw;  // It was never submitted.
   }
   if (!abandoned_.empty()) release_abandoned();
-  if (!call->fault) return true;
-  nb::object exception = error(*call->fault);
+  return true;
+}
+
+bool GroupHandle::wait(const PinnedCall& pinned, double seconds, bool fresh) {
+  if (!await_end(pinned, seconds, fresh)) return false;
+  if (!pinned.call->fault) return true;
+  nb::object exception = error(*pinned.call->fault);
   PyErr_SetObject(exception.type().ptr(), exception.ptr());
   throw nb::python_error();
 }

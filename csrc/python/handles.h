@@ -37,7 +37,8 @@ class GroupHandle {
 
   // Returns false after `seconds`. Raises the call's error; an interruption aborts the group.
   // A `fresh` call is submitted first, under the same lock.
-  bool wait(const PinnedCall& pinned, double seconds, bool fresh = false);
+  bool await_end(const PinnedCall& pinned, double seconds, bool fresh = false);
+  bool wait(const PinnedCall& pinned, double seconds, bool fresh = false);  // Raises if it failed.
   nanobind::object error(const Fault& fault) const;  // For the user, who then counts as told.
 
   void abort(nanobind::handle cause);  // A reason, an exception or a Fault.

@@ -74,6 +74,13 @@ void bind_pending_call(nb::module_& module) {
             return self.group().wait(self.pinned(), timeout.value_or(INFINITY));
           },
           "timeout"_a = nb::none())
+      .def(
+          "await_end",
+          [](PendingCall& self, std::optional<double> timeout) {
+            return self.group().await_end(self.pinned(), timeout.value_or(INFINITY));
+          },
+          "timeout"_a = nb::none())
+      .def("failed", [](const PendingCall& self) { return self.call().done && self.call().fault; })
       .def("error",
            [](const PendingCall& self) {
              const Call& call = self.call();

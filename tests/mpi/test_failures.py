@@ -10,6 +10,7 @@ import time
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 from lab.support import allsum as command
 from lab.support import python
@@ -304,4 +305,51 @@ def test_finalize_raises_if_a_death_dropped_buffered_sends(method, network):
     with ranks.Processes() as job:
         jobs.start(job, buffers_sends_and_loses_a_rank, (3, network), method)
         (error,) = job.results(only=[0])
-    assert "may not have arrived, because rank 1 " in str(error)
+    assert "may not have arrived: rank 1 " in str(error)
+
+
+def loses_a_rank_of_one_communicator(MPI, finalizing):
+    world, x = MPI.COMM_WORLD, np.zeros(60_000, np.uint8)
+    pair, pids = world.Split(world.rank == 1), world.allgather(os.getpid())
+    if world.rank == 1:
+        time.sleep(ranks.DEADLINE_S)
+    if world.rank == 2:
+        assert finalizing.wait(60)
+        time.sleep(2)  # By then the sends on COMM_WORLD have failed.
+        for _ in range(100):
+            pair.Recv(x, 0)
+        return "received"
+    for comm in [world, pair] * 100:
+        comm.Send(x, 1)
+    os.kill(pids[1], signal.SIGKILL)
+    finalizing.set()
+    return caught(MPI.Finalize).ranks
+
+
+def test_finalize_delivers_on_the_communicators_that_a_death_spares():
+    finalizing = ranks.context.Event()
+    with ranks.Processes() as job:
+        jobs.start(job, loses_a_rank_of_one_communicator, (3, None), finalizing)
+        assert job.results(only=[0, 2]) == [[1], "received"]
+
+
+def loses_its_relay_while_finalizing(MPI):
+    world = MPI.COMM_WORLD
+    relay = psutil.Process(world.allgather(os.getpid())[1])
+    if world.rank == 2:
+        world.send(None, 0)
+    if world.rank:
+        time.sleep(ranks.DEADLINE_S)
+    world.recv(source=2)
+    relay.suspend()
+    while relay.status() != psutil.STATUS_STOPPED:
+        time.sleep(0.01)
+    world.send(None, 2)
+    threading.Timer(1, relay.kill).start()
+    return caught(MPI.Finalize).ranks
+
+
+def test_finalize_raises_for_a_message_that_dies_with_its_relay():
+    with ranks.Processes() as job:
+        jobs.start(job, loses_its_relay_while_finalizing, (3, "line:3"))
+        assert job.results(only=[0]) == [[1]]

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 from lab.support import needs_namespaces
-from runtime.ranks import DEADLINE_S, Processes, caught, run, run_emulated, start_job
+from runtime.ranks import DEADLINE_S, Processes, caught, context, run, run_emulated, start_job
 
 import allsum
 
@@ -89,6 +89,35 @@ def test_close_raises_if_a_send_cannot_finish():
     closer, peer = run(closes_with_a_send_pending, (2, None))
     assert isinstance(closer, allsum.TimeoutError)
     assert peer.ranks == [0]
+
+
+def ignores_a_send(comm, ending, sent):
+    unused = comm.split(0)
+    if comm.rank == 0:
+        pending = comm.send(np.zeros(100_000), 1, wait=False)
+        sent.set()
+    assert sent.wait(60)
+    if (comm.rank, ending) in [(2, "a bystander aborts"), (0, "the sender aborts")]:
+        comm.abort()
+    if (comm.rank, ending) == (1, "the receiver leaves"):
+        comm.close()
+    if comm.rank:
+        time.sleep(DEADLINE_S)
+    while not pending.done():
+        time.sleep(0.01)
+    unused.close()
+    return comm.close() if ending == "the sender aborts" else caught(comm.close).ranks
+
+
+@pytest.mark.parametrize(
+    ("ending", "blamed"),
+    [("a bystander aborts", [2]), ("the receiver leaves", [1]), ("the sender aborts", None)],
+)
+def test_close_raises_for_a_failed_send_that_nobody_waited_for(ending, blamed):
+    sent = context.Event()
+    with Processes() as job:
+        start_job(job, ignores_a_send, (3, None), ending, sent)
+        assert job.results(only=[0]) == [blamed]
 
 
 def crashes_through_finally(comm, closes_subgroup):

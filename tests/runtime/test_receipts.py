@@ -410,3 +410,20 @@ def sends_to_a_group_that_is_not_open(comm, is_closed):
 @pytest.mark.parametrize("is_closed", [False, True])
 def test_messages_are_confirmed_before_their_group_is_made_and_after_it_closes(is_closed):
     run(sends_to_a_group_that_is_not_open, (3, "line:3"), is_closed)
+
+
+def fails_just_after_a_delivery(comm):
+    pair = comm.subgroup([0, 2]) if comm.rank != 1 else None
+    if comm.rank == 0:
+        pair.send(np.ones(1), 1)
+    if comm.rank == 2:
+        pair.recv(np.ones(1), 0)
+        comm.abort()
+        time.sleep(1.5)  # A receiver that closes is not waited for.
+    while not group_of(comm).native.fault():
+        time.sleep(0.001)
+    comm.close()
+
+
+def test_a_relay_that_closes_after_a_fault_stays_for_the_receipts():
+    run(fails_just_after_a_delivery, (3, "line:3"))

@@ -118,6 +118,24 @@ def test_with_nothing_pending_a_relay_keeps_its_own_error(torch_ranks):
     assert torch_ranks(crash_with_nothing_pending, 3, timeout_s=3600, network="line:3") == [[1]] * 3
 
 
+def polls_a_send_that_fails():
+    dist.barrier()
+    if dist.get_rank() == 1:
+        dist.recv(torch.ones(1), 0, tag=1)
+        return dist.destroy_process_group()
+    work = dist.isend(torch.ones(1 << 20), 1)
+    dist.send(torch.ones(1), 1, tag=1)
+    while not work.is_completed():
+        time.sleep(0.01)
+    with pytest.raises(allsum.PeerError, match="may not have arrived") as raised:
+        dist.destroy_process_group()
+    return raised.value.ranks
+
+
+def test_destroying_the_group_raises_for_a_failed_send_that_was_only_polled(torch_ranks):
+    assert torch_ranks(polls_a_send_that_fails, 2) == [[1], None]
+
+
 LATE_S = 4  # Longer than pending calls are given while an exception is being handled.
 
 

@@ -191,7 +191,9 @@ class Engine:
     def errors_told(self) -> int:
         """Return how many errors of groups the user has been given so far."""
 
-    def take_loss(self, errors_told: int, ranks: Set[int], /) -> Fault | None:
+    def take_loss(
+        self, errors_told: int, ranks: Set[int], group: int | None = None
+    ) -> Fault | None:
         """Return a fault among `ranks` that may have lost data, unless those errors cover it."""
 
     def leave(self, world: int, served: Sequence[int], timeout: float, /) -> bool:
@@ -207,7 +209,13 @@ class PendingCall:
     def wait(self, timeout: float | None = None) -> bool:
         """Do the work on this thread. Return False after `timeout`; raise if the call failed."""
 
-    def error(self) -> BaseException | None: ...
+    def await_end(self, timeout: float | None = None) -> bool:
+        """Like `wait`, but do not raise for a failure."""
+
+    def failed(self) -> bool: ...
+    def error(self) -> BaseException | None:
+        """Return the exception to give the user. Use `failed` if the user will not see it."""
+
     @property
     def peer(self) -> int: ...
 

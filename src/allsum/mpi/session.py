@@ -7,7 +7,6 @@ others, as MPI does.
 
 import sys
 import threading
-from contextlib import suppress
 
 from allsum._core import messages as core
 from allsum.errors import PeerError
@@ -18,6 +17,7 @@ from allsum.mpi.trust import ranks_are_trusted
 from allsum.runtime import shutdown
 from allsum.runtime.bootstrap.launchers import find_launch_info
 from allsum.runtime.communicator import Communicator, group_of
+from allsum.runtime.future import call_of
 from allsum.runtime.init import join
 
 
@@ -73,11 +73,25 @@ class Session:
             for comm in self._open:
                 group_of(comm).native.abort(getattr(sys, "last_value", "it raised an exception"))
             return
+        losses = []
         with job:
             for comm in self._open:
-                comm.close()
-            with suppress(PeerError):  # A rank that has failed says so by its own exit status.
-                job.barrier()
+                try:
+                    comm.close()
+                except PeerError as error:  # The others can still deliver their messages.
+                    losses.append(error)
+            _await_other_ranks(job)
+        if losses:
+            raise losses[0]
+
+
+def _await_other_ranks(job: Communicator) -> None:
+    """A rank that has failed says so by its own exit status, so only a time-out is raised."""
+    barrier = call_of(job.barrier(wait=False))
+    barrier.await_end()
+    fault = group_of(job).native.fault()
+    if fault and fault.cause == "timeout":
+        barrier.wait()
 
 
 session = Session()

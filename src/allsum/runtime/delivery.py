@@ -31,8 +31,9 @@ class OpenGroup(Protocol):
 class Delivery:
     """The waits of one `close()`. They share the group's time-out, and raise if data is at risk."""
 
-    def __init__(self, engine: _core.Engine, group: OpenGroup) -> None:
+    def __init__(self, engine: _core.Engine, group: OpenGroup, *, whole_job: bool = True) -> None:
         self._engine, self._group, self._timeout = engine, group, group.native.timeout
+        self._whole_job = whole_job
         self._deadline = time.monotonic() + self._timeout
         self._errors_told = engine.errors_told()
         routing = group.routing
@@ -42,7 +43,7 @@ class Delivery:
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
-    def finish_calls(self, *, all_groups: bool, may_be_crashing: bool = True) -> None:
+    def finish_calls(self, *, may_be_crashing: bool = True) -> None:
         """Wait for pending collectives and sends, and then for the messages to be acknowledged."""
         seconds, remedy = self._timeout, "Check that the other ranks make the matching call"
         handled = sys.exception()
@@ -52,7 +53,7 @@ class Delivery:
                 f"The wait is short while {type(handled).__name__} is being handled. To finish the "
                 "call, wait() for it first, or close after the try statement"
             )
-        if not self._engine.settle(None if all_groups else self._group.native, seconds):
+        if not self._engine.settle(None if self._whole_job else self._group.native, seconds):
             raise self._timed_out(seconds, f"a collective or a send was still pending. {remedy}")
         self.await_acknowledgement(all_bytes=False)
 
@@ -67,12 +68,14 @@ class Delivery:
         self._raise_loss()
 
     def await_receipts(self) -> None:
-        """Wait until the receivers of relayed messages have confirmed them.
+        """Wait until relayed messages are confirmed, and relay while other ranks do the same.
 
         The wait is short: by now the time-out has passed, or a fault may have cut the way back.
         """
         seconds = min(self._timeout, _LEAST_WAIT_S)
+        stay_until = min(time.monotonic() + seconds, self._deadline)
         late = self._engine.await_receipts(self._peers, seconds)
+        self._relay_until(stay_until)
         self._raise_loss()
         if not late:
             return
@@ -82,15 +85,21 @@ class Delivery:
         waited = self._timeout - self.seconds_left
         raise self._unacknowledged(min(self._timeout, round(waited, 1)), late)
 
+    def _relay_until(self, deadline: float) -> None:
+        served = set(self._peers if self._group.routing.can_relay else ())
+        while not served <= (health := self._engine.health(0)).gone:
+            if (seconds := deadline - time.monotonic()) <= 0:
+                return
+            self._engine.await_health_change(health.version, seconds)
+
     def _raise_loss(self) -> None:
-        if loss := self._engine.take_loss(self._errors_told, set(self._peers)):
-            who = self._group.messages.who(loss.ranks)
-            culprit = who if loss.cause == "died" else f"the link between {who} was lost:"
-            raise self._lost(f"{culprit} {loss.reason}", loss.ranks)
+        only = None if self._whole_job else self._group.native.id
+        if loss := self._engine.take_loss(self._errors_told, set(self._peers), only):
+            raise self._lost(self._group.messages.cause(loss), loss.ranks)
 
     def _lost(self, cause: str, ranks: Sequence[int]) -> errors.PeerError:
         message = f'"{self._group.name}" is closed, but the last data sent may not have arrived'
-        return errors.PeerError(f"{message}, because {cause}", self._group.messages.members(ranks))
+        return errors.PeerError(f"{message}: {cause}", self._group.messages.members(ranks))
 
     def _unacknowledged(self, seconds: float, late: Sequence[int]) -> errors.TimeoutError:
         who = self._group.messages.who(late)

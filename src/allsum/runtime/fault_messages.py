@@ -42,24 +42,31 @@ class FaultMessages:
             return errors.InputError(f'the communicator "{self._name}" has been closed')
         if fault.cause == "mismatch":
             return errors.MismatchError(self._mismatch(fault))
+        message, ranks = self._sentence(fault, self.cause(fault)), self.members(fault.ranks)
         if fault.cause == "timeout":
-            cause = f"Timed out after {fault.seconds:g} s: {self._lateness(fault)}"
-            return errors.TimeoutError(self._sentence(fault, cause), self.members(fault.ranks))
-        who = self.who(fault.ranks)
-        if fault.cause == "link lost":
-            ends = (f"{self.who([rank])} ({self._host_names[rank]})" for rank in fault.ranks)
-            cause = f"The link between {' and '.join(ends)} was lost: {fault.reason}"
-        elif fault.cause == "exhausted":
-            cause = f"{who} ran out of {fault.reason}. {_REMEDIES.get(fault.reason, 'Free some')}"
-        elif fault.cause == "aborted":
-            cause = f"{who} gave up: {fault.reason}"
-        elif fault.cause == "died":
-            cause = f"{who} {fault.reason or 'died'}"
-        else:
-            cause = f"{who} closed it or exited"
+            return errors.TimeoutError(message, ranks)
         own = fault.cause == "exhausted" and self._rank in fault.ranks
-        kind = errors.ResourceError if own else errors.PeerError
-        return kind(self._sentence(fault, cause), self.members(fault.ranks))
+        return (errors.ResourceError if own else errors.PeerError)(message, ranks)
+
+    def cause(self, fault: _core.Fault) -> str:
+        """Return a clause that says what happened."""
+        who = self.who(fault.ranks)
+        match fault.cause:
+            case "timeout":
+                return f"timed out after {fault.seconds:g} s: {self._lateness(fault)}"
+            case "link lost":
+                ends = (f"{self.who([rank])} ({self._host_names[rank]})" for rank in fault.ranks)
+                return f"the link between {' and '.join(ends)} was lost: {fault.reason}"
+            case "exhausted":
+                remedy = _REMEDIES.get(fault.reason, "Free some")
+                return f"{who} ran out of {fault.reason}. {remedy}"
+            case "aborted":
+                return f"{who} gave up: {fault.reason}"
+            case "died":
+                return f"{who} {fault.reason or 'died'}"
+            case "mismatch":
+                return f"the calls of {who} did not match"
+        return f"{who} closed it or exited"
 
     def warning(self, fault: _core.Fault) -> str:
         """Return what to say of a call that is late, but has not timed out."""

@@ -34,6 +34,11 @@ class Future(Generic[T]):
         return self._value
 
 
+def call_of(future: Future[T]) -> PendingCall:
+    """Return the core's call behind a future."""
+    return future._call
+
+
 class Computed(Future[Any]):
     """A future whose result `compute` gives once the call has finished."""
 

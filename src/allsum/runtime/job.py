@@ -158,7 +158,7 @@ class JobState:
             return
         try:
             if finish and not shutdown.crashed():
-                Delivery(self.engine, group).finish_calls(all_groups=False)
+                Delivery(self.engine, group, whole_job=False).finish_calls()
         finally:
             group.close()
         # With relays the closer also waits for the other ranks, which the caller must not.
@@ -187,7 +187,7 @@ class JobState:
 
     def _finish(self, world: OpenGroup, may_be_crashing: bool) -> None:
         delivery = Delivery(self.engine, world)
-        delivery.finish_calls(all_groups=True, may_be_crashing=may_be_crashing)
+        delivery.finish_calls(may_be_crashing=may_be_crashing)
         fault = world.native.fault()
         if fault and fault.cause != "closed":
             self._leave(world, 0.0)

@@ -23,13 +23,21 @@ class QueuedCall:
         """Return whether it has ended, well or not."""
         return self._ended.is_set()
 
+    def failed(self) -> bool:
+        """Return whether it has ended with an error."""
+        return self._error is not None
+
+    def await_end(self, timeout_s: float | None = None) -> bool:
+        """Return whether it ended in time, well or not."""
+        return self._ended.wait(timeout_s)
+
     def error(self) -> BaseException | None:
         """Return what `wait` would raise."""
         return self._error
 
     def wait(self, timeout_s: float | None = None) -> bool:
         """Return whether it ended in time, or raise its error."""
-        ended = self._ended.wait(timeout_s)
+        ended = self.await_end(timeout_s)
         if ended and self._error:
             raise self._error
         return ended

@@ -16,7 +16,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from allsum import _core, errors
+from allsum import _core
 from allsum.torch import compat
 from allsum.torch.call_queue import AnyCall, QueuedCall
 from allsum.torch.interrupts import interrupts
@@ -184,5 +184,4 @@ class FutureCompleter:
         for group, call in running:
             if interrupted:
                 group.abort("it was interrupted")
-            with suppress(errors.Error):
-                call.wait(0.0)
+            call.await_end(0.0)

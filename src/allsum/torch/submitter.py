@@ -231,7 +231,7 @@ class Submitter:
                 epilogue, calls = next(iter(self._epilogues.items()), (None, ()))
             if epilogue is None or not all(call.done() for call in calls):
                 return
-            if any(call.error() for call in calls):
+            if any(call.failed() for call in calls):
                 self._forget(epilogue)
             else:
                 epilogue()

@@ -89,8 +89,11 @@ class Work(dist.Work):  # type: ignore[misc]
         """Return whether the call has ended, well or not. If well, the outputs are ready."""
         if not all(call.done() for call in self.calls):
             return False
-        with suppress(errors.Error):
-            self.finish()
+        if not any(call.failed() for call in self.calls):
+            with suppress(errors.Error):
+                self.finish()
+        elif self._step:
+            self._step()
         return True
 
     def is_success(self) -> bool:
