@@ -57,7 +57,7 @@ def json_lines(result):
 
 def assert_all_end(processes):
     deadline = time.monotonic() + 20
-    while alive := [process for process in processes if _is_alive(process)]:
+    while alive := [process for process in processes if is_alive(process)]:
         if time.monotonic() > deadline:
             for process in alive:
                 process.kill()
@@ -65,7 +65,7 @@ def assert_all_end(processes):
         time.sleep(0.02)
 
 
-def _is_alive(process):
+def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False

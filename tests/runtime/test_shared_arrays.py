@@ -8,6 +8,7 @@ import time
 import numpy as np
 import psutil
 import pytest
+from lab.support import is_alive
 from numpy.testing import assert_array_equal
 from runtime.checks import EVERY, REDUCING, check, in_shared_memory, make
 from runtime.ranks import MACHINES, Died, caught, die, run
@@ -160,7 +161,7 @@ def stopped_peer(comm):
     thread.join()
     x[...] = 9
     peer.send_signal(signal.SIGCONT)
-    while peer.is_running() and peer.status() != psutil.STATUS_ZOMBIE:
+    while is_alive(peer):
         time.sleep(0.01)
     return bool((x == 9).all())
 
