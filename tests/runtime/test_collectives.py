@@ -12,7 +12,7 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
 from runtime.checks import EVERY, check, make
-from runtime.ranks import DEADLINE_S, RING, Processes, caught, context, free_address, run, start_job
+from runtime.ranks import RING, caught, free_address, run
 
 import allsum
 
@@ -346,9 +346,8 @@ def over_4_gib(comm, x):
         assert all(np.array_equal(row, expected[: len(row)]) for row in rows(x))
 
 
-def over_4_gib_both_ways(comm, address, allocated):
-    x = np.ones(2**32 + 5, "u1")
-    allocated.wait(DEADLINE_S)
+def over_4_gib_both_ways(comm, address):
+    x = np.empty(2**32 + 5, "u1")
     over_4_gib(comm, x)
     with allsum.init("line:2@100Gbit/s", rank=comm.rank, size=2, address=address) as apart:
         over_4_gib(apart, x)
@@ -358,11 +357,7 @@ def over_4_gib_both_ways(comm, address, allocated):
 def test_buffers_over_4_gib():
     if psutil.virtual_memory().available < 11 << 30:
         pytest.skip("needs 11 GiB of free memory")
-    allocated = context.Barrier(3)
-    with Processes() as job:
-        start_job(job, over_4_gib_both_ways, (2, None), free_address(), allocated)
-        allocated.wait(DEADLINE_S)  # In a virtual machine, new pages cost more than the calls.
-        job.results()
+    run(over_4_gib_both_ways, (2, None), free_address())
 
 
 def broadcasts_from_read_only_memory(comm):
