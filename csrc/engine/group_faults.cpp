@@ -54,6 +54,7 @@ void Group::fail(Fault fault, Time noticed) {
   const bool may_arrive = fault.cause == Cause::kDied && !messages_->idle();
   if (running_ && fault.during.empty()) fault.during = name(*current());
   fault_ = std::make_shared<const Fault>(std::move(fault));
+  context_.losses.note_failure(spec_.id);
   grace_until_ = noticed + kGrace;
   if (!may_finish && !may_arrive) end_calls();
   while (calls_.size() > (running_ ? 1 : 0)) {

@@ -11,7 +11,9 @@ void LossRecord::note_lane(Fault fault) { lanes_.push_back({std::move(fault), li
 
 void LossRecord::note_told(std::uint64_t group, const Fault& fault) {
   groups_.try_emplace(group, ++tellings_);
+  const bool is_current = failed_.contains(group);
   if (fault.cause == Cause::kLinkLost) {
+    if (!is_current) return;
     link_ = std::min(link_, tellings_);
     return tell_of_lanes();
   }
@@ -19,7 +21,7 @@ void LossRecord::note_told(std::uint64_t group, const Fault& fault) {
   for (Rank rank : fault.ranks) {
     if (!is_dead(rank)) continue;
     dead_[rank] = std::min(dead_[rank], tellings_);
-    tell_of_lanes();
+    if (is_current) tell_of_lanes();
   }
 }
 
@@ -29,6 +31,7 @@ void LossRecord::tell_of_lanes() {
 
 void LossRecord::forget() {
   link_ = kNever;
+  failed_.clear();
   lanes_.clear();
   messages_.clear();
 }

@@ -19,6 +19,7 @@ class LossRecord {
   void note_messages(std::uint64_t group, const Fault& fault) {
     messages_.try_emplace(group, fault);
   }
+  void note_failure(std::uint64_t group) { failed_.insert(group); }
   void note_told(std::uint64_t group, const Fault& fault);
   void forget();  // Recovery allows for all of them.
 
@@ -46,6 +47,8 @@ class LossRecord {
   Telling link_ = kNever;
   std::map<Rank, Telling> dead_;
   std::map<std::uint64_t, Telling> groups_;
+  // The groups that failed since the last recovery. An older error says nothing of today's lanes.
+  std::set<std::uint64_t> failed_;
   std::vector<LaneLoss> lanes_;
   std::map<std::uint64_t, Fault> messages_;  // The first that cost each group any.
 };

@@ -13,9 +13,10 @@ import numpy as np
 import psutil
 import pytest
 from lab.support import needs_namespaces
-from runtime.ranks import DEADLINE_S, Processes, caught, context, run, run_emulated, start_job
+from runtime.ranks import DEADLINE_S, Processes, caught, context, die, run, run_emulated, start_job
 
 import allsum
+from allsum.runtime.communicator import group_of
 
 MESSAGES = 12
 
@@ -74,6 +75,33 @@ def relays_into_a_blink(comm, mends):
 @pytest.mark.parametrize("mends", [True, False])
 def test_a_closing_relay_delivers_what_it_holds_or_raises(mends):
     run_emulated(relays_into_a_blink, "line:3@100Mbit/s", mends)
+
+
+def reads_an_old_error_after_a_new_loss(comm):
+    from allsum.lab import faults
+
+    comm.barrier()
+    if comm.rank == 2:
+        time.sleep(0.3)
+        die()
+    old = comm.barrier(wait=False)
+    while not old.done():
+        time.sleep(0.01)
+    comm = comm.recover()
+    if comm.rank == 0:
+        time.sleep(0.3)
+        faults.drop_everything(0)
+        comm.send(np.ones(1), 1)
+    while not group_of(comm).native.fault():
+        time.sleep(0.01)
+    assert caught(old.result).ranks == [2]
+    assert "may not have arrived" in str(caught(comm.close))
+
+
+@needs_namespaces
+def test_an_error_from_before_a_recovery_does_not_hide_a_later_loss(monkeypatch):
+    monkeypatch.setenv("ALLSUM_LINK_TIMEOUT", "2")
+    run_emulated(reads_an_old_error_after_a_new_loss, "line:3@100Mbit/s")
 
 
 def closes_with_a_send_pending(comm):
