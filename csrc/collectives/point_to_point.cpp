@@ -439,9 +439,13 @@ void PointToPoint::fail(const std::shared_ptr<const Fault>& fault) {
   if (!transfers_.empty()) context_.router.forget(this);
   for (auto& [key, transfer] : transfers_) {
     transfer.executor.reset();
-    if (const Call& call = *transfer.call; call.collective() == Collective::kRecv)
+    Call& call = *transfer.call;
+    if (call.collective() == Collective::kRecv)
       peers_[call.peer].first_cut_short = std::min(peers_[call.peer].first_cut_short, call.number);
-    context_.fail(*transfer.call, group_, fault);
+    // As in MPI, a rank may leave without taking a send that has already returned.
+    const bool unwanted = transfer.buffered_bytes && fault->cause == Fault::Cause::kLeft &&
+                          std::ranges::count(fault->ranks, ranks_[call.peer]);
+    if (!unwanted) context_.fail(call, group_, fault);
   }
   while (!posted_.empty()) {
     if (Call& call = *posted_.begin()->second; !call.done) context_.fail(call, group_, fault);

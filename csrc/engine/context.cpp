@@ -19,13 +19,11 @@ Context::Context(Rank rank, Rank size, std::size_t credit_bytes, Router::Listene
       owed_(size) {}
 
 void Context::fail(Call& call, std::uint64_t group, std::shared_ptr<const Fault> fault) {
-  // Nobody may be waiting for a send. One that is not exact does not need a receiver that leaves.
-  const bool unwanted = fault->cause == Fault::Cause::kLeft && !call.matching.exact();
+  // Nobody may be waiting for a send.
   const bool given_up =
       fault->cause == Fault::Cause::kClosed ||
       (fault->cause == Fault::Cause::kAborted && fault->ranks == std::vector{rank});
-  if (call.collective() == Collective::kSend && !unwanted && !given_up)
-    losses.note_messages(group, *fault);
+  if (call.collective() == Collective::kSend && !given_up) losses.note_messages(group, *fault);
   call.fault = std::move(fault);
   finish(call);
 }

@@ -53,6 +53,11 @@ GroupHandle::GroupHandle(EngineHandle engine, GroupSpec spec, nb::object hooks, 
 GroupHandle::~GroupHandle() {
   if (engine_.inherited()) return;  // The engine's own reference keeps the group untouched.
   engine().with_lock([&](Dispatcher& core) {
+    if (!group_->only_receives_pending()) {
+      const Fault fault =
+          aborted(group_->rank(), "it dropped a communicator with calls unfinished");
+      core.context.losses.note_messages(group_->spec().id, fault);
+    }
     core.close(*group_);
     group_.reset();
   });

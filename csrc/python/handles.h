@@ -35,7 +35,7 @@ class GroupHandle {
   Receipt run(const CallSpec& spec);
   static PendingCall start(std::shared_ptr<GroupHandle> self, const CallSpec& spec);
 
-  // Returns false after `seconds`. Raises the call's error; an interruption aborts the group.
+  // Returns false after `seconds`. An interruption aborts the group.
   // A `fresh` call is submitted first, under the same lock.
   bool await_end(const PinnedCall& pinned, double seconds, bool fresh = false);
   bool wait(const PinnedCall& pinned, double seconds, bool fresh = false);  // Raises if it failed.

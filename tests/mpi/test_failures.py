@@ -308,6 +308,29 @@ def test_finalize_raises_if_a_death_dropped_buffered_sends(method, network):
     assert "may not have arrived: rank 1 " in str(error)
 
 
+def sends_as_rank_1_finalizes(MPI, receiver, sent):
+    world, x = MPI.COMM_WORLD, np.zeros(60_000, np.uint8)
+    if world.rank == 0:
+        for _ in range(100):
+            world.Send(x, receiver)
+        sent.set()
+    assert sent.wait(60)
+    if world.rank == 2:
+        caught(world.Recv, x, 1)
+    try:
+        MPI.Finalize()
+    except allsum.PeerError as error:
+        return error.ranks
+
+
+@pytest.mark.parametrize(("receiver", "blamed"), [(1, None), (2, [1])])
+def test_only_the_small_sends_to_a_finalized_rank_are_dropped_silently(receiver, blamed):
+    sent = ranks.context.Event()
+    with ranks.Processes() as job:
+        jobs.start(job, sends_as_rank_1_finalizes, (3, None), receiver, sent)
+        assert job.results(only=[0]) == [blamed]
+
+
 def loses_a_rank_of_one_communicator(MPI, finalizing):
     world, x = MPI.COMM_WORLD, np.zeros(60_000, np.uint8)
     pair, pids = world.Split(world.rank == 1), world.allgather(os.getpid())

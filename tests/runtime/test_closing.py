@@ -148,6 +148,62 @@ def test_close_raises_for_a_failed_send_that_nobody_waited_for(ending, blamed):
         assert job.results(only=[0]) == [blamed]
 
 
+def drops_a_group_with_a_send_pending(comm):
+    pair = comm.split(0)
+    if comm.rank == 0:
+        pair.send(np.zeros(100_000), 1, wait=False)
+        del pair
+        gc.collect()
+    comm.barrier()
+    return caught(comm.close) if comm.rank == 0 else None
+
+
+def test_close_raises_for_a_send_whose_communicator_was_dropped():
+    error, _ = run(drops_a_group_with_a_send_pending, (2, None))
+    assert "dropped a communicator" in str(error)
+
+
+def send_from_1_to_a_rank_that_leaves(comm):
+    """Return, on rank 1, the group of a failed send that nobody has waited for."""
+    pair = comm.split(comm.rank // 2)
+    if comm.rank == 1:
+        pending = pair.send(np.zeros(100_000), 0, wait=False)
+    comm.barrier()
+    if comm.rank != 1:
+        return pair.close()
+    while not pending.done():
+        time.sleep(0.01)
+    return pair
+
+
+def relays_with_a_failed_send(comm):
+    ends = comm.split(comm.rank % 2)
+    _kept = send_from_1_to_a_rank_that_leaves(comm)
+    if comm.rank == 1:
+        return caught(comm.close).ranks
+    time.sleep(0.5)
+    return ends.all_reduce(np.ones(1))[0]
+
+
+def test_a_relay_with_a_failed_send_serves_the_others_before_it_raises():
+    assert run(relays_with_a_failed_send, (3, "line:3")) == [2, [0], 2]
+
+
+def replans_with_a_failed_send(comm, keeps_group):
+    pair = send_from_1_to_a_rank_that_leaves(comm)
+    if not keeps_group:
+        del pair
+        gc.collect()
+    comm.replan()
+    assert comm.all_reduce(np.ones(1))[0] == 3
+    return caught(comm.close).ranks if comm.rank == 1 else None
+
+
+@pytest.mark.parametrize("keeps_group", [False, True])
+def test_a_send_that_failed_before_a_replan_is_raised_by_close(keeps_group):
+    assert run(replans_with_a_failed_send, (3, "line:3"), keeps_group) == [None, [0], None]
+
+
 def crashes_through_finally(comm, closes_subgroup):
     group = comm.split(0) if closes_subgroup else comm
     if comm.rank == 1:

@@ -73,16 +73,16 @@ class Session:
             for comm in self._open:
                 group_of(comm).native.abort(getattr(sys, "last_value", "it raised an exception"))
             return
-        losses = []
+        failures = []
         with job:
             for comm in self._open:
                 try:
                     comm.close()
                 except PeerError as error:  # The others can still deliver their messages.
-                    losses.append(error)
+                    failures.append(error)
             _await_other_ranks(job)
-        if losses:
-            raise losses[0]
+        if failures:
+            raise failures[0]
 
 
 def _await_other_ranks(job: Communicator) -> None:

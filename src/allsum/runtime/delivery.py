@@ -56,16 +56,14 @@ class Delivery:
         if not self._engine.settle(None if self._whole_job else self._group.native, seconds):
             raise self._timed_out(seconds, f"a collective or a send was still pending. {remedy}")
         self.await_acknowledgement(all_bytes=False)
+        if not self._whole_job:  # A job raises last of all, since others may need it as a relay.
+            self._raise_loss()
 
     def await_acknowledgement(self, *, all_bytes: bool) -> None:
-        """Wait until the peers have the messages sent, or with `all_bytes` everything.
-
-        Also raises for a fault that may have lost data, if no call has raised for it.
-        """
+        """Wait until the peers have the messages sent, or with `all_bytes` everything."""
         seconds = max(self.seconds_left, min(self._timeout, _LEAST_WAIT_S))
         if late := self._engine.await_delivery(self._peers, seconds, all_bytes=all_bytes):
             raise self._unacknowledged(self._timeout, late)
-        self._raise_loss()
 
     def await_receipts(self) -> None:
         """Wait until relayed messages are confirmed, and relay while other ranks do the same.
@@ -93,6 +91,7 @@ class Delivery:
             self._engine.await_health_change(health.version, seconds)
 
     def _raise_loss(self) -> None:
+        """Raise for a fault that may have lost data, if no call has raised for it."""
         only = None if self._whole_job else self._group.native.id
         if loss := self._engine.take_loss(self._errors_told, set(self._peers), only):
             raise self._lost(self._group.messages.cause(loss), loss.ranks)

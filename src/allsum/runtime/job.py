@@ -82,6 +82,9 @@ class JobState:
         self._closing = threading.Lock()
         self._retired: list[JobState] = []  # Jobs that this one replaced, kept for their subgroups.
         self._closer: threading.Thread | None = None  # Closes this job once it is retired.
+        self._is_replaced = False
+        # Shared with the jobs that this one replaced. Only the newest raises them, as it closes.
+        self._undelivered: list[errors.PeerError] = []
         self._healer: Healer | None = None
         self.engine = _make_engine(connections)
         try:
@@ -169,6 +172,7 @@ class JobState:
         """Close now, or if a subgroup is `in_use` on any rank, as soon as none needs this job."""
         successor._retired = [job for job in self._retired if job._world]
         self._retired = []
+        successor._undelivered, self._is_replaced = self._undelivered, True
         if not in_use or (not self.routing.can_relay and self.engine.await_no_subgroups(0.0)):
             return self.close(may_be_crashing=False)
         successor._retired.append(self)
@@ -195,7 +199,12 @@ class JobState:
             self._deliver_before_bye(delivery)
             # A relay that has to leave early may still hold the messages of others.
             delivery.await_acknowledgement(all_bytes=self._leave(world, delivery.seconds_left))
-        delivery.await_receipts()
+        try:
+            delivery.await_receipts()
+        except errors.PeerError as error:
+            self._undelivered.append(error)
+        if self._undelivered and not self._is_replaced:
+            raise self._undelivered[0]
 
     def _deliver_before_bye(self, delivery: Delivery) -> None:
         """No lane heals after a bye. Where ranks relay, none says it until all have finished."""
