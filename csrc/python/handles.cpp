@@ -53,9 +53,8 @@ GroupHandle::GroupHandle(EngineHandle engine, GroupSpec spec, nb::object hooks, 
 GroupHandle::~GroupHandle() {
   if (engine_.inherited()) return;  // The engine's own reference keeps the group untouched.
   engine().with_lock([&](Dispatcher& core) {
-    if (!group_->only_receives_pending()) {
-      const Fault fault =
-          aborted(group_->rank(), "it dropped a communicator with calls unfinished");
+    if (group_->messages().sending()) {
+      const Fault fault = aborted(group_->rank(), "it dropped a communicator with a send pending");
       core.context.losses.note_messages(group_->spec().id, fault);
     }
     core.close(*group_);

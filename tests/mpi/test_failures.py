@@ -331,6 +331,24 @@ def test_only_the_small_sends_to_a_finalized_rank_are_dropped_silently(receiver,
         assert job.results(only=[0]) == [blamed]
 
 
+def frees_a_communicator_after_its_send_failed(MPI):
+    world = MPI.COMM_WORLD
+    first, second = world.Dup(), world.Dup()
+    if world.rank == 0:
+        first.Bsend(np.zeros(100_000), 1)
+    world.Barrier()
+    first.Free()
+    world.Barrier()  # By its end the send has failed.
+    second.Free()
+    return caught(MPI.Finalize).ranks if world.rank == 0 else MPI.Finalize()
+
+
+def test_the_lost_send_of_a_freed_communicator_is_raised_by_finalize():
+    with ranks.Processes() as job:
+        jobs.start(job, frees_a_communicator_after_its_send_failed, TWO)
+        assert job.results() == [[1], None]
+
+
 def loses_a_rank_of_one_communicator(MPI, finalizing):
     world, x = MPI.COMM_WORLD, np.zeros(60_000, np.uint8)
     pair, pids = world.Split(world.rank == 1), world.allgather(os.getpid())

@@ -163,6 +163,20 @@ def test_close_raises_for_a_send_whose_communicator_was_dropped():
     assert "dropped a communicator" in str(error)
 
 
+def drops_a_group_after_a_wait_timed_out(comm):
+    pair = comm.split(0)
+    if comm.rank == 0:
+        assert isinstance(caught(pair.barrier(wait=False).result, 0.05), TimeoutError)
+        del pair
+        gc.collect()
+    comm.barrier()
+    return comm.close()
+
+
+def test_close_does_not_raise_for_a_collective_whose_communicator_was_dropped():
+    assert run(drops_a_group_after_a_wait_timed_out, (2, None)) == [None, None]
+
+
 def send_from_1_to_a_rank_that_leaves(comm):
     """Return, on rank 1, the group of a failed send that nobody has waited for."""
     pair = comm.split(comm.rank // 2)
@@ -202,6 +216,19 @@ def replans_with_a_failed_send(comm, keeps_group):
 @pytest.mark.parametrize("keeps_group", [False, True])
 def test_a_send_that_failed_before_a_replan_is_raised_by_close(keeps_group):
     assert run(replans_with_a_failed_send, (3, "line:3"), keeps_group) == [None, [0], None]
+
+
+def replans_and_recovers_with_a_failed_send(comm):
+    send_from_1_to_a_rank_that_leaves(comm)
+    gc.collect()
+    comm.replan()
+    comm.abort()
+    with comm.recover() as recovered:
+        return recovered.all_reduce(np.ones(1))[0]
+
+
+def test_a_recovery_allows_for_a_send_that_failed_before_a_replan():
+    assert run(replans_and_recovers_with_a_failed_send, (3, "line:3")) == [3, 3, 3]
 
 
 def crashes_through_finally(comm, closes_subgroup):

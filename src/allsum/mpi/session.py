@@ -29,6 +29,7 @@ class Session:
         self._job: Communicator | None = None
         self._open: dict[Communicator, None] = {}  # Pending calls outlive a program's references.
         self._freed: list[Communicator] = []  # Those that still had calls pending.
+        self._losses: list[PeerError] = []  # From closing communicators, for `finish` to raise.
         self._lock = threading.Lock()
 
     def start(self, timeout_s: float) -> tuple[Communicator, Communicator]:
@@ -60,7 +61,7 @@ class Session:
             self._freed = [each for each in self._freed if each not in idle]
         for each in idle:
             self._open.pop(each, None)
-            each.close()
+            self._close(each)
 
     def finish(self) -> None:
         """Deliver what was sent, wait for the other ranks, and leave."""
@@ -73,16 +74,18 @@ class Session:
             for comm in self._open:
                 group_of(comm).native.abort(getattr(sys, "last_value", "it raised an exception"))
             return
-        failures = []
         with job:
             for comm in self._open:
-                try:
-                    comm.close()
-                except PeerError as error:  # The others can still deliver their messages.
-                    failures.append(error)
+                self._close(comm)
             _await_other_ranks(job)
-        if failures:
-            raise failures[0]
+        if self._losses:
+            raise self._losses[0]
+
+    def _close(self, comm: Communicator) -> None:
+        try:
+            comm.close()
+        except PeerError as error:  # The other communicators can still deliver their messages.
+            self._losses.append(error)
 
 
 def _await_other_ranks(job: Communicator) -> None:

@@ -124,6 +124,7 @@ class JobState:
         for rank in left.ranks:
             self._routes[rank] = left.route(self.rank, rank, data=False) or self._routes[rank]
         self.engine.set_routes(self._routes, left.can_relay)
+        self._undelivered.clear()  # Recovery allows for them, as for the engine's own losses.
         if self._healer:
             self._healer.keep_to(left.ranks)
 
