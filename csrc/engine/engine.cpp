@@ -120,8 +120,11 @@ bool Engine::spin_or_yield(Lock& lock, Duration idle, Duration in_call) {
     lock_.let_others_in(lock);
   } else if (step == Idling::Step::kYield) {
     lock.unlock();
+    const Time start = Clock::now();
     std::this_thread::yield();
+    const Time end = Clock::now();
     lock = acquire();
+    idling_.note_yield(start, end);
   }
   return step != Idling::Step::kSleep;
 }
