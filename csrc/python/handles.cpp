@@ -53,7 +53,7 @@ GroupHandle::GroupHandle(EngineHandle engine, GroupSpec spec, nb::object hooks, 
 GroupHandle::~GroupHandle() {
   if (engine_.inherited()) return;  // The engine's own reference keeps the group untouched.
   engine().with_lock([&](Dispatcher& core) {
-    if (group_->messages().sending()) {
+    if (group_->messages().sending() && !group_->fault()) {  // An earlier fault keeps the blame.
       const Fault fault = aborted(group_->rank(), "it dropped a communicator with a send pending");
       core.context.losses.note_messages(group_->spec().id, fault);
     }

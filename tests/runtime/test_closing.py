@@ -163,6 +163,27 @@ def test_close_raises_for_a_send_whose_communicator_was_dropped():
     assert "dropped a communicator" in str(error)
 
 
+def drops_a_group_whose_receiver_died(comm):
+    group = comm.split(0)
+    if comm.rank == 0:
+        group.send(np.zeros(100_000), 1, wait=False)
+    pids = comm.all_gather(np.array([os.getpid()])).ravel()
+    if comm.rank == 1:
+        time.sleep(60)
+    os.kill(pids[1], signal.SIGKILL)
+    while not group_of(group).native.fault():
+        time.sleep(0.01)
+    del group
+    gc.collect()
+    return caught(comm.close).ranks
+
+
+def test_dropping_a_failed_communicator_leaves_the_blame_with_the_dead_rank():
+    with Processes() as job:
+        start_job(job, drops_a_group_whose_receiver_died, (2, None))
+        assert job.results(only=[0]) == [[1]]
+
+
 def drops_a_group_after_a_wait_timed_out(comm):
     pair = comm.split(0)
     if comm.rank == 0:
